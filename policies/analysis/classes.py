@@ -1,0 +1,89 @@
+"""Sorts each node's idle GPU into seven classes, by what stops a typical pod from using it."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from policies.cluster import Kind
+from policies.demand import WHOLE, Demand
+from policies.kernel import Bools, Floats, Ints, Record, Records, kernel
+from policies.memo import Memo
+from policies.shapes import shapes
+from policies.table import Table, idle_milli, memory_needed
+
+CLASSES = (
+    "q1_lack_both",
+    "q2_lack_gpu",
+    "q3_satisfied",
+    "q4_lack_cpu",
+    "xl_satisfied",
+    "xr_lack_cpu",
+    "no_access",
+)
+Q1, Q2, Q3, Q4, XL, XR, NO_ACCESS = range(len(CLASSES))
+
+
+def classifier(typical: Mapping[Demand, float], kinds: Iterable[Kind]) -> Memo:
+    """Maps rows to milli by class. With no pod to judge by, all idle GPU counts as satisfied."""
+    records, accepts = shapes(typical, kinds)
+
+    def classify(table: Table, rows: Ints) -> Floats:
+        return _classify(table.nodes, table.devices, rows, records, accepts)
+
+    return Memo(classify, len(CLASSES))
+
+
+def fragmentation(classes: Floats) -> Floats:
+    fragmented: Floats = classes @ (np.arange(len(CLASSES)) != Q3)
+    return fragmented
+
+
+@kernel
+def share_milli(shape: Record, device: Record) -> int:
+    """A shape's share of a device: the larger of its parts of compute and memory."""
+    share: int = shape["compute"]
+    if device["memory_size"] > 0:
+        share = max(share, WHOLE * memory_needed(shape, device) // device["memory_size"])
+    return share
+
+
+@kernel
+def _classify(
+    nodes: Records, devices: Records, rows: Ints, typical: Records, accepts: Bools
+) -> Floats:
+    classes = np.zeros((len(rows), len(CLASSES)))
+    idle = np.empty(devices.shape[1], np.int64)
+    for position in range(len(rows)):
+        row = rows[position]
+        count = nodes[row]["device_count"]
+        total = 0
+        for index in range(count):
+            idle[index] = idle_milli(devices[row, index])
+            total += idle[index]
+        if total == 0:
+            continue
+        if not len(typical):
+            classes[position, Q3] = total
+        for number in range(len(typical)):
+            shape = typical[number]
+            has_cpu = nodes[row]["cpu"] >= shape["cpu"]
+            accepted = with_room = usable = 0
+            for index in range(count if shape["count"] else 0):
+                device = devices[row, index]
+                if accepts[number, device["kind"]]:
+                    accepted += 1
+                    if idle[index] >= share_milli(shape, device):
+                        with_room += 1
+                        usable += idle[index]
+            if shape["count"] == 0:
+                classes[position, XL if has_cpu else XR] += shape["weight"] * total
+            elif accepted == 0:
+                classes[position, NO_ACCESS] += shape["weight"] * total
+            elif with_room < shape["count"]:
+                classes[position, Q2 if has_cpu else Q1] += shape["weight"] * total
+            elif not has_cpu:
+                classes[position, Q4] += shape["weight"] * total
+            else:
+                classes[position, Q3] += shape["weight"] * usable
+                classes[position, Q2] += shape["weight"] * (total - usable)
+    return classes

@@ -1,0 +1,198 @@
+"""Nodes and their tenants, with each node's free capacity kept up to date in a table."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from policies.demand import CPU, MEMORY
+from policies.kernel import Ints
+from policies.node import Node, Offer
+from policies.placement import Tenant
+from policies.room import Room, room
+from policies.table import UNLIMITED, Table, empty_table
+from policies.zone_room import ZoneRoom
+
+UNKNOWN = 0
+"""The row of every name that is not a known node."""
+
+
+class Kind(NamedTuple):
+    """Devices that any pod either accepts or rejects alike."""
+
+    offers: frozenset[Offer]
+    closed: str
+
+
+class Cluster:
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+        self.nodes: dict[str, Node] = {}
+        self.kinds: dict[Kind, int] = {}
+        self.names: list[str] = [""]
+        self.revision = 0
+        """Rises with every change."""
+        self._rows: dict[str, int] = {}
+        self._all_rows: Ints | None = None
+        self._spare_rows: list[int] = []
+        self._rooms: list[Room] = [room(Node("", 0, 0), {})]
+        self._table = empty_table(2, 1, 1)
+        self._tenants: dict[str, dict[str, Tenant]] = {}
+        self._hosts: dict[str, str] = {}
+        self._stale: dict[str, None] = {}
+
+    def set_node(self, node: Node) -> None:
+        if node.name not in self._rows:
+            if not self._spare_rows:
+                self._spare_rows.append(len(self.names))
+                self.names.append("")
+                self._rooms.append(self._rooms[UNKNOWN])
+            self._rows[node.name] = row = self._spare_rows.pop()
+            self.names[row] = node.name
+            self._all_rows = None
+        self.nodes[node.name] = node
+        self._touch(node.name)
+
+    def remove_node(self, name: str) -> None:
+        """Its tenants stay: they count again if a node of that name returns."""
+        if self.nodes.pop(name, None):
+            row = self._rows.pop(name)
+            self._spare_rows.append(row)
+            self._rooms[row] = self._rooms[UNKNOWN]
+            self._table.nodes[row : row + 1] = self._table.nodes[UNKNOWN]
+            self._stale.pop(name, None)
+            self._all_rows = None
+            self.revision += 1
+
+    def add(self, key: str, tenant: Tenant) -> None:
+        """Add a tenant, in place of any with the same key."""
+        self.remove(key)
+        self._hosts[key] = name = tenant.placement.node
+        self._tenants.setdefault(name, {})[key] = tenant
+        self._touch(name)
+
+    def remove(self, key: str) -> Tenant | None:
+        name = self._hosts.pop(key, None)
+        if name is None:
+            return None
+        tenant = self._tenants[name].pop(key)
+        if not self._tenants[name]:
+            del self._tenants[name]
+        self._touch(name)
+        return tenant
+
+    def tenant(self, key: str) -> Tenant | None:
+        return self._tenants[self._hosts[key]][key] if key in self._hosts else None
+
+    def tenants(self, node: str) -> Mapping[str, Tenant]:
+        return self._tenants.get(node, {})
+
+    def all_tenants(self) -> Iterator[tuple[str, Tenant]]:
+        for tenants in self._tenants.values():
+            yield from tenants.items()
+
+    def rows(self, names: Sequence[str] | None = None) -> Ints:
+        if names is not None:
+            return np.fromiter(map(self._rows.get, names, repeat(UNKNOWN)), np.int64, len(names))
+        if self._all_rows is None:
+            self._all_rows = np.fromiter(self._rows.values(), np.int64, len(self._rows))
+        return self._all_rows
+
+    @property
+    def table(self) -> Table:
+        self.refresh()
+        return self._table
+
+    @property
+    def rooms(self) -> Sequence[Room]:
+        """By row."""
+        self.refresh()
+        return self._rooms
+
+    def room(self, name: str) -> Room:
+        return self.rooms[self._rows[name]]
+
+    def copy(self, names: Sequence[str] | None = None) -> "Cluster":
+        """An independent cluster of these nodes, to try changes on."""
+        twin = Cluster(self.seed)
+        for name in self.nodes if names is None else names:
+            twin.set_node(self.nodes[name])
+            for key, tenant in self.tenants(name).items():
+                twin.add(key, tenant)
+        return twin
+
+    def _touch(self, name: str) -> None:
+        # Deferred, so that loading n tenants costs n steps and not n per node.
+        self.revision += 1
+        if name in self.nodes:
+            self._stale[name] = None
+
+    def refresh(self) -> None:
+        while self._stale:
+            name, _ = self._stale.popitem()
+            row = self._rows[name]
+            self._rooms[row] = room(self.nodes[name], self.tenants(name))
+            self._write(row, self._rooms[row])
+
+    def _write(self, row: int, free: Room) -> None:
+        node = free.node
+        zones = _zone_records(free.zones) if free.zones else []
+        self._grow(row + 1, len(node.devices), len(zones))
+        order = hashlib.blake2b(f"{self.seed}/{node.name}".encode(), digest_size=7).digest()
+        self._table.nodes[row] = (
+            max(free.cpu_milli, 0),
+            max(free.memory_bytes, 0),
+            node.cpu_milli,
+            node.memory_bytes,
+            max(free.reclaimed_cpu_milli, 0),
+            max(free.reclaimed_memory_bytes, 0),
+            free.cpu_headroom_milli * node.cpu_ratio,
+            node.cpu_ratio,
+            int.from_bytes(order),
+            len(node.devices),
+            len(zones),
+            bool(free.zones and free.zones.pins_all),
+            node.indexes_all,
+            free.has_indexed,
+            free.has_unindexed,
+            free.has_unreadable,
+            bool(node.unreadable or node.unreadable_gpus or node.unreadable_zones),
+        )
+        devices = self._table.devices[row]
+        for index, (device, left) in enumerate(zip(node.devices, free.devices, strict=True)):
+            devices[index] = (
+                max(left.memory, -1),
+                device.memory,
+                max(left.compute_milli, -1),
+                device.compute_milli,
+                max(device.max_tenants - left.tenants, 0),
+                min(left.tenants, device.max_tenants + 1),
+                self.kinds.setdefault(Kind(device.offers, device.closed), len(self.kinds)),
+                left.zone,
+            )
+        for index, zone in enumerate(zones):
+            self._table.zones[row, index] = zone
+
+    def _grow(self, rows: int, devices: int, zones: int) -> None:
+        old = self._table
+        height, width = old.devices.shape
+        depth = old.zones.shape[1]
+        if rows > height or devices > width or zones > depth:
+            new_height = height if rows <= height else 2 * rows
+            self._table = new = empty_table(new_height, max(devices, width), max(zones, depth))
+            new.nodes[:height] = old.nodes
+            new.devices[:height, :width] = old.devices
+            new.zones[:height, :depth] = old.zones
+
+
+def _zone_records(zones: ZoneRoom) -> list[tuple[int, int, int, int, int, bool]]:
+    unlisted = {name: 0 if zones.lists(name) else UNLIMITED for name in (CPU, MEMORY)}
+    records = []
+    for zone in zones.zones:
+        free, size = unlisted | dict(zone.free), unlisted | dict(zone.zone.allocatable)
+        records.append(
+            (free[CPU], free[MEMORY], size[CPU], size[MEMORY], zone.zone.id, zone.vacant)
+        )
+    return records

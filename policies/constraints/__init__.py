@@ -1,0 +1,20 @@
+"""Which nodes fit a demand. A constraint is a module with a `check(fit)` that refuses nodes."""
+
+from policies.cluster import Cluster
+from policies.constraints import devices, host, known, zones
+from policies.constraints.fit import Fit
+from policies.constraints.options import Options, find_options
+from policies.demand import Demand
+from policies.kernel import Ints
+
+CONSTRAINTS = (known.check, devices.check, host.check, zones.check)
+
+
+def check(
+    cluster: Cluster, demand: Demand, rows: Ints, every_device: bool = False
+) -> tuple[Fit, Options]:
+    """The verdict on each row, and the ways to place the demand on those that pass."""
+    fit = Fit(cluster, demand, rows)
+    for constraint in CONSTRAINTS:
+        constraint(fit)
+    return fit, find_options(fit, every_device)

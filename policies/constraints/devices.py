@@ -1,0 +1,195 @@
+"""Whether a node has enough acceptable devices with room, and if not, what exactly is short."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+
+from policies.cluster import Cluster, Kind
+from policies.constraints.fit import Fit
+from policies.demand import ANY, WHOLE, GpuDemand, GpuRequest
+from policies.kernel import Bools, Ints, Records, kernel
+from policies.placement import Refusal
+from policies.table import has_compute, memory_needed
+
+REQUEST = np.dtype(
+    [
+        ("count", np.int64),
+        ("compute", np.int64),
+        ("memory", np.int64),
+        ("memory_percent", np.int64),
+        ("transient", np.bool_),
+    ],
+    align=True,
+)
+
+# The tests that a device must pass, in order. A node fails at the first that too few pass.
+POOL, MODEL, SELECTED, OPEN, SIZE, COMPUTE, MEMORY, SLOTS, PASSED = range(9)
+ABSENT, SCATTERED = 9, 10
+_SHORTAGES = 11
+
+_UNREADABLE_TENANT = Refusal(
+    "gpu_tenant_unreadable",
+    "a pod on this node holds GPUs without a readable assignment (snugfit status names it)",
+)
+_MIXED = Refusal(
+    "gpu_mixed_agents", "whole GPUs that the kubelet picks and indexed GPUs cannot share a node"
+)
+
+
+def check(fit: Fit) -> None:
+    gpu = fit.demand.gpu
+    if gpu is None:
+        return
+    fit.refuse(fit.nodes["has_unreadable"], _UNREADABLE_TENANT)
+    if gpu.indexed:
+        fit.refuse(fit.nodes["has_unindexed"], _MIXED)
+    else:
+        fit.refuse(fit.nodes["has_indexed"] & ~fit.nodes["indexes_all"], _MIXED)
+    table = fit.cluster.table
+    stages, selected = kind_stages(fit.cluster.kinds, gpu), selection(fit.cluster, gpu, fit.rows)
+    codes = _shortages(table.nodes, table.devices, fit.rows, stages, selected, request_records(gpu))
+    for code in np.flatnonzero(np.bincount(codes)).tolist():
+        if code != PASSED:
+            fit.refuse(codes == code, _refusal(gpu, code))
+
+
+def kind_stages(kinds: Iterable[Kind], gpu: GpuDemand) -> Ints:
+    """By kind of device: the first test that it fails whatever its load, or PASSED."""
+    return _kind_stages(tuple(kinds), gpu)
+
+
+@lru_cache(maxsize=1024)
+def _kind_stages(kinds: tuple[Kind, ...], gpu: GpuDemand) -> Ints:
+    stages = []
+    for kind in kinds:
+        models = [offer.model for offer in kind.offers if offer.pool == gpu.pool]
+        if not models:
+            stages.append(POOL)
+        elif not any(map(gpu.models.accepts, models)):
+            stages.append(MODEL)
+        else:
+            stages.append(OPEN if kind.closed else PASSED)
+    return np.array(stages, np.int64)
+
+
+def selection(cluster: Cluster, gpu: GpuDemand, rows: Ints) -> Bools:
+    """[position, index]: the devices that the pod's preset and ids allow. Empty if all are."""
+    if not gpu.preset and gpu.ids == ANY:
+        return np.empty((0, 0), np.bool_)
+    width = cluster.table.devices.shape[1]
+    selected = np.ones((len(rows), width), np.bool_)
+    if gpu.preset:
+        selected &= np.isin(np.arange(width), gpu.preset)
+    if gpu.ids != ANY:
+        rooms = cluster.rooms
+        for position, row in enumerate(rows.tolist()):
+            for index, device in enumerate(rooms[row].node.devices):
+                selected[position, index] &= gpu.ids.accepts(device.id)
+    return selected
+
+
+@lru_cache(maxsize=1024)
+def request_records(gpu: GpuDemand) -> Records:
+    fields = [
+        (r.count, r.compute_milli, r.memory, r.memory_percent, r.transient) for r in gpu.requests
+    ]
+    return np.array(fields, REQUEST)
+
+
+@kernel
+def _shortages(
+    nodes: Records, devices: Records, rows: Ints, stages: Ints, selected: Bools, requests: Records
+) -> Ints:
+    """By position: PASSED, or the shortage plus _SHORTAGES × the request that meets it."""
+    codes = np.full(len(rows), PASSED, np.int64)
+    stopped = np.zeros(PASSED + 1, np.int64)
+    for number in range(len(requests)):
+        request = requests[number]
+        for position in range(len(rows)):
+            row = rows[position]
+            stopped[:] = 0
+            free_compute = 0
+            for index in range(nodes[row]["device_count"]):
+                device = devices[row, index]
+                stage = stages[device["kind"]]
+                memory = memory_needed(request, device)
+                if stage > SELECTED and len(selected) and not selected[position, index]:
+                    stage = SELECTED
+                if stage == PASSED:
+                    free_compute += max(device["compute"], 0)
+                    if (
+                        request["compute"] > device["compute_size"]
+                        or memory > device["memory_size"]
+                    ):
+                        stage = SIZE
+                    elif not has_compute(request["compute"], device["compute"], device["tenants"]):
+                        stage = COMPUTE
+                    elif memory > device["memory"]:
+                        stage = MEMORY
+                    elif device["slots"] <= 0:
+                        stage = SLOTS
+                stopped[stage] += 1
+            left = nodes[row]["device_count"]
+            shortage = ABSENT if left == stopped[POOL] else PASSED
+            for stage in range(PASSED):
+                left -= stopped[stage]
+                if shortage == PASSED and left < request["count"]:
+                    shortage = stage
+            if shortage == COMPUTE and free_compute >= max(
+                request["count"] * request["compute"], 1
+            ):
+                shortage = SCATTERED
+            if shortage != PASSED and (codes[position] == PASSED or shortage <= SIZE):
+                codes[position] = shortage + _SHORTAGES * number
+    return codes
+
+
+@lru_cache(maxsize=4096)
+def _refusal(gpu: GpuDemand, code: int) -> Refusal:
+    number, shortage = divmod(code, _SHORTAGES)
+    request = gpu.requests[number]
+    lacks = "no GPU has" if request.count == 1 else f"fewer than {request.count} GPUs have"
+    if gpu.preset:
+        lacks = f"a GPU named in {gpu.preset_source} does not have"
+    compute = "all its compute" if request.compute_milli == WHOLE else _compute(request)
+    if shortage == SELECTED and gpu.preset:
+        message = f"{gpu.preset_source} names a GPU index that this node does not have"
+        return Refusal("gpu_index_absent", message, resolvable=False)
+    code_name, message = {
+        ABSENT: ("gpu_absent", f"node offers no {gpu.pool}"),
+        POOL: ("gpu_too_few", f"node has fewer than {request.count} GPUs"),
+        MODEL: ("gpu_model", f"too few GPUs of an accepted model{_models(gpu)}"),
+        SELECTED: ("gpu_id", "too few GPUs with an accepted id"),
+        OPEN: (
+            "gpu_closed",
+            "too few GPUs are open: others are unhealthy, cordoned or in MIG mode",
+        ),
+        SIZE: ("gpu_too_small", f"the share ({_size(request)}) is larger than any GPU on the node"),
+        COMPUTE: ("gpu_short", f"{lacks} {compute} free"),
+        SCATTERED: (
+            "gpu_scattered",
+            f"{lacks} {compute} free; the node has enough in total, but split across GPUs",
+        ),
+        MEMORY: ("gpu_memory_short", f"{lacks} {_memory(request)} free"),
+        SLOTS: ("gpu_tenant_limit", f"{lacks} room under the tenant limit"),
+    }[shortage]
+    return Refusal(code_name, message, resolvable=shortage > SIZE and shortage != ABSENT)
+
+
+def _compute(request: GpuRequest) -> str:
+    return f"{request.compute_milli} milli" if request.compute_milli else "any compute"
+
+
+def _memory(request: GpuRequest) -> str:
+    if request.memory_percent:
+        return f"{request.memory_percent}% of its memory"
+    return f"{request.memory} units of GPU memory"
+
+
+def _size(request: GpuRequest) -> str:
+    return _memory(request) if request.memory else _compute(request)
+
+
+def _models(gpu: GpuDemand) -> str:
+    return f" ({'|'.join(sorted(gpu.models.include))[:100]})" if gpu.models.include else ""

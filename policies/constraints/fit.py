@@ -1,0 +1,73 @@
+"""The verdicts on one demand, a node at a time, which each constraint adds to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from policies.cluster import Cluster
+from policies.demand import Demand
+from policies.kernel import Bools, Ints
+from policies.placement import Refusal
+
+FITS = -1
+
+
+@dataclass(frozen=True, slots=True)
+class ZoneChoice:
+    """One way for a pod to sit in a node's zones."""
+
+    zones: tuple[int, ...] = ()
+    possible_zones: tuple[int, ...] = ()
+    cpu_milli: int = 0
+    memory_bytes: int = 0
+    holds_devices: bool = False
+    """The pod's devices must come from `zones`."""
+    misaligned: bool = False
+    """The node would admit the pod, but across more zones than it needs."""
+
+
+class Fit:
+    def __init__(self, cluster: Cluster, demand: Demand, rows: Ints) -> None:
+        self.cluster = cluster
+        self.demand = demand
+        self.rows = rows
+        self.nodes = cluster.table.nodes.take(rows)
+        self.refusals: list[Refusal] = []
+        self.verdicts = np.full(len(rows), FITS, np.int64)
+        """By position in `rows`: FITS, or an index into `refusals`."""
+        self.zone_choices: dict[int, tuple[ZoneChoice, ...]] = {}
+        """By position, where the node's zones matter to this demand."""
+        self._final = np.zeros(len(rows), np.bool_)
+
+    @property
+    def passing(self) -> Bools:
+        return np.equal(self.verdicts, FITS)
+
+    def refuse(self, where: Bools, refusal: Refusal) -> None:
+        """The first refusal stands, unless a later one shows that evictions could not help."""
+        if not where.any():
+            return
+        where = where & (self.passing if refusal.resolvable else ~self._final)
+        self.verdicts[where] = len(self.refusals)
+        self.refusals.append(refusal)
+        if not refusal.resolvable:
+            self._final |= where
+
+    def refuse_each(self, refusals: dict[int, Refusal]) -> None:
+        """Refuse by position."""
+        grouped: dict[Refusal, list[int]] = {}
+        for position, refusal in refusals.items():
+            grouped.setdefault(refusal, []).append(position)
+        for refusal, positions in grouped.items():
+            where = np.zeros(len(self.rows), np.bool_)
+            where[positions] = True
+            self.refuse(where, refusal)
+
+    def refusal(self, position: int) -> Refusal | None:
+        verdict = int(self.verdicts[position])
+        return None if verdict == FITS else self.refusals[verdict]
+
+    def by_refusal(self) -> list[tuple[Refusal, Ints]]:
+        """Each refusal that stands, with the positions that it applies to."""
+        groups = [(r, np.flatnonzero(self.verdicts == i)) for i, r in enumerate(self.refusals)]
+        return [(refusal, positions) for refusal, positions in groups if len(positions)]

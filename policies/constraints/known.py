@@ -1,0 +1,26 @@
+"""What snugfit cannot read, it does not promise."""
+
+import numpy as np
+
+from policies.cluster import UNKNOWN
+from policies.constraints.fit import Fit
+from policies.placement import Refusal
+
+UNKNOWN_NODE = Refusal("unknown_node", "snugfit has not seen this node", resolvable=False)
+
+
+def check(fit: Fit) -> None:
+    fit.refuse(fit.rows == UNKNOWN, UNKNOWN_NODE)
+    refusals = {}
+    for position in np.flatnonzero(fit.nodes["unreadable"]).tolist():
+        node = fit.cluster.rooms[fit.rows[position]].node
+        needs_zones = fit.demand.zones.binding or fit.demand.zones.pinned
+        cause = (
+            node.unreadable
+            or (node.unreadable_gpus if fit.demand.gpu else "")
+            or (node.unreadable_zones if needs_zones else "")
+        )
+        if cause:
+            message = f"snugfit cannot read this node: {cause}"
+            refusals[position] = Refusal("unreadable_node", message, resolvable=False)
+    fit.refuse_each(refusals)

@@ -1,0 +1,86 @@
+"""Remembers a function of node state. Most nodes do not change between two pods, and many are alike."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from policies.kernel import Floats, Ints, Records, kernel
+from policies.table import Table
+
+_SLOTS = 1 << 17
+
+
+class Memo:
+    """States are known by a 64-bit hash. A collision would misprice a node, never overfill it."""
+
+    def __init__(self, function: Callable[[Table, Ints], Floats], width: int = 1) -> None:
+        """`function` maps rows of a table to an array of `width` columns."""
+        self._function = function
+        self._keys = np.zeros(_SLOTS, np.int64)
+        self._places = np.empty(_SLOTS, np.int32)
+        self._values = np.empty((_SLOTS // 2, width))
+        self._used = 0
+
+    def __call__(self, table: Table, rows: Ints | None = None) -> Floats:
+        if rows is None:
+            rows = np.arange(len(table.nodes))
+        if self._used + len(rows) > len(self._values):
+            slots = max(len(self._keys), 1 << (8 * len(rows)).bit_length())
+            self._keys = np.zeros(slots, np.int64)
+            self._places = np.empty(slots, np.int32)
+            self._values = np.empty((slots // 2, self._values.shape[1]))
+            self._used = 0
+        places, new = _look_up(
+            table.nodes, table.devices, table.zones, rows, self._keys, self._places, self._used
+        )
+        if len(new):
+            self._values[self._used : self._used + len(new)] = self._function(table, new)
+            self._used += len(new)
+        return self._values.take(places, axis=0)
+
+
+@kernel
+def _scramble(state: int, value: int) -> int:
+    state = (state ^ value) * 0x2545F4914F6CDD1D + 0x1B873593
+    return state ^ (state >> 29 & 0x7FFFFFFFF)
+
+
+@kernel
+def _look_up(
+    nodes: Records,
+    devices: Records,
+    zones: Records,
+    rows: Ints,
+    keys: Ints,
+    places: Records,
+    used: int,
+) -> tuple[Ints, Ints]:
+    """Where each row's value is or will be, and the rows whose state has not been seen."""
+    found = np.empty(len(rows), np.int64)
+    new = np.empty(len(rows), np.int64)
+    count = 0
+    for position in range(len(rows)):
+        row = rows[position]
+        node = nodes[row]
+        key = _scramble(_scramble(_scramble(1, node["cpu"]), node["memory"]), int(node["pins_all"]))
+        # Summed, so that the order of devices makes no difference.
+        for index in range(node["device_count"]):
+            device = devices[row, index]
+            small = device["compute"] + (device["slots"] << 20) + (device["kind"] << 36)
+            part = _scramble(2 + device["zone"], small + (min(device["tenants"], 1) << 52))
+            key += _scramble(_scramble(part, device["memory"]), device["memory_size"])
+        for index in range(node["zone_count"]):
+            zone = zones[row, index]
+            part = _scramble(100 + 2 * zone["id"] + int(zone["vacant"]), zone["cpu"])
+            key += _scramble(part, zone["memory"])
+        key = _scramble(key, 0) | 1
+        slot = key >> 1 & len(keys) - 1
+        while keys[slot] != key and keys[slot] != 0:
+            slot = slot + 1 & len(keys) - 1
+        if keys[slot] == 0:
+            keys[slot] = key
+            places[slot] = used + count
+            new[count] = row
+            count += 1
+        found[position] = places[slot]
+    return found, new[:count]

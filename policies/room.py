@@ -1,0 +1,152 @@
+"""A node's free capacity: a pure function of the node and its tenants."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from policies.demand import CPU, MEMORY, GpuDemand
+from policies.node import NO_ZONE, Device, Node
+from policies.placement import Share, Tenant
+from policies.zone_room import ZoneRoom, amount, zone_room
+
+
+@dataclass(slots=True)
+class FreeDevice:
+    compute_milli: int
+    """Negative if the device is over-committed."""
+    memory: int
+    tenants: int
+    zone: int
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    code: str
+    subject: str
+    """The tenant or device at fault."""
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    node: Node
+    cpu_milli: int
+    memory_bytes: int
+    reclaimed_cpu_milli: int
+    reclaimed_memory_bytes: int
+    cpu_headroom_milli: int
+    """Physical CPU that no tenant is expected to use."""
+    devices: tuple[FreeDevice, ...]
+    zones: ZoneRoom | None
+    has_indexed: bool
+    has_unindexed: bool
+    has_unreadable: bool
+    problems: tuple[Problem, ...]
+
+
+def peak_loads(
+    gpu: GpuDemand, grants: Iterable[tuple[Share, ...]]
+) -> dict[int, tuple[int, int, int]]:
+    """The most compute, memory and tenancies that a pod takes from each device at any one time."""
+    running: dict[int, tuple[int, int, int]] = {}
+    peak: dict[int, tuple[int, int, int]] = {}
+    for request, grant in zip(gpu.requests, grants, strict=False):
+        for share in grant:
+            compute, memory, tenants = running.get(share.device, (0, 0, 0))
+            now = (compute + share.compute_milli, memory + share.memory, tenants + 1)
+            most = peak.get(share.device, now)
+            peak[share.device] = (max(most[0], now[0]), max(most[1], now[1]), max(most[2], now[2]))
+            if not request.transient:
+                running[share.device] = now
+    return peak
+
+
+def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
+    demands = [tenant.demand for tenant in tenants.values()]
+    requested_cpu = sum(demand.cpu_milli for demand in demands)
+    cpu = node.cpu_milli - requested_cpu
+    memory = node.memory_bytes - sum(demand.memory_bytes for demand in demands)
+    zones = zone_room(node.topology, tenants) if node.topology else None
+    if zones and any(zone.exclusive for zone in zones.zones):
+        # kube-scheduler sees an exclusive pod's request, not the whole zones that it takes.
+        if zones.lists(CPU):
+            cpu = min(cpu, zones.open_to_sharing(CPU))
+        if zones.lists(MEMORY):
+            memory = min(memory, zones.open_to_sharing(MEMORY))
+
+    expected_cpu = sum(
+        t.demand.cpu_milli if t.cpu_estimate_milli is None else t.cpu_estimate_milli
+        for t in tenants.values()
+    )
+    physical_cpu = node.cpu_milli if node.physical_cpu_milli is None else node.physical_cpu_milli
+    devices, problems = _free_devices(node, tenants.values())
+    indexed = {node.indexes(demand.gpu) for demand in demands if demand.gpu}
+    has_indexed = True in indexed
+    if zones and not has_indexed:
+        _infer_zones(node.devices, devices, zones)
+    return Room(
+        node=node,
+        cpu_milli=cpu,
+        memory_bytes=memory,
+        reclaimed_cpu_milli=node.reclaimed_cpu_milli - sum(d.reclaimed_cpu_milli for d in demands),
+        reclaimed_memory_bytes=node.reclaimed_memory_bytes
+        - sum(demand.reclaimed_memory_bytes for demand in demands),
+        cpu_headroom_milli=max(0, physical_cpu - expected_cpu),
+        devices=tuple(devices),
+        zones=zones,
+        has_indexed=has_indexed,
+        has_unindexed=False in indexed,
+        has_unreadable=any(tenant.unreadable for tenant in tenants.values()),
+        problems=tuple(problems),
+    )
+
+
+def _free_devices(node: Node, tenants: Iterable[Tenant]) -> tuple[list[FreeDevice], list[Problem]]:
+    free = [FreeDevice(d.compute_milli, d.memory, 0, d.zone) for d in node.devices]
+    problems = []
+    unindexed = []
+    for tenant in tenants:
+        gpu = tenant.demand.gpu
+        if tenant.unreadable:
+            problems.append(Problem("unreadable_assignment", tenant.name, tenant.unreadable))
+        elif gpu and not node.indexes(gpu):
+            unindexed.append((tenant.name, gpu))
+        elif gpu:
+            for index, (compute, memory, count) in peak_loads(gpu, tenant.placement.grants).items():
+                if index >= len(free):
+                    detail = f"holds GPU {index}, which the node no longer has"
+                    problems.append(Problem("lost_device", tenant.name, detail))
+                    continue
+                free[index].compute_milli -= compute
+                free[index].memory -= memory
+                free[index].tenants += count
+
+    # Nobody knows which devices these pods hold, so any untouched ones stand in for them.
+    for name, gpu in unindexed:
+        untouched = [
+            left
+            for device, left in zip(node.devices, free, strict=True)
+            if not left.tenants and _offered(device, gpu.pool)
+        ]
+        for left in untouched[: gpu.peak_count]:
+            left.compute_milli, left.memory, left.tenants = 0, 0, 1
+        if len(untouched) < gpu.peak_count:
+            problems.append(Problem("lost_device", name, "holds more GPUs than the node has left"))
+
+    for index, (device, left) in enumerate(zip(node.devices, free, strict=True)):
+        if left.compute_milli < 0 or left.memory < 0 or left.tenants > device.max_tenants:
+            detail = "its tenants ask for more than it has"
+            problems.append(Problem("overcommitted", f"GPU {index}", detail))
+    return free, problems
+
+
+def _offered(device: Device, pool: str) -> bool:
+    return any(offer.pool == pool for offer in device.offers)
+
+
+def _infer_zones(devices: tuple[Device, ...], free: list[FreeDevice], zones: ZoneRoom) -> None:
+    """Free whole devices are interchangeable, so the zones' own counts say where they are."""
+    for pool in {offer.pool for device in devices for offer in device.offers}:
+        places = (z.zone.id for z in zones.zones for _ in range(amount(z.free, pool)))
+        for device, left in zip(devices, free, strict=True):
+            if not left.tenants and left.zone == NO_ZONE and _offered(device, pool):
+                left.zone = next(places, NO_ZONE)

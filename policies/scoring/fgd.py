@@ -1,0 +1,31 @@
+"""Fragmentation Gradient Descent (Weng et al., USENIX ATC 2023)."""
+
+import numpy as np
+
+from policies.analysis.classes import classifier, fragmentation
+from policies.cluster import Cluster
+from policies.constraints.options import Options
+from policies.kernel import Floats
+from policies.mix import Mix
+from policies.scoring.policy import Policy
+from policies.shapes import typical_pods
+
+
+class Fgd(Policy):
+    picks_devices = True
+    weighs_cpu = True
+
+    def __init__(self, cluster: Cluster, mix: Mix) -> None:
+        super().__init__(cluster, mix)
+        self._learned = (-1, -1)
+
+    def costs(self, options: Options) -> Floats:
+        if self._learned != (current := (self.mix.epoch, len(self.cluster.kinds))):
+            self._learned = current
+            self._classify = classifier(typical_pods(self.mix.counts), self.cluster.kinds)
+        before = fragmentation(self._classify(self.cluster.table, options.rows))
+        after = fragmentation(self._classify(options.after))
+        # The coarse integer score is part of the policy: its ties fill nodes in one fixed order.
+        # The inner rounding keeps float noise from turning "no change" into 49.
+        score: Floats = np.floor(100 / (1 + np.exp(np.round(after - before, 6) / 1000)))
+        return -score

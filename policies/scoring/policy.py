@@ -1,0 +1,24 @@
+"""What the engine asks of a scoring policy."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from policies.cluster import Cluster
+from policies.constraints.options import Options
+from policies.kernel import Floats
+from policies.mix import Mix
+
+
+class Policy(ABC):
+    picks_devices: ClassVar[bool] = False
+    """It is offered every distinct device for a share, not only the tightest."""
+    weighs_cpu: ClassVar[bool] = False
+    """Normalized CPU capacity is added to its costs. Baselines stay as they were published."""
+
+    def __init__(self, cluster: Cluster, mix: Mix) -> None:
+        self.cluster = cluster
+        self.mix = mix
+
+    @abstractmethod
+    def costs(self, options: Options) -> Floats:
+        """A cost per option, in points: a scheduler's score negated, or percent of one GPU."""

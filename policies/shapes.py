@@ -1,0 +1,81 @@
+"""Demands as kernels read them: a record each, with its weight and the devices it accepts."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from policies.cluster import Kind
+from policies.constraints.devices import PASSED, kind_stages
+from policies.demand import CPU, Demand, GpuDemand
+from policies.kernel import Bools, Records
+from policies.zone_room import amount
+
+SHAPE = np.dtype(
+    [
+        ("weight", np.float64),
+        ("cpu", np.int64),
+        ("host_memory", np.int64),
+        ("count", np.int64),
+        ("compute", np.int64),
+        ("memory", np.int64),
+        ("memory_percent", np.int64),
+        ("binding", np.bool_),
+        ("exclusive", np.bool_),
+        ("pinned", np.bool_),  # its CPUs are aligned on nodes that align every pod
+    ],
+    align=True,
+)
+TYPICAL_SHARE = 0.95
+MAX_TYPICAL = 256
+"""Bounds the cost of a mix in which every pod differs. Production mixes have well under 200."""
+
+
+class Shapes(NamedTuple):
+    records: Records
+    accepts: Bools
+    """[shape, kind of device]"""
+
+
+def shapes(weights: Mapping[Demand, float], kinds: Iterable[Kind]) -> Shapes:
+    kinds = tuple(kinds)
+    records = np.zeros(len(weights), SHAPE)
+    accepts = np.zeros((len(weights), len(kinds)), np.bool_)
+    for number, (demand, weight) in enumerate(weights.items()):
+        share = (0, 0, 0, 0)
+        if demand.gpu:
+            request = demand.gpu.largest
+            share = (request.count, request.compute_milli, request.memory, request.memory_percent)
+            accepts[number] = kind_stages(kinds, demand.gpu) == PASSED
+        zones = demand.zones
+        numa = (zones.binding, zones.exclusive, amount(zones.pinned_total, CPU) > 0)
+        records[number] = (weight, demand.cpu_milli, demand.memory_bytes, *share, *numa)
+    return Shapes(records, accepts)
+
+
+def typical_pods(counts: Mapping[Demand, int]) -> dict[Demand, float]:
+    """The commonest shapes that cover 95% of pods, with frequencies that sum to 1."""
+    merged: Counter[Demand] = Counter()
+    for demand, count in counts.items():
+        merged[published_shape(demand)] += count
+    wanted = TYPICAL_SHARE * merged.total()
+    typical, covered = {}, 0
+    for shape, count in merged.most_common(MAX_TYPICAL):
+        if covered >= wanted:
+            break
+        typical[shape] = count
+        covered += count
+    return {shape: count / covered for shape, count in typical.items()}
+
+
+@lru_cache(maxsize=8192)
+def published_shape(demand: Demand) -> Demand:
+    """A shape as the FGD paper defines it: CPU, devices, share and models, without host memory."""
+    gpu = demand.gpu
+    if gpu is None:
+        return Demand(demand.cpu_milli)
+    request = replace(gpu.largest, transient=False)
+    return Demand(demand.cpu_milli, gpu=GpuDemand(gpu.pool, (request,), gpu.models))

@@ -1,0 +1,96 @@
+"""Free capacity as arrays, a row per node, so that a thousand nodes are judged in microseconds.
+
+A row can also be a node as it would be after a placement. Policies read both kinds alike.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from policies.demand import WHOLE
+from policies.kernel import Record, Records, kernel
+
+NODE = np.dtype(
+    [
+        ("cpu", np.int64),
+        ("memory", np.int64),
+        ("cpu_size", np.int64),
+        ("memory_size", np.int64),
+        ("reclaimed_cpu", np.int64),
+        ("reclaimed_memory", np.int64),
+        ("headroom", np.float64),  # normalized, in milli
+        ("ratio", np.float64),
+        ("order", np.int64),  # breaks ties
+        ("device_count", np.int32),
+        ("zone_count", np.int32),
+        ("pins_all", np.bool_),
+        ("indexes_all", np.bool_),
+        ("has_indexed", np.bool_),
+        ("has_unindexed", np.bool_),
+        ("has_unreadable", np.bool_),
+        ("unreadable", np.bool_),  # in whole or in part
+    ],
+    align=True,
+)
+DEVICE = np.dtype(
+    [
+        ("memory", np.int64),
+        ("memory_size", np.int64),
+        ("compute", np.int32),
+        ("compute_size", np.int32),
+        ("slots", np.int16),  # how many more tenants it may take
+        ("tenants", np.int16),
+        ("kind", np.int16),  # an index into Cluster.kinds
+        ("zone", np.int16),
+    ],
+    align=True,
+)
+ZONE = np.dtype(
+    [
+        ("cpu", np.int64),
+        ("memory", np.int64),
+        ("cpu_size", np.int64),
+        ("memory_size", np.int64),
+        ("id", np.int32),
+        ("vacant", np.bool_),
+    ],
+    align=True,
+)
+UNLIMITED = 1 << 56
+"""A zone's amount of a resource that it does not list."""
+
+
+class Table(NamedTuple):
+    nodes: Records
+    devices: Records
+    """[row, index], valid below the row's device_count."""
+    zones: Records
+
+
+def empty_table(rows: int, devices: int, zones: int) -> Table:
+    return Table(
+        np.zeros(rows, NODE), np.zeros((rows, devices), DEVICE), np.zeros((rows, zones), ZONE)
+    )
+
+
+@kernel
+def idle_milli(device: Record) -> int:
+    """The free part of a device: the scarcer of its compute and its memory."""
+    idle: int = device["compute"]
+    if device["memory_size"] > 0:
+        idle = min(idle, WHOLE * device["memory"] // device["memory_size"])
+    return max(idle, 0)
+
+
+@kernel
+def memory_needed(request: Record, device: Record) -> int:
+    needed: int = request["memory"]
+    if request["memory_percent"] > 0:
+        needed = request["memory_percent"] * device["memory_size"] // 100
+    return needed
+
+
+@kernel
+def has_compute(wanted: int, free: int, tenants: int) -> bool:
+    """A whole device is not shared, and a share of no compute still needs some left to run on."""
+    return free >= max(wanted, 1) and (wanted < WHOLE or tenants == 0)

@@ -1,0 +1,14 @@
+"""Runs every kernel once, so that the first real pod does not wait for the compiler."""
+
+from policies.demand import Demand, GpuDemand, GpuRequest
+from policies.engine import Engine
+from policies.node import Device, Node, Offer
+
+
+def warm_up(policy: str) -> None:
+    engine = Engine(policy)
+    engine.cluster.set_node(Node("node", 1000, 1000, (Device(frozenset({Offer("pool", "")})),) * 2))
+    for gpu in (None, GpuDemand("pool", (GpuRequest(1, 500),))):
+        demand = Demand(1, 1, gpu)
+        engine.mix.observe(demand)
+        engine.place(demand)
