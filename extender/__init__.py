@@ -1,0 +1,1 @@
+"""Kubernetes objects in, HTTP verbs out, and the ledger between them."""

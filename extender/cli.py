@@ -1,0 +1,19 @@
+"""The `snugfit` command."""
+
+import click
+
+from extender.commands.options import Commands, example
+from extender.commands.scheduler_config import print_scheduler_config
+from extender.commands.serve import serve
+from extender.commands.status import status
+
+
+@click.group(
+    cls=Commands,
+    commands=[serve, print_scheduler_config, status],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=example("snugfit status"),
+)
+@click.version_option(package_name="snugfit")
+def main() -> None:
+    """A kube-scheduler extender that packs GPUs and respects NUMA."""

@@ -1,0 +1,49 @@
+"""The config file. docs/configuration.md describes each key."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from extender.errors import UserError
+from extender.files import read_documents
+from policies.scoring import DEFAULT_POLICY, POLICIES
+from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    policy: str = DEFAULT_POLICY
+    seed: int = Field(0, ge=0)
+    cpu_weight: float = Field(DEFAULT_CPU_WEIGHT, ge=0, le=1000)
+    scheduler_name: str = "snugfit"
+    hold_seconds: float = Field(15, gt=0, le=3600)
+    stale_seconds: float = Field(15, ge=3, le=3600)
+    resync_seconds: float = Field(600, ge=1)
+
+    @field_validator("policy")
+    @classmethod
+    def _known_policy(cls, name: str) -> str:
+        if name not in POLICIES:
+            raise ValueError(f"choose one of {', '.join(POLICIES)}")
+        return name
+
+
+def load_config(path: Path | None, policy: str | None = None) -> Config:
+    documents = read_documents(path, MAX_CONFIG_BYTES) if path else []
+    if len(documents) > 1:
+        raise UserError(f"{path}: expected one YAML document, found {len(documents)}")
+    settings = documents[0] if documents else {}
+    try:
+        return Config.model_validate(settings | ({"policy": policy} if policy else {}))
+    except ValidationError as error:
+        raise UserError(f"{path}: {first_problem(error)}") from None
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+    key = ".".join(map(str, problem["loc"]))
+    return f"{key}: {message.removeprefix('Value error, ')}" if key else message

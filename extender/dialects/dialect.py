@@ -1,0 +1,119 @@
+"""What a dialect provides, and the reading of index lists, which they all share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from extender.errors import Invalid
+from extender.objects.fields import integer, shown
+from extender.objects.requests import Requests
+from policies.demand import GpuDemand
+from policies.node import MAX_DEVICES, Device, Node
+from policies.placement import Placement, Share
+
+GPUS = "snugfit.io/gpus"
+
+Grants = tuple[tuple[Share, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class NodeView:
+    allocatable: Mapping[str, int]
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class PodView:
+    requests: Requests
+    annotations: Mapping[str, str]
+    node_selector: Mapping[str, str]
+    bound: bool
+
+
+class Dialect(ABC):
+    """The contract with one kind of node agent. Methods raise Invalid, naming the field."""
+
+    annotations: ClassVar[tuple[str, ...]] = ()
+    """The pod annotations that it reads."""
+
+    @abstractmethod
+    def devices(self, node: NodeView) -> list[Device]:
+        """Empty if the node does not speak this dialect."""
+
+    @abstractmethod
+    def demand(self, pod: PodView) -> GpuDemand | None: ...
+
+    @abstractmethod
+    def serves(self, gpu: GpuDemand, node: Node) -> bool:
+        """Whether its agent is the one that hands this demand its devices on this node."""
+
+    @abstractmethod
+    def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
+        """A bound pod's assignment, whichever scheduler wrote it."""
+
+    @abstractmethod
+    def write(
+        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+    ) -> dict[str, str]:
+        """The annotations that tell the agent of a placement."""
+
+
+def read_indexes(value: str, name: str, separator: str, highest: int) -> tuple[int, ...]:
+    parts = value.split(separator, highest + 1) if value.strip() else []
+    try:
+        indexes = tuple(integer(part, name, 0, highest) for part in parts)
+    except Invalid:
+        raise Invalid(
+            f"{name} must be indexes from 0 to {highest} joined by '{separator}', not {shown(value)}"
+        ) from None
+    if len(set(indexes)) < len(indexes):
+        raise Invalid(f"{name} repeats an index: {shown(value)}")
+    return indexes
+
+
+def join_indexes(indexes: Iterable[int], separator: str = ",") -> str:
+    return separator.join(map(str, indexes))
+
+
+def with_preset(
+    gpu: GpuDemand, pod: PodView, name: str, separator: str, highest: int = MAX_DEVICES - 1
+) -> GpuDemand:
+    """Before a pod is bound, an index annotation is a constraint."""
+    if pod.bound or not pod.annotations.get(name, "").strip():
+        return gpu
+    preset = tuple(sorted(read_indexes(pod.annotations[name], name, separator, highest)))
+    _check_length(preset, gpu, name)
+    if gpu.preset and gpu.preset != preset:
+        raise Invalid(f"{name} and {gpu.preset_source} name different GPUs")
+    return replace(gpu, preset=preset, preset_source=gpu.preset_source or name)
+
+
+def read_assigned(annotations: Mapping[str, str], name: str, separator: str) -> tuple[int, ...]:
+    indexes = read_indexes(annotations.get(name, ""), name, separator, MAX_DEVICES - 1)
+    if not indexes:
+        raise Invalid(f"it was bound without {name}")
+    return indexes
+
+
+def equal_shares(indexes: tuple[int, ...], gpu: GpuDemand, name: str) -> Grants:
+    """The grants of a demand with one request."""
+    _check_length(indexes, gpu, name)
+    (request,) = gpu.requests
+    return (tuple(Share(i, request.compute_milli, request.memory) for i in sorted(indexes)),)
+
+
+def repeated(device: Device, count: int, name: str) -> list[Device]:
+    return [device] * check_count(count, name)
+
+
+def check_count(count: int, name: str) -> int:
+    if count > MAX_DEVICES:
+        raise Invalid(f"{name} counts more than {MAX_DEVICES} GPUs")
+    return count
+
+
+def _check_length(indexes: tuple[int, ...], gpu: GpuDemand, name: str) -> None:
+    if len(indexes) != gpu.peak_count:
+        raise Invalid(f"{name} lists {len(indexes)} GPUs, but the pod asks for {gpu.peak_count}")

@@ -1,0 +1,64 @@
+"""Shares in thousandths, asked for by annotation, as in the FGD paper's simulator."""
+
+from collections.abc import Mapping
+
+from extender.dialects.dialect import (
+    Dialect,
+    Grants,
+    NodeView,
+    PodView,
+    equal_shares,
+    join_indexes,
+    read_assigned,
+    repeated,
+    with_preset,
+)
+from extender.errors import Invalid
+from extender.objects.fields import integer
+from extender.objects.requests import Requests
+from policies.demand import WHOLE, GpuDemand, GpuRequest, Selector
+from policies.node import MAX_DEVICES, Device, Node, Offer
+from policies.placement import Placement
+
+COUNT = "alibabacloud.com/gpu-count"
+MILLI = "alibabacloud.com/gpu-milli"
+MODEL = "alibabacloud.com/gpu-card-model"
+INDEX = "alibabacloud.com/gpu-index"
+
+
+class GpuMilli(Dialect):
+    annotations = (COUNT, MILLI, MODEL, INDEX)
+
+    def devices(self, node: NodeView) -> list[Device]:
+        count = node.allocatable.get(COUNT, node.allocatable.get(MILLI, 0) // WHOLE)
+        return repeated(Device(frozenset({Offer(MILLI, node.labels.get(MODEL, ""))})), count, COUNT)
+
+    def demand(self, pod: PodView) -> GpuDemand | None:
+        stated = pod.annotations
+        if COUNT not in stated and MILLI not in stated:
+            return None
+        count = integer(stated[COUNT], COUNT, 0, MAX_DEVICES) if COUNT in stated else None
+        if not count:
+            milli = integer(stated.get(MILLI, "0"), MILLI, 0, WHOLE)
+            if not milli:
+                return None
+            if count == 0:
+                raise Invalid(f"{MILLI} asks for a share, but {COUNT} is 0")
+        milli = integer(stated.get(MILLI, str(WHOLE)), MILLI, 1, WHOLE)
+        gpu = GpuDemand(MILLI, (GpuRequest(count or 1, milli),), read_models(stated.get(MODEL, "")))
+        return with_preset(gpu, pod, INDEX, "-")
+
+    def serves(self, gpu: GpuDemand, node: Node) -> bool:
+        return gpu.pool == MILLI
+
+    def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
+        return equal_shares(read_assigned(annotations, INDEX, "-"), gpu, INDEX)
+
+    def write(
+        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+    ) -> dict[str, str]:
+        return {INDEX: join_indexes(placement.devices, "-")}
+
+
+def read_models(value: str) -> Selector:
+    return Selector(frozenset(filter(None, map(str.strip, value.split("|")))))

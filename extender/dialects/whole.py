@@ -1,0 +1,53 @@
+"""Whole GPUs from a vendor's device plugin. The kubelet picks them and tells no one."""
+
+from collections.abc import Mapping
+
+from extender.dialects.dialect import Dialect, Grants, NodeView, PodView, check_count, repeated
+from extender.errors import Invalid
+from extender.objects.requests import Requests
+from policies.demand import WHOLE, GpuDemand, GpuRequest, Selector
+from policies.node import Device, Node, Offer
+from policies.placement import Placement
+
+NVIDIA = "nvidia.com/gpu"
+MODEL_LABELS = {NVIDIA: "nvidia.com/gpu.product", "amd.com/gpu": "amd.com/gpu.product-name"}
+
+
+class WholeGpus(Dialect):
+    def devices(self, node: NodeView) -> list[Device]:
+        devices = []
+        for resource, label in MODEL_LABELS.items():
+            device = Device(frozenset({Offer(resource, node.labels.get(label, ""))}))
+            devices += repeated(device, node.allocatable.get(resource, 0), resource)
+        return devices
+
+    def demand(self, pod: PodView) -> GpuDemand | None:
+        resources = [name for name in MODEL_LABELS if name in pod.requests.total]
+        if len(resources) > 1:
+            raise Invalid(f"a pod may ask for one kind of GPU, not {' and '.join(resources)}")
+        if not resources:
+            return None
+        # kube-scheduler enforces the selector. Knowing it tells the mix which models are scarce.
+        model = pod.node_selector.get(MODEL_LABELS[resources[0]])
+        return whole_demand(pod, resources[0], Selector(frozenset([model] if model else [])))
+
+    def serves(self, gpu: GpuDemand, node: Node) -> bool:
+        return not node.indexes(gpu)
+
+    def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
+        return ()
+
+    def write(
+        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+    ) -> dict[str, str]:
+        return {}
+
+
+def whole_demand(pod: PodView, resource: str, models: Selector) -> GpuDemand | None:
+    check_count(pod.requests.total[resource], resource)
+    requests = tuple(
+        GpuRequest(c.requests[resource], WHOLE, memory_percent=100, transient=c.role == "init")
+        for c in pod.requests.containers
+        if c.requests.get(resource)
+    )
+    return GpuDemand(resource, requests, models, indexed=False) if requests else None

@@ -1,0 +1,146 @@
+"""Keeps one kind of object in step with the API server: list, watch, and compare now and then."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+from extender.kube.api import Api, ApiError
+from extender.state.store import Feed
+
+log = logging.getLogger(__name__)
+
+_ABSENT_POLL_SECONDS = 2
+_LONGEST_PAUSE_SECONDS = 2
+_SLICE = 100
+"""Objects applied between two chances for a verb to run."""
+
+
+class Mirror:
+    def __init__(
+        self,
+        api: Api,
+        feed: Feed,
+        stale_seconds: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.feed = feed
+        self.confirmed: float | None = None
+        """When the view was last known to be current."""
+        self.error = ""
+        self.lists = 0
+        self.repairs = 0
+        self._api = api
+        self._clock = clock
+        # A quiet watch and a hung one look alike until the server ends it, so watches are short.
+        self._watch_seconds = max(1, int(stale_seconds / 3))
+        self._path = ""
+        self._version = ""
+        self._touched: set[str] | None = None
+
+    @property
+    def age(self) -> float | None:
+        return None if self.confirmed is None else self._clock() - self.confirmed
+
+    async def run(self) -> None:
+        pause = 0.1
+        while True:
+            try:
+                if not self._version:
+                    await self.list()
+                if self._version:
+                    await self._watch()
+                else:
+                    await asyncio.sleep(min(_ABSENT_POLL_SECONDS, self._watch_seconds))
+                self.error, pause = "", 0.1
+            except ApiError as error:
+                # 410: the version has expired. 404: the CRD is gone. 504: the version is unknown.
+                if error.status in (404, 410, 504):
+                    self._version = ""
+                if str(error) != self.error:
+                    log.warning("%s: %s", self.feed.plural, error)
+                self.error = str(error)
+                await asyncio.sleep(max(pause, min(error.retry_after, 30)))
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def list(self) -> None:
+        """Replace what is known. An absent CRD is an empty list."""
+        missing = {*self.feed.known(), *self.feed.expected()}
+        self._touched = None
+        self._path = await locate(
+            self._api, self.feed.apis, self.feed.plural, self._watch_seconds + 1
+        )
+        version = ""
+        if self._path:
+            async for page in self._api.pages(self._path, self.feed.query):
+                version = page["metadata"]["resourceVersion"]
+                for number, raw in enumerate(page.pop("items")):
+                    missing.discard(self.feed.key(raw))
+                    self.feed.apply(raw, True)
+                    if number % _SLICE == 0:
+                        await asyncio.sleep(0)
+            self.lists += 1
+        for key in missing:
+            self.feed.delete(key)
+        self._version, self.confirmed = version, self._clock()
+
+    async def compare(self) -> None:
+        """Repair whatever differs from a list taken at the very version that the watch has reached.
+
+        The watch goes on meanwhile. What it touches is newer than the list, and is left alone.
+        """
+        if not self._version:
+            return
+        touched: set[str] = set()
+        self._touched = touched
+        missing = set(self.feed.known())
+        repairs = 0
+        try:
+            async for page in self._api.pages(self._path, self.feed.query, self._version):
+                for number, raw in enumerate(page.pop("items")):
+                    if self._touched is not touched:
+                        return  # A new list has overtaken this one.
+                    missing.discard(key := self.feed.key(raw))
+                    repairs += key not in touched and self.feed.apply(raw, True)
+                    if number % (_SLICE // 10) == 0:
+                        await asyncio.sleep(0)
+            if self._touched is touched:
+                repairs += sum(map(self.feed.delete, missing - touched))
+        except ApiError as error:
+            log.warning("%s: could not compare with the API server: %s", self.feed.plural, error)
+        finally:
+            self._touched = None
+            self.repairs += repairs
+            if repairs:
+                log.warning("%s: repaired %d that had drifted", self.feed.plural, repairs)
+
+    async def _watch(self) -> None:
+        started = self._clock()
+        events = self._api.watch(self._path, self.feed.query, self._version, self._watch_seconds)
+        async for kind, raw in events:
+            if kind != "BOOKMARK":
+                if kind == "DELETED":
+                    self.feed.delete(self.feed.key(raw))
+                else:
+                    self.feed.apply(raw, False)
+                if self._touched is not None:
+                    self._touched.add(self.feed.key(raw))
+            self._version = raw["metadata"]["resourceVersion"]
+        if self._clock() - started >= 0.9 * self._watch_seconds:
+            self.confirmed = self._clock()
+        else:
+            await asyncio.sleep(0.1)  # Cut short: it proves nothing, and must not spin.
+
+
+async def locate(api: Api, groups: Iterable[str], plural: str, seconds: float = 10) -> str:
+    """The path of a resource, or nothing if it is not served.
+
+    Asks discovery, because without rights to a CRD a list gets 403 even when the CRD is absent.
+    """
+    for group in groups:
+        if group.startswith("/api/"):
+            return f"{group}/{plural}"
+        served = await api.get(group, seconds) or {}
+        if any(resource["name"] == plural for resource in served.get("resources", ())):
+            return f"{group}/{plural}"
+    return ""

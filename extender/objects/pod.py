@@ -1,0 +1,123 @@
+"""A Pod object, as a demand and the few other facts that scheduling needs."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import orjson
+
+from extender import dialects
+from extender.dialects.dialect import PodView, read_indexes
+from extender.errors import Invalid
+from extender.objects import katalyst
+from extender.objects.fields import Json, mapping, number, objects, text, text_map, timestamp
+from extender.objects.requests import Requests, extract, read_requests
+from policies.demand import CPU, MEMORY, Demand
+from policies.node import MAX_ZONE_ID
+
+ZONES = "snugfit.io/numa-zones"
+
+_KEPT = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
+_CACHED_BYTES = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """All that follows from a pod's resources and annotations. Replicas share one."""
+
+    demand: Demand
+    requests: Requests
+    qos: katalyst.Qos
+    annotations: Mapping[str, str]
+    """Only those that snugfit reads."""
+    zones: tuple[int, ...]
+    invalid_gpu: str
+
+    @property
+    def invalid(self) -> str:
+        return self.invalid_gpu or self.qos.invalid
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    uid: str
+    namespace: str
+    name: str
+    version: str
+    needs: Needs
+    node: str
+    scheduler: str
+    priority: int
+    created: float
+    finished: bool
+    terminating: bool
+    daemon: bool
+    """It is on every node, or static: nobody chooses where it goes."""
+    unschedulable: bool
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+def read_pod(raw: Json, invalid: str = "") -> Pod:
+    """Raises Invalid if the pod is malformed. A bad annotation, like `invalid`, goes in `needs`."""
+    metadata, spec, status = mapping(raw, "metadata"), mapping(raw, "spec"), mapping(raw, "status")
+    annotations, node = mapping(metadata, "annotations"), text(spec, "nodeName")
+    part = extract(spec, status)
+    part["annotations"] = {key: annotations[key] for key in annotations if key in _KEPT}
+    part["selector"] = spec.get("nodeSelector")
+    part["bound"], part["invalid"] = bool(node), invalid
+    try:
+        key = orjson.dumps(part)
+    except orjson.JSONEncodeError as error:
+        raise Invalid(f"resources or annotations: {error}") from None
+    namespace, name = text(metadata, "namespace") or "default", text(metadata, "name")
+    daemon = "kubernetes.io/config.mirror" in annotations
+    for owner in objects(metadata, "ownerReferences"):
+        daemon |= owner.get("kind") == "DaemonSet"
+    return Pod(
+        text(metadata, "uid") or f"{namespace}/{name}",
+        sys.intern(namespace),
+        name,
+        text(metadata, "resourceVersion"),
+        _cached_needs(key) if len(key) <= _CACHED_BYTES else _read_needs(part),
+        sys.intern(node),
+        sys.intern(text(spec, "schedulerName")),
+        number(spec, "priority"),
+        timestamp(metadata, "creationTimestamp"),
+        status.get("phase") in ("Succeeded", "Failed"),
+        bool(metadata.get("deletionTimestamp")),
+        daemon,
+        not node and any(c.get("reason") == "Unschedulable" for c in objects(status, "conditions")),
+    )
+
+
+@lru_cache(maxsize=8192)
+def _cached_needs(part: bytes) -> Needs:
+    return _read_needs(orjson.loads(part))
+
+
+def _read_needs(part: Json) -> Needs:
+    requests, annotations = read_requests(part), text_map(part, "annotations")
+    view = PodView(requests, annotations, text_map(part, "selector"), part["bound"])
+    gpu, invalid_gpu = None, part["invalid"]
+    try:
+        gpu = dialects.read_demand(view)
+    except Invalid as error:
+        invalid_gpu = str(error)
+    try:
+        zones = read_indexes(annotations.get(ZONES, ""), ZONES, ",", MAX_ZONE_ID)
+    except Invalid:
+        zones = ()  # The pod then counts as in an unknown zone until its node reports it.
+    qos = katalyst.read_qos(annotations, requests)
+    demand = Demand(
+        requests.total.get(CPU, 0),
+        requests.total.get(MEMORY, 0),
+        gpu,
+        qos.zones,
+        requests.total.get(katalyst.RECLAIMED_CPU, 0),
+        requests.total.get(katalyst.RECLAIMED_MEMORY, 0),
+    )
+    return Needs(demand, requests, qos, annotations, zones, invalid_gpu)

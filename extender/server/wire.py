@@ -1,0 +1,118 @@
+"""kube-scheduler's extender protocol: request bodies in, reply bodies out."""
+
+import re
+from dataclasses import dataclass
+
+import orjson
+
+from extender.errors import Invalid
+from extender.objects.fields import Json, mapping, objects, text, texts
+from extender.objects.pod import Pod, read_pod
+from policies.placement import Refusal
+
+MAX_BODY_BYTES = 256 << 20
+MAX_VALUES = 8_000_000
+"""Parsed JSON takes up to 100 bytes a value, so the size alone would not bound memory."""
+MAX_NODES = 100_000
+
+_OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """The arguments of filter and prioritize."""
+
+    pod: Pod
+    names: list[str]
+    nodes: list[Json] | None
+    """The whole nodes, if the scheduler sent them, only to be sent back."""
+
+
+@dataclass(frozen=True, slots=True)
+class BindRequest:
+    namespace: str
+    name: str
+    uid: str
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Filtered:
+    passing: list[int]
+    """Positions among the candidates."""
+    refused: list[tuple[Refusal, list[int]]]
+    error: str = ""
+    """Makes the scheduler try again soon, without waiting for the cluster to change."""
+
+
+def read_body(body: bytes) -> Json:
+    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise Invalid(f"the body holds more than {MAX_VALUES:,} values")
+    try:
+        parsed = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise Invalid(f"the body is not JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise Invalid("the body must be a JSON object")
+    # Go matches field names in any letter case, and old schedulers wrote them in camel case.
+    return {_FIELDS.get(key.lower(), ""): value for key, value in parsed.items()}
+
+
+_FIELDS = {
+    name.lower(): name
+    for name in ("Pod", "Nodes", "NodeNames", "PodName", "PodNamespace", "PodUID", "Node")
+}
+
+
+def read_candidates(body: Json) -> Candidates:
+    pod = read_subject(body)
+    if body.get("NodeNames") is not None:
+        names, nodes = texts(body, "NodeNames"), None
+    elif body.get("Nodes") is not None:
+        nodes = objects(mapping(body, "Nodes"), "items")
+        names = [text(mapping(node, "metadata"), "name") for node in nodes]
+    else:
+        raise Invalid("the body needs NodeNames or Nodes")
+    if len(names) > MAX_NODES:
+        raise Invalid(f"the body lists more than {MAX_NODES:,} nodes")
+    return Candidates(pod, names, nodes)
+
+
+def read_subject(body: Json) -> Pod:
+    if not mapping(body, "Pod"):
+        raise Invalid("the body needs a Pod")
+    try:
+        pod = read_pod(body["Pod"])
+    except Invalid as error:
+        raise Invalid(f"Pod: {error}") from None
+    if not pod.name:
+        raise Invalid("Pod: metadata.name is missing")
+    return pod
+
+
+def read_bind(body: Json) -> BindRequest:
+    for key in ("PodNamespace", "PodName", "Node"):
+        if not _OBJECT_NAME.fullmatch(text(body, key)):
+            raise Invalid(f"{key} must be the name of a Kubernetes object")
+    if not text(body, "PodUID"):
+        raise Invalid("the body needs a PodUID")
+    return BindRequest(body["PodNamespace"], body["PodName"], body["PodUID"], body["Node"])
+
+
+def filter_reply(asked: Candidates, result: Filtered) -> Json:
+    name_at = asked.names.__getitem__
+    failed: dict[bool, dict[str, str]] = {True: {}, False: {}}
+    for refusal, positions in result.refused:
+        failed[refusal.resolvable].update(dict.fromkeys(map(name_at, positions), refusal.message))
+    whole = asked.nodes
+    return {
+        "Nodes": None if whole is None else {"items": [whole[i] for i in result.passing]},
+        "NodeNames": list(map(name_at, result.passing)) if whole is None else None,
+        "FailedNodes": failed[True],
+        "FailedAndUnresolvableNodes": failed[False],
+        "Error": result.error,
+    }
+
+
+def prioritize_reply(asked: Candidates, scores: list[int]) -> list[Json]:
+    return [{"Host": name, "Score": score} for name, score in zip(asked.names, scores, strict=True)]

@@ -1,0 +1,176 @@
+"""Who takes room where: bound pods, and holds for the pods on their way to being bound.
+
+kube-scheduler asks about the next pod before it binds the last, so without holds two pods would
+be promised the same device. Nothing here awaits: a check and its update are one step.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from extender.objects.pod import Pod
+from extender.state.assignment import read_tenant
+from extender.state.inventory import Inventory
+from policies.engine import Engine
+from policies.mix import WINDOW
+from policies.placement import Placement, Refusal, Tenant
+
+_REMEMBERED_UIDS = 20_000
+
+BINDING = Refusal("bind_in_progress", "an earlier bind of this pod is still being confirmed")
+NOT_WAITING = Refusal("not_waiting", "the pod is already bound, or gone", resolvable=False)
+
+
+class Stage(Enum):
+    HELD = "held"
+    """Until bind is called, or the hold expires."""
+    WRITING = "writing"
+    """Until the outcome of the Binding is known, however long that takes."""
+    WRITTEN = "written"
+    """Until the watch shows the pod bound or gone."""
+
+
+@dataclass(slots=True)
+class Hold:
+    pod: Pod
+    placement: Placement
+    expires: float
+    stage: Stage = Stage.HELD
+
+
+class Ledger:
+    def __init__(
+        self,
+        engine: Engine,
+        inventory: Inventory,
+        hold_seconds: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.engine = engine
+        self.cluster = engine.cluster
+        self.pods: dict[str, Pod] = {}
+        self.holds: dict[str, Hold] = {}
+        self.learning = False
+        """Off until the first list has been put in order of age by `start_learning`."""
+        self._inventory = inventory
+        self._hold_seconds = hold_seconds
+        self._clock = clock
+        self._gone: OrderedDict[str, None] = OrderedDict()
+
+    # What the API server says.
+
+    def observe(self, pod: Pod, listed: bool = False) -> bool:
+        """Take in a pod from a watch event or a list. Returns whether the ledger changed."""
+        if pod.finished:
+            return self.forget(pod.uid)
+        known = self.pods.get(pod.uid)
+        if listed:
+            self._gone.pop(pod.uid, None)
+        elif pod.uid in self._gone or (known and known.node and not pod.node):
+            return False  # Older than what is known: a pod never returns, or becomes unbound.
+        if known is None and self.learning:
+            self._learn([pod])
+        if known and known.node and known.node == pod.node:
+            pod = self._as_first_bound(known, pod)
+        self.pods[pod.uid] = pod
+
+        if pod.node:
+            self.holds.pop(pod.uid, None)
+            return self._count(pod) or known != pod
+        if known and known.node:
+            self._uncount(pod.uid)
+        return known != pod
+
+    def forget(self, uid: str) -> bool:
+        """The pod is deleted or has finished."""
+        known = self.pods.pop(uid, None)
+        self.holds.pop(uid, None)
+        self._gone[uid] = None
+        if len(self._gone) > _REMEMBERED_UIDS:
+            self._gone.popitem(last=False)
+        return self._uncount(uid) or known is not None
+
+    def is_gone(self, uid: str) -> bool:
+        return uid in self._gone
+
+    def node_changed(self, name: str) -> None:
+        """Assignments can name devices by id, so they are read against the node as it is now."""
+        for uid, tenant in list(self.cluster.tenants(name).items()):
+            if tenant.demand.gpu and uid not in self.holds:
+                self._count(self.pods[uid])
+
+    def start_learning(self) -> None:
+        self._learn(sorted(self.pods.values(), key=lambda pod: pod.created))
+        self.learning = True
+
+    # What the verbs decide.
+
+    def reopen(self, pod: Pod) -> Refusal | None:
+        """Start afresh on a pod that the scheduler asks about, or say why it is too late."""
+        hold = self.holds.get(pod.uid)
+        if hold and hold.stage is Stage.WRITING:
+            return BINDING
+        known = self.pods.get(pod.uid)
+        if (
+            (hold and hold.stage is Stage.WRITTEN)
+            or (known and known.node)
+            or pod.uid in self._gone
+        ):
+            return NOT_WAITING
+        self.release(pod.uid)
+        return None
+
+    def hold(self, pod: Pod, placement: Placement, stage: Stage = Stage.HELD) -> Hold:
+        self.holds[pod.uid] = hold = Hold(pod, placement, self._clock() + self._hold_seconds, stage)
+        self.cluster.add(pod.uid, Tenant(pod.full_name, pod.needs.demand, placement))
+        return hold
+
+    def confirm(self, pod: Pod, node: str) -> Hold | Refusal:
+        """Check again on the node that the scheduler chose, and move the hold there for the write."""
+        if refusal := self.reopen(pod):
+            return refusal
+        ranking = self.engine.rank(pod.needs.demand, self.cluster.rows([node]))
+        return ranking.fit.refusal(0) or self.hold(pod, ranking.placement(), Stage.WRITING)
+
+    def release(self, uid: str) -> None:
+        if self.holds.pop(uid, None):
+            self.cluster.remove(uid)
+
+    def expire(self) -> int:
+        now = self._clock()
+        expired = [u for u, h in self.holds.items() if h.stage is Stage.HELD and h.expires <= now]
+        for uid in expired:
+            self.release(uid)
+        return len(expired)
+
+    def _learn(self, pods: Iterable[Pod]) -> None:
+        demands = [pod.needs.demand for pod in pods if not pod.daemon and not pod.needs.invalid]
+        for demand in demands[-WINDOW:]:
+            self.engine.mix.observe(demand)
+
+    def _as_first_bound(self, known: Pod, pod: Pod) -> Pod:
+        """An owner can edit a bound pod's annotations, but the devices and zones stay taken."""
+        tenant = self.cluster.tenant(pod.uid)
+        if pod.needs is known.needs or (tenant and tenant.unreadable and pod.needs.demand.gpu):
+            return pod
+        now = pod.needs.demand
+        resized = replace(
+            known.needs.demand, cpu_milli=now.cpu_milli, memory_bytes=now.memory_bytes
+        )
+        return replace(pod, needs=replace(known.needs, demand=resized, requests=pod.needs.requests))
+
+    def _count(self, pod: Pod) -> bool:
+        tenant = read_tenant(pod, self.cluster.nodes.get(pod.node))
+        if tenant == self.cluster.tenant(pod.uid):
+            return False
+        self.cluster.add(pod.uid, tenant)
+        self._inventory.tenant_changed(pod.node, pod.uid, present=True)
+        return True
+
+    def _uncount(self, uid: str) -> bool:
+        tenant = self.cluster.remove(uid)
+        if tenant:
+            self._inventory.tenant_changed(tenant.placement.node, uid, present=False)
+        return tenant is not None

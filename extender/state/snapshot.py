@@ -1,0 +1,78 @@
+"""A cluster at one moment, from a file or from its API server, for the commands that only look."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from extender.config import Config
+from extender.errors import Invalid, UserError
+from extender.files import read_documents
+from extender.kube.api import Api, ApiError
+from extender.kube.mirror import locate
+from extender.objects.fields import Json, mapping, objects, text
+from extender.state.store import Feed, Store
+
+MAX_SNAPSHOT_BYTES = 2 << 30
+
+Snapshot = Mapping[str, list[Json]]
+"""Objects by kind."""
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    found: dict[str, list[Json]] = defaultdict(list)
+    try:
+        for document in read_documents(path, MAX_SNAPSHOT_BYTES):
+            kind = text(document, "kind")
+            for raw in objects(document, "items") if "items" in document else [document]:
+                # kubectl names each item's kind. The API server names only the list's.
+                found[text(raw, "kind") or kind.removesuffix("List")].append(raw)
+                metadata = mapping(raw, "metadata")
+                metadata["uid"] = text(metadata, "uid") or _stand_in_uid(metadata)
+    except Invalid as error:
+        raise UserError(f"{path}: {error}") from None
+    return found
+
+
+def _stand_in_uid(metadata: Json) -> str:
+    return f"{text(metadata, 'namespace') or 'default'}/{text(metadata, 'name')}"
+
+
+async def fetch_snapshot(api: Api, feeds: Iterable[Feed]) -> Snapshot:
+    found: dict[str, list[Json]] = defaultdict(list)
+    for feed in feeds:
+        try:
+            if path := await locate(api, feed.apis, feed.plural):
+                found[feed.kind] = await api.items(path, feed.query)
+        except ApiError as error:
+            if feed.essential:
+                raise UserError(f"cannot list {feed.plural}: {error}") from None
+    return found
+
+
+def fill(store: Store, snapshot: Snapshot) -> Store:
+    for feed in store.feeds:
+        for number, raw in enumerate(snapshot.get(feed.kind, ()), 1):
+            try:
+                feed.apply(raw, True)
+            except Invalid as error:
+                raise UserError(f"{feed.kind} number {number}: {error}") from None
+    store.ledger.start_learning()
+    return store
+
+
+def open_cluster(
+    config: Config, kubeconfig: Path | None, file: Path | None
+) -> tuple[Store, Snapshot]:
+    store = Store(config)
+
+    async def fetch() -> Snapshot:
+        async with Api(kubeconfig) as api:
+            return await fetch_snapshot(api, store.feeds)
+
+    if file and kubeconfig:
+        raise UserError("give --kubeconfig or --snapshot, not both")
+    snapshot = read_snapshot(file) if file else asyncio.run(fetch())
+    if file and not snapshot.get("Node"):
+        raise UserError(f"{file}: no Node in it; save `kubectl get nodes,pods -A -o json`")
+    return fill(store, snapshot), snapshot
