@@ -1,0 +1,1 @@
+"""The benchmark harness: traces, replays, a local control plane and reports."""

@@ -1,0 +1,18 @@
+"""The `snugfit-bench` command."""
+
+import click
+
+from bench.commands.demo import demo
+from bench.commands.live import live
+from bench.commands.replay import replay
+from extender.commands.options import Commands, example
+
+
+@click.group(
+    cls=Commands,
+    commands=[replay, live, demo],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=example("snugfit-bench demo"),
+)
+def main() -> None:
+    """Measure snugfit, in process or under a real kube-scheduler."""

@@ -1,0 +1,44 @@
+"""Fetches the control plane's programs from conda-forge into a cache, once."""
+
+import asyncio
+import fcntl
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from extender.errors import UserError
+
+KUBERNETES = "1.34.3"
+CONTROL_PLANE = (f"kubernetes-server={KUBERNETES}", "etcd")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snugfit"
+    return Path(os.environ.get("SNUGFIT_CACHE") or default)
+
+
+def fetch(*packages: str) -> Path:
+    """The folder that holds these packages' programs."""
+    prefix = cache_folder() / re.sub(r"[^\w.]+", "-", "-".join(packages))
+    prefix.mkdir(parents=True, exist_ok=True)
+    with (prefix / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "complete").exists():
+            print(f"Fetching {', '.join(packages)} into {prefix}", file=sys.stderr)
+            with ThreadPoolExecutor(1) as thread:  # The caller may be running an event loop.
+                thread.submit(asyncio.run, _install(packages, prefix)).result()
+            (prefix / "complete").touch()
+    return prefix / "bin"
+
+
+async def _install(packages: tuple[str, ...], prefix: Path) -> None:
+    import rattler  # In the `bench` extra, and only needed once.
+
+    try:
+        virtual = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], packages, virtual_packages=virtual)
+        await rattler.install(records, prefix, cache_folder() / "packages", show_progress=False)
+    except Exception as error:  # rattler's errors share no narrower base.
+        raise UserError(f"cannot fetch {', '.join(packages)} from conda-forge: {error}") from None

@@ -1,0 +1,196 @@
+"""etcd and kube-apiserver, and any schedulers and extenders that are started on them."""
+
+import secrets
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import yaml
+
+from bench.plane import binaries
+from bench.plane.process import Process, answers, free_port
+from extender.kube.api import Api
+from extender.objects.fields import Json
+from extender.scheduler_config import scheduler_config
+
+SCHEDULER = "snugfit"
+"""The name of the profile, under the stock scheduler too, so that the same pods serve both."""
+
+
+class Extender(Process):
+    url: str
+
+
+class ControlPlane:
+    api: Api
+    apiserver: Process
+    kubeconfig: Path
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.port = free_port()
+        self.token = secrets.token_hex(16)
+        self.spare_token = secrets.token_hex(16)
+        self.processes: list[Process] = []
+        self._bin = binaries.fetch(*binaries.CONTROL_PLANE)
+
+    async def boot(self) -> None:
+        etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        flags = {
+            "data-dir": self.folder / "etcd",
+            "listen-client-urls": etcd,
+            "advertise-client-urls": etcd,
+            "listen-peer-urls": peer,
+            "unsafe-no-fsync": "true",
+        }
+        await self._start("etcd", flags, partial(answers, f"{etcd}/health"))
+
+        key = self.write("accounts.key", _signing_key())
+        tokens = "".join(
+            f"{t},admin,admin,system:masters\n" for t in (self.token, self.spare_token)
+        )
+        flags = {
+            "etcd-servers": etcd,
+            "cert-dir": self.folder,
+            "secure-port": self.port,
+            "bind-address": "127.0.0.1",
+            "advertise-address": "127.0.0.1",
+            "endpoint-reconciler-type": "none",
+            "token-auth-file": self.write("tokens.csv", tokens),
+            "authorization-mode": "RBAC",
+            "service-account-key-file": key,
+            "service-account-signing-key-file": key,
+            "service-account-issuer": "https://kubernetes.default.svc",
+            "service-cluster-ip-range": "10.96.0.0/24",
+            "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
+        }
+        ready = partial(answers, f"https://127.0.0.1:{self.port}/readyz")
+        self.apiserver = await self._start("kube-apiserver", flags, ready)
+        self.kubeconfig = self.write_kubeconfig({"token": self.token})
+
+    def write_kubeconfig(self, user: Json, server: str = "") -> Path:
+        cluster = {
+            "server": server or f"https://127.0.0.1:{self.port}",
+            "certificate-authority": str(self.folder / "apiserver.crt"),
+        }
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "local", "cluster": cluster}],
+            "users": [{"name": "local", "user": user}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local"}}],
+            "current-context": "local",
+        }
+        return self.write("kubeconfig.yaml", yaml.safe_dump(config))
+
+    def extender(
+        self,
+        config: Json | None = None,
+        flags: Sequence[object] = (),
+        kubeconfig: Path | None = None,
+    ) -> Extender:
+        """A snugfit server, not started yet."""
+        address = f"127.0.0.1:{free_port()}"
+        command = [
+            *(sys.executable, "-m", "extender", "serve", "--listen", address),
+            *("--kubeconfig", kubeconfig or self.kubeconfig),
+            *("--config", self.write("snugfit.yaml", yaml.safe_dump(config or {}))),
+            *flags,
+        ]
+        ready = partial(answers, f"http://{address}/readyz")
+        extender = Extender(command, self.write("snugfit.log", ""), ready)
+        extender.url = f"http://{address}"
+        self.processes.append(extender)
+        return extender
+
+    async def start_extender(
+        self,
+        config: Json | None = None,
+        flags: Sequence[object] = (),
+        kubeconfig: Path | None = None,
+    ) -> Extender:
+        extender = self.extender(config, flags, kubeconfig)
+        await extender.start()
+        return extender
+
+    async def start_scheduler(
+        self, profile: Json, leader_election: Json | None = None, kubeconfig: Path | None = None
+    ) -> Process:
+        """kube-scheduler, with its client's rate limit lifted."""
+        connection = {"kubeconfig": str(kubeconfig or self.kubeconfig), "qps": 5000, "burst": 5000}
+        config = profile | {
+            "clientConnection": connection,
+            "leaderElection": leader_election or {"leaderElect": False},
+        }
+        port = free_port()
+        flags = {
+            "config": self.write("scheduler.yaml", yaml.safe_dump(config)),
+            "bind-address": "127.0.0.1",
+            "secure-port": port,
+        }
+        ready = partial(answers, f"https://127.0.0.1:{port}/readyz")
+        return await self._start("kube-scheduler", flags, ready)
+
+    async def start_controllers(self, *controllers: str) -> Process:
+        port = free_port()
+        flags = {
+            "kubeconfig": self.kubeconfig,
+            "controllers": ",".join(controllers),
+            "leader-elect": "false",
+            "bind-address": "127.0.0.1",
+            "secure-port": port,
+        }
+        ready = partial(answers, f"https://127.0.0.1:{port}/healthz")
+        return await self._start("kube-controller-manager", flags, ready)
+
+    def write(self, name: str, content: str) -> Path:
+        """A new file, whose name ends in `name`."""
+        path = self.folder / f"{secrets.token_hex(3)}-{name}"
+        path.write_text(content)
+        return path
+
+    def kill(self, keep: int = 0) -> None:
+        """All processes but the first `keep`. Their data is throwaway, so none gets a grace period."""
+        while len(self.processes) > keep:
+            self.processes[-1].kill()
+            self.processes.pop()
+
+    async def _start(
+        self, program: str, flags: Json, ready: Callable[[], Awaitable[object]]
+    ) -> Process:
+        command = [self._bin / program, *(f"--{name}={value}" for name, value in flags.items())]
+        process = Process(command, self.write(f"{program}.log", ""), ready)
+        self.processes.append(process)
+        await process.start()
+        return process
+
+
+@asynccontextmanager
+async def control_plane() -> AsyncIterator[ControlPlane]:
+    with tempfile.TemporaryDirectory(prefix="snugfit-") as folder:
+        plane = ControlPlane(Path(folder))
+        try:
+            await plane.boot()
+            async with Api(plane.kubeconfig) as plane.api:
+                yield plane
+        finally:
+            plane.kill()
+
+
+def stock_profile() -> Json:
+    """kube-scheduler as it comes, but looking at every node, as it does for snugfit."""
+    ours = scheduler_config()
+    kept = {key: ours[key] for key in ("apiVersion", "kind", "percentageOfNodesToScore")}
+    return kept | {"profiles": [{"schedulerName": SCHEDULER}]}
+
+
+def _signing_key() -> str:
+    from cryptography.hazmat.primitives import serialization as formats  # in the `bench` extra
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    form = formats.PrivateFormat.TraditionalOpenSSL
+    return key.private_bytes(formats.Encoding.PEM, form, formats.NoEncryption()).decode()

@@ -1,0 +1,167 @@
+"""Streams a trace through the real kube-scheduler, deleting each pod that it refuses."""
+
+import asyncio
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bench.plane.control_plane import ControlPlane, Extender, stock_profile
+from bench.plane.objects import (
+    NODES,
+    PODS,
+    create_all,
+    current_version,
+    delete_pod,
+    follow,
+    refusal_message,
+)
+from bench.plane.render import Rendering
+from bench.sim.audit import audit
+from bench.sim.outcome import Outcomes, Seat, figures
+from bench.sim.replay import Settings
+from bench.traces.trace import Arrival, Trace
+from extender.errors import UserError
+from extender.kube.api import Api
+from extender.objects.fields import Json
+from extender.scheduler_config import scheduler_config
+from policies.node import Node
+
+STOCK = "stock"
+"""In place of a policy: kube-scheduler with no extender."""
+_IN_FLIGHT = 16
+"""Pods created and not yet decided. Few, so that the learned mix sees next to nothing ahead."""
+_PATIENCE_SECONDS = 120
+_NO_DEVICE = "bound to a node on which no GPU had room for it"
+
+
+@dataclass(frozen=True, slots=True)
+class Live:
+    summary: Json
+    outcomes: Outcomes
+    extender: Extender | None
+
+
+class TightestDevice:
+    """Stands in for the node under the stock scheduler, which picks no device."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._free = {n.name: [[d.compute_milli, d.memory] for d in n.devices] for n in nodes}
+        self.given: dict[str, tuple[int, ...]] = {}
+
+    def admit(self, name: str, pod: Arrival, node: str) -> bool:
+        if pod.demand.gpu is None:
+            return True
+        request, free = pod.demand.gpu.largest, self._free[node]
+        roomy = [
+            index
+            for index, (compute, memory) in enumerate(free)
+            if compute >= request.compute_milli and memory >= request.memory
+        ]
+        if len(roomy) < request.count:
+            return False
+        self.given[name] = tuple(sorted(roomy, key=free.__getitem__)[: request.count])
+        for index in self.given[name]:
+            free[index] = [free[index][0] - request.compute_milli, free[index][1] - request.memory]
+        return True
+
+
+async def live(
+    plane: ControlPlane,
+    trace: Trace,
+    arrivals: Sequence[Arrival],
+    settings: Settings,
+    rendering: Rendering,
+    advance: Callable[[], None],
+) -> Live:
+    api = plane.api
+    pods = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
+    await create_all(api, NODES, map(rendering.node, trace.nodes))
+    agent = extender = None
+    if settings.policy == STOCK:
+        agent = TightestDevice(trace.nodes)
+        await plane.start_scheduler(stock_profile())
+    else:
+        config = {
+            "policy": settings.policy,
+            "seed": settings.seed,
+            "cpu_weight": settings.cpu_weight,
+        }
+        extender = await plane.start_extender(config)
+        await plane.start_scheduler(scheduler_config(extender.url))
+
+    started = time.perf_counter()
+    reasons = await _stream(api, pods, rendering, agent, advance)
+    seconds = time.perf_counter() - started
+
+    seats = {}
+    for raw in await api.items(PODS):
+        name = raw["metadata"]["name"]
+        devices = agent.given.get(name, ()) if agent else rendering.devices(raw)
+        seats[name] = Seat(raw["spec"]["nodeName"], (devices,) if devices else ())
+    outcomes = [(pod, seats.get(name)) for name, pod in pods.items()]
+    summary = {
+        "trace": trace.name,
+        "policy": settings.policy,
+        "seed": settings.seed,
+        **figures(outcomes, trace.capacity_milli),
+        "failed": reasons.pop(_NO_DEVICE, 0),
+        "reasons": dict(reasons.most_common()),
+        "seconds": round(seconds, 3),
+        "violations": audit(trace.nodes, outcomes, refusals=False),
+    }
+    return Live(summary, outcomes, extender)
+
+
+async def _stream(
+    api: Api,
+    pods: dict[str, Arrival],
+    rendering: Rendering,
+    agent: TightestDevice | None,
+    advance: Callable[[], None],
+) -> Counter[str]:
+    """Returns why pods were not placed."""
+    reasons: Counter[str] = Counter()
+    undecided = set(pods)
+    room = asyncio.Semaphore(_IN_FLIGHT)
+    events = follow(api, await current_version(api))
+
+    async def create() -> None:
+        for name, pod in pods.items():
+            await room.acquire()
+            await api.call("POST", PODS, rendering.pod(name, pod))
+
+    async def decide() -> None:
+        while undecided:
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    raw = await anext(events)
+            except TimeoutError:
+                raise UserError(
+                    f"the scheduler has decided nothing about {min(undecided)}"
+                ) from None
+            name, node = raw["metadata"]["name"], raw["spec"].get("nodeName")
+            if name not in undecided or not (node or refusal_message(raw)):
+                continue
+            undecided.remove(name)
+            if not node or (agent and not agent.admit(name, pods[name], node)):
+                reasons[_NO_DEVICE if node else _main_reason(refusal_message(raw))] += 1
+                await delete_pod(api, name)  # A failed pod frees its resources too.
+            room.release()
+            advance()
+
+    tasks = [asyncio.create_task(create()), asyncio.create_task(decide())]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return reasons
+
+
+def _main_reason(message: str) -> str:
+    """The reason on the most nodes, from "0/9 nodes are available: 2 this, 7 that. ..."."""
+    listed = re.split(r"\.(?: |$)", message.partition("available: ")[2])[0]
+    counted = re.findall(r"(\d+) (.+?)(?=, \d+ |$)", listed)
+    return str(max(counted, key=lambda pair: int(pair[0]))[1]) if counted else message

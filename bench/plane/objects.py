@@ -1,0 +1,63 @@
+"""Creating, following and deleting objects on a control plane."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from extender.kube.api import Api, ApiError
+from extender.objects.fields import Json
+
+PODS = "/api/v1/namespaces/default/pods"
+NODES = "/api/v1/nodes"
+T = TypeVar("T")
+
+
+async def for_each(items: Iterable[T], action: Callable[[T], Awaitable[object]]) -> None:
+    """Sixteen at a time."""
+    queue = iter(items)
+
+    async def work() -> None:
+        for item in queue:
+            await action(item)
+
+    await asyncio.gather(*(work() for _ in range(16)))
+
+
+async def create_all(api: Api, path: str, objects: Iterable[Json]) -> None:
+    await for_each(objects, lambda raw: api.call("POST", path, raw))
+
+
+async def delete_pod(api: Api, name: str) -> None:
+    """At once: with no kubelet, a grace period would never end."""
+    await api.call("DELETE", f"{PODS}/{name}", query={"gracePeriodSeconds": 0})
+
+
+async def delete_all(api: Api, path: str) -> None:
+    await api.call("DELETE", path, query={"gracePeriodSeconds": 0}, seconds=300)
+
+
+async def current_version(api: Api) -> str:
+    listed = await api.call("GET", PODS, query={"limit": 1})
+    return str(listed["metadata"]["resourceVersion"])
+
+
+async def follow(api: Api, version: str, selector: str = "") -> AsyncIterator[Json]:
+    """Each pod as it is added or changed after `version`."""
+    while True:
+        try:
+            async for kind, pod in api.watch(PODS, {"fieldSelector": selector}, version, 300):
+                version = pod["metadata"]["resourceVersion"]
+                if kind in ("ADDED", "MODIFIED"):
+                    yield pod
+        except ApiError as error:
+            if error.definite:
+                raise
+            await asyncio.sleep(0.2)
+
+
+def refusal_message(pod: Json) -> str:
+    """Why the scheduler found no node, if it has said so."""
+    for condition in pod["status"].get("conditions", ()):
+        if condition.get("reason") == "Unschedulable":
+            return str(condition["message"])
+    return ""

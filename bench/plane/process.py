@@ -1,0 +1,81 @@
+"""A child process with a log file, which can be waited for, killed and started again."""
+
+import asyncio
+import socket
+import subprocess
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+import aiohttp
+
+from extender.errors import UserError
+from extender.kube.api import ApiError
+
+_START_SECONDS = 180
+_used_ports: set[int] = set()
+
+
+def free_port() -> int:
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port: int = probe.getsockname()[1]
+        if port not in _used_ports:
+            _used_ports.add(port)
+            return port
+
+
+class Process:
+    def __init__(
+        self, command: Sequence[object], log: Path, ready: Callable[[], Awaitable[object]]
+    ) -> None:
+        self.command = [str(word) for word in command]
+        self.log = log
+        self._ready = ready
+        self._child: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int:
+        assert self._child is not None
+        return self._child.pid
+
+    def spawn(self) -> None:
+        with self.log.open("ab") as log:
+            self._child = subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    async def start(self) -> None:
+        self.spawn()
+        await self.until_ready()
+
+    async def until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline and self._child and self._child.poll() is None:
+            try:
+                if await self._ready():
+                    return
+            except (ApiError, aiohttp.ClientError, OSError):
+                pass
+            await asyncio.sleep(0.05)
+        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"{self.log.stem} did not start: {last}")
+
+    async def terminate(self) -> int:
+        """Stop it gracefully. Returns its exit status."""
+        assert self._child is not None
+        self._child.terminate()
+        return await asyncio.to_thread(self._child.wait, 60)
+
+    def kill(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child.wait()
+
+
+async def answers(url: str) -> bool:
+    """Whether one of our own processes replies 200. Their certificates are self-signed."""
+    timeout = aiohttp.ClientTimeout(total=5)
+    async with aiohttp.ClientSession(timeout=timeout) as http, http.get(url, ssl=False) as reply:
+        return reply.status == 200

@@ -1,0 +1,1 @@
+"""Replays that drive the product's own engine in process."""

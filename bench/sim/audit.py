@@ -1,0 +1,111 @@
+"""Recomputes every load from the placements alone. It shares no logic with the engine."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bench.sim.outcome import Outcomes, Seat
+from bench.traces.trace import Arrival
+from policies.demand import GpuDemand
+from policies.kernel import Bools, Ints
+from policies.node import Node
+
+
+class Audit:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.violations: list[str] = []
+        self._nodes = nodes
+        self._rows = {node.name: row for row, node in enumerate(nodes)}
+        self._host = np.array([(node.cpu_milli, node.memory_bytes) for node in nodes], np.int64)
+        width = max(len(node.devices) for node in nodes)
+        self._sizes = np.zeros((len(nodes), width, 3), np.int64)
+        for row, node in enumerate(nodes):
+            for index, device in enumerate(node.devices):
+                self._sizes[row, index] = device.compute_milli, device.memory, device.max_tenants
+        self._free = self._sizes.copy()
+        self._acceptable: dict[object, Bools] = {}
+
+    def place(self, pod: Arrival, seat: Seat) -> None:
+        if seat.node not in self._rows:
+            self.violations.append(f"{pod.name} is on {seat.node}, which does not exist")
+            return
+        row, gpu = self._rows[seat.node], pod.demand.gpu
+        counts = [request.count for request in gpu.requests] if gpu else []
+        if [len(set(some)) for some in seat.devices] != counts:
+            self.violations.append(f"{pod.name} asked for {counts} GPUs and got {seat.devices}")
+            return
+        for index in {index for some in seat.devices for index in some}:
+            if not (gpu and 0 <= index < self._free.shape[1] and self._accepts(gpu)[row, index]):
+                self.violations.append(f"{pod.name} cannot use GPU {index} of {seat.node}")
+                return
+        host, load = self._needs(pod, seat)
+        self._host[row] -= host
+        self._free[row] -= load
+        for name, left, taken in zip(("CPU", "memory"), self._host[row], host, strict=True):
+            if left < 0 < taken:
+                self.violations.append(f"{pod.name} overfills the {name} of {seat.node}")
+        for index in np.flatnonzero(((self._free[row] < 0) & (load > 0)).any(axis=1)).tolist():
+            self.violations.append(f"{pod.name} overfills GPU {index} of {seat.node}")
+
+    def leave(self, pod: Arrival, seat: Seat) -> None:
+        host, load = self._needs(pod, seat)
+        self._host[self._rows[seat.node]] += host
+        self._free[self._rows[seat.node]] += load
+
+    def refuse(self, pod: Arrival, nodes: Bools | None = None) -> None:
+        """Flags a refused pod that fitted on one of `nodes`. Judges pods with one GPU container."""
+        demand, gpu = pod.demand, pod.demand.gpu
+        fits = (self._host >= (demand.cpu_milli, demand.memory_bytes)).all(axis=1)
+        if gpu and len(gpu.requests) > 1:
+            return
+        if gpu:
+            (request,) = gpu.requests
+            memory = request.memory or self._sizes[..., 1] * request.memory_percent // 100
+            compute, free_memory, slots = np.moveaxis(self._free, 2, 0)
+            roomy = (
+                (compute >= max(request.compute_milli, 1)) & (free_memory >= memory) & (slots > 0)
+            )
+            if request.compute_milli == 1000:
+                roomy &= slots == self._sizes[..., 2]
+            fits &= (roomy & self._accepts(gpu)).sum(axis=1) >= request.count
+        if nodes is not None:
+            fits &= nodes
+        if fits.any():
+            name = self._nodes[int(fits.argmax())].name
+            self.violations.append(f"{pod.name} was refused, but fits on {name}")
+
+    def _needs(self, pod: Arrival, seat: Seat) -> tuple[Ints, Ints]:
+        sizes = self._sizes[self._rows[seat.node]]
+        running, most = np.zeros_like(sizes), np.zeros_like(sizes)
+        requests = pod.demand.gpu.requests if pod.demand.gpu else ()
+        for request, devices in zip(requests, seat.devices, strict=True):
+            now = running.copy()
+            for index in devices:
+                memory = request.memory or sizes[index, 1] * request.memory_percent // 100
+                now[index] += (request.compute_milli, memory, 1)
+            most = np.maximum(most, now)
+            running = running if request.transient else now
+        return np.array([pod.demand.cpu_milli, pod.demand.memory_bytes]), most
+
+    def _accepts(self, gpu: GpuDemand) -> Bools:
+        key = (gpu.pool, gpu.models, gpu.ids)
+        if key not in self._acceptable:
+            self._acceptable[key] = accepts = np.zeros(self._free.shape[:2], np.bool_)
+            for row, node in enumerate(self._nodes):
+                for index, device in enumerate(node.devices):
+                    named = any(p == gpu.pool and gpu.models.accepts(m) for p, m in device.offers)
+                    accepts[row, index] = named and not device.closed and gpu.ids.accepts(device.id)
+        return self._acceptable[key]
+
+
+def audit(nodes: Sequence[Node], outcomes: Outcomes, refusals: bool = True) -> list[str]:
+    """The violations of a run in which nobody leaves. `refusals` also checks each refusal, which
+    takes outcomes in the order in which they were decided."""
+    books = Audit(nodes)
+    plain = np.array([node.topology is None for node in nodes])
+    for pod, seat in outcomes:
+        if seat:
+            books.place(pod, seat)
+        elif refusals and not pod.demand.zones.binding:
+            books.refuse(pod, plain)
+    return books.violations

@@ -1,0 +1,85 @@
+"""Where each arrival went, and the figures that follow from that."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.traces.trace import LARGE_POD_GPUS, MIB, Arrival
+from policies.placement import Placement
+
+_ADMISSION_LOAD = 0.95
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    node: str
+    devices: tuple[tuple[int, ...], ...] = ()
+    """For each of the pod's GPU requests. Empty if the node picks them."""
+    zones: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, placement: Placement) -> "Seat":
+        devices = tuple(tuple(share.device for share in grant) for grant in placement.grants)
+        return cls(placement.node, devices, placement.zones)
+
+
+Outcomes = Sequence[tuple[Arrival, Seat | None]]
+
+
+def figures(outcomes: Outcomes, capacity_milli: int) -> dict[str, float]:
+    arrived = allocated = 0
+    at_100 = None
+    large: list[bool] = []
+    cpu_only: list[bool] = []
+    for pod, seat in outcomes:
+        arrived += pod.gpu_milli
+        allocated += pod.gpu_milli if seat else 0
+        if at_100 is None and arrived >= capacity_milli:
+            at_100 = allocated
+        if arrived <= _ADMISSION_LOAD * capacity_milli:
+            if pod.demand.gpu_count >= LARGE_POD_GPUS:
+                large.append(seat is not None)
+            elif not pod.demand.gpu:
+                cpu_only.append(seat is not None)
+    return {
+        "allocated_pct": percent(allocated, capacity_milli),
+        "allocated_at_100_pct": percent(allocated if at_100 is None else at_100, capacity_milli),
+        "large_pods_admitted_pct": percent(sum(large), len(large)) if large else 100.0,
+        "cpu_pods_admitted_pct": percent(sum(cpu_only), len(cpu_only)) if cpu_only else 100.0,
+        "arrived_pct": percent(arrived, capacity_milli),
+        "pods": len(outcomes),
+        "refused": sum(seat is None for _, seat in outcomes),
+    }
+
+
+def percent(part: float, whole: float) -> float:
+    return round(100 * part / whole, 4) if whole else 0.0
+
+
+def write_placements(path: Path, outcomes: Outcomes) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(
+            ["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "gpu_spec", "node", "gpus"]
+        )
+        for pod, seat in outcomes:
+            demand = pod.demand
+            devices = sorted({index for some in seat.devices for index in some}) if seat else []
+            writer.writerow(
+                [
+                    as_text(pod.name),
+                    demand.cpu_milli,
+                    -(-demand.memory_bytes // MIB),
+                    demand.gpu_count,
+                    pod.gpu_milli // max(demand.gpu_count, 1),
+                    as_text(pod.gpu_spec),
+                    as_text(seat.node) if seat else "",
+                    "-".join(map(str, devices)),
+                ]
+            )
+
+
+def as_text(cell: str) -> str:
+    """So that a spreadsheet does not take a name for a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -1,0 +1,1 @@
+"""Clusters and pod streams: read, generated and resampled."""

@@ -1,0 +1,70 @@
+"""Node and pod lists in the CSV format of the openb trace."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from bench.traces.sheet import Row, read_rows
+from bench.traces.trace import Arrival, gpu_node, gpu_pod
+from extender.errors import UserError
+from extender.objects.fields import shown
+from policies.demand import WHOLE
+from policies.node import MAX_DEVICES, Node
+
+NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
+POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+_MOST = 10**9
+
+
+def read_nodes(path: Path) -> list[Node]:
+    nodes: dict[str, Node] = {}
+    for row in read_rows(path, NODE_COLUMNS[:4]):
+        name = row.text("sn")
+        if not name or name in nodes:
+            raise row.error(f"sn {shown(name)} is repeated" if name else "sn is empty")
+        nodes[name] = _node(row)
+    if not nodes:
+        raise UserError(f"{path}: no nodes below the header")
+    return list(nodes.values())
+
+
+def read_pods(path: Path) -> list[Arrival]:
+    pods = [_pod(row) for row in read_rows(path, POD_COLUMNS)]
+    if not pods:
+        raise UserError(f"{path}: no pods below the header")
+    return pods
+
+
+def _node(row: Row) -> Node:
+    return gpu_node(
+        row.text("sn"),
+        row.whole("cpu_milli", _MOST),
+        row.whole("memory_mib", _MOST),
+        row.whole("gpu", MAX_DEVICES),
+        row.text("model"),
+        row.whole("gpu_memory_mib", _MOST, default=0),
+    )
+
+
+def _pod(row: Row) -> Arrival:
+    if not row.text("name"):
+        raise row.error("name is empty")
+    gpus = row.whole("num_gpu", MAX_DEVICES)
+    milli = row.whole("gpu_milli", WHOLE, default=None if gpus else 0)
+    if bool(gpus) != bool(milli):
+        raise row.error(f"num_gpu is {gpus} but gpu_milli is {milli}: both or neither must be 0")
+    pod = gpu_pod(
+        row.text("name"),
+        row.whole("cpu_milli", _MOST),
+        row.whole("memory_mib", _MOST),
+        gpus,
+        milli,
+        row.text("gpu_spec"),
+        row.whole("gpu_memory_mib", _MOST, default=0),
+    )
+    created, deleted = row.number("creation_time"), row.number("deletion_time")
+    if created is None:
+        return pod
+    if deleted is not None and deleted < created:
+        raise row.error("deletion_time is before creation_time")
+    lifetime = None if deleted is None else float(deleted - created)
+    return replace(pod, created=float(created), lifetime=lifetime)

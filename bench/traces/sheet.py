@@ -1,0 +1,107 @@
+"""A CSV file as people save it: any usual separator, a title, blank rows, numbers with separators."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+from extender.errors import UserError
+from extender.files import read_text
+from extender.objects.fields import shown
+
+MAX_BYTES = 256 << 20
+MAX_NUMBER = 10**15
+_TITLE_LINES = 50
+_PLAIN = re.compile(r"\+?[0-9]{1,20}(\.[0-9]{1,20})?([eE]\+?[0-9]{1,2})?")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    path: Path
+    line: int
+    cells: dict[str, str]
+    separator: str
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.path}, line {self.line}: {problem}")
+
+    def text(self, column: str) -> str:
+        return self.cells.get(column, "")
+
+    def number(self, column: str, high: int = MAX_NUMBER) -> Decimal | None:
+        """None if the cell is empty or the column is absent."""
+        cell = self.text(column)
+        if not cell:
+            return None
+        written = cell if cell.isdecimal() else self._plain(column, cell)
+        if not _PLAIN.fullmatch(written) or Decimal(written) > high:
+            raise self.error(f"{column} must be a number from 0 to {high}, not {shown(cell)}")
+        return Decimal(written)
+
+    def whole(self, column: str, high: int = MAX_NUMBER, default: int | None = None) -> int:
+        value = self.number(column, high)
+        if value is None and default is not None:
+            return default
+        if value is None or value % 1:
+            raise self.error(f"{column} must be a whole number, not {shown(self.text(column))}")
+        return int(value)
+
+    def _plain(self, column: str, cell: str) -> str:
+        """Without group separators, and with a point for its decimal mark."""
+        cell = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9]))", "", cell)
+        if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", cell) and not (
+            self.separator == "," in cell
+        ):
+            raise self.error(f"{column} is ambiguous: write {shown(cell)} without a separator")
+        for group, mark in (",.", ".,"):
+            if re.fullmatch(rf"[1-9][0-9]{{0,2}}(\{group}[0-9]{{3}})+(\{mark}[0-9]+)?", cell):
+                return cell.replace(group, "").replace(mark, ".")
+        return cell.replace(",", ".")
+
+
+def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
+    lines = io.StringIO(read_text(path, MAX_BYTES)).readlines()
+    start, separator, header = _find_header(path, lines, required)
+    reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
+    width = max(i for i, name in enumerate(header) if name) + 1
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            if not any(cells) or (cells[0].isidentifier() and list(map(_column, cells)) == header):
+                continue
+            row = Row(
+                path, start + 1 + reader.line_num, dict(zip(header, cells, strict=False)), separator
+            )
+            if any(cells[max(width, len(header)) :]) or (
+                any(cells[width:]) and width < len(header)
+            ):
+                raise row.error(f"{len(cells)} cells, but the header names {width} columns")
+            yield row
+    except csv.Error as error:
+        raise UserError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
+
+
+def _find_header(
+    path: Path, lines: list[str], required: Sequence[str]
+) -> tuple[int, str, list[str]]:
+    missing, nearest = list(required), 0
+    for number, line in enumerate(lines[:_TITLE_LINES]):
+        for separator in ",;\t|":
+            header = [_column(cell) for cell in line[:10_000].split(separator)]
+            lacking = [name for name in required if name not in header]
+            if not lacking:
+                if twice := next((name for name in header if name and header.count(name) > 1), ""):
+                    raise UserError(
+                        f"{path}, line {number + 1}: two columns are named {shown(twice)}"
+                    )
+                return number, separator, header
+            if len(lacking) < len(missing):
+                missing, nearest = lacking, number
+    raise UserError(f"{path}, line {nearest + 1}: the header lacks {', '.join(missing)}")
+
+
+def _column(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
