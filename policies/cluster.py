@@ -35,6 +35,8 @@ class Cluster:
         self.revision = 0
         """Rises with every change."""
         self._rows: dict[str, int] = {}
+        self._constants: dict[str, tuple[int, list[int]]] = {}
+        """By node: its place in the order of ties, and the kind of each device."""
         self._all_rows: Ints | None = None
         self._spare_rows: list[int] = []
         self._rooms: list[Room] = [room(Node("", 0, 0), {})]
@@ -53,6 +55,11 @@ class Cluster:
             self.names[row] = node.name
             self._all_rows = None
         self.nodes[node.name] = node
+        order = hashlib.blake2b(f"{self.seed}/{node.name}".encode(), digest_size=7).digest()
+        kinds = [
+            self.kinds.setdefault(Kind(d.offers, d.closed), len(self.kinds)) for d in node.devices
+        ]
+        self._constants[node.name] = int.from_bytes(order), kinds
         self._touch(node.name)
 
     def remove_node(self, name: str) -> None:
@@ -63,6 +70,7 @@ class Cluster:
             self._rooms[row] = self._rooms[UNKNOWN]
             self._table.nodes[row : row + 1] = self._table.nodes[UNKNOWN]
             self._stale.pop(name, None)
+            del self._constants[name]
             self._all_rows = None
             self.revision += 1
 
@@ -140,7 +148,7 @@ class Cluster:
         node = free.node
         zones = _zone_records(free.zones) if free.zones else []
         self._grow(row + 1, len(node.devices), len(zones))
-        order = hashlib.blake2b(f"{self.seed}/{node.name}".encode(), digest_size=7).digest()
+        order, kinds = self._constants[node.name]
         self._table.nodes[row] = (
             max(free.cpu_milli, 0),
             max(free.memory_bytes, 0),
@@ -150,7 +158,8 @@ class Cluster:
             max(free.reclaimed_memory_bytes, 0),
             free.cpu_headroom_milli * node.cpu_ratio,
             node.cpu_ratio,
-            int.from_bytes(order),
+            order,
+            free.tenant_sizes,
             len(node.devices),
             len(zones),
             bool(free.zones and free.zones.pins_all),
@@ -160,20 +169,21 @@ class Cluster:
             free.has_unreadable,
             bool(node.unreadable or node.unreadable_gpus or node.unreadable_zones),
         )
-        devices = self._table.devices[row]
-        for index, (device, left) in enumerate(zip(node.devices, free.devices, strict=True)):
-            devices[index] = (
+        self._table.devices[row, : len(kinds)] = [
+            (
                 max(left.memory, -1),
                 device.memory,
                 max(left.compute_milli, -1),
                 device.compute_milli,
                 max(device.max_tenants - left.tenants, 0),
                 min(left.tenants, device.max_tenants + 1),
-                self.kinds.setdefault(Kind(device.offers, device.closed), len(self.kinds)),
+                kind,
                 left.zone,
             )
-        for index, zone in enumerate(zones):
-            self._table.zones[row, index] = zone
+            for device, left, kind in zip(node.devices, free.devices, kinds, strict=True)
+        ]
+        if zones:
+            self._table.zones[row, : len(zones)] = zones
 
     def _grow(self, rows: int, devices: int, zones: int) -> None:
         old = self._table

@@ -69,6 +69,12 @@ class GpuDemand:
         return max(self.requests, key=lambda r: (r.count * r.compute_milli, r.count * r.memory))
 
     @property
+    def size_bit(self) -> int:
+        """One bit for shares, and one for each number of whole devices."""
+        request = self.requests[-1]
+        return 1 << min(request.count, 62) if request.compute_milli == WHOLE else 1
+
+    @property
     def peak_count(self) -> int:
         """The most shares held at one time."""
         running = peak = 0

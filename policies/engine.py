@@ -87,7 +87,7 @@ class Engine:
         costs = costs + MISALIGNED_COST * options.sites["misaligned"] + SPLIT_COST * options.split
         best = _cheapest_per_node(options.rows, costs)
         positions = options.sites["position"][best]
-        cpu = self.cpu_weight * cpu_costs(demand, fit.nodes)[positions]
+        cpu = self.cpu_weight * cpu_costs(fit.nodes, positions, demand.reclaimed_cpu_milli > 0)
         return Ranking(fit, options, best, positions, costs[best], cpu)
 
     def place(self, demand: Demand, rows: Ints | None = None) -> Placement | None:

@@ -37,6 +37,7 @@ class Room:
     """Physical CPU that no tenant is expected to use."""
     devices: tuple[FreeDevice, ...]
     zones: ZoneRoom | None
+    tenant_sizes: int
     has_indexed: bool
     has_unindexed: bool
     has_unreadable: bool
@@ -79,7 +80,8 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
     )
     physical_cpu = node.cpu_milli if node.physical_cpu_milli is None else node.physical_cpu_milli
     devices, problems = _free_devices(node, tenants.values())
-    indexed = {node.indexes(demand.gpu) for demand in demands if demand.gpu}
+    gpus = [demand.gpu for demand in demands if demand.gpu]
+    indexed = set(map(node.indexes, gpus))
     has_indexed = True in indexed
     if zones and not has_indexed:
         _infer_zones(node.devices, devices, zones)
@@ -93,6 +95,7 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         cpu_headroom_milli=max(0, physical_cpu - expected_cpu),
         devices=tuple(devices),
         zones=zones,
+        tenant_sizes=sum({gpu.size_bit for gpu in gpus}),
         has_indexed=has_indexed,
         has_unindexed=False in indexed,
         has_unreadable=any(tenant.unreadable for tenant in tenants.values()),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from policies.demand import WHOLE
-from policies.kernel import Record, Records, kernel
+from policies.kernel import Ints, Record, Records, kernel
 
 NODE = np.dtype(
     [
@@ -21,6 +21,7 @@ NODE = np.dtype(
         ("headroom", np.float64),  # normalized, in milli
         ("ratio", np.float64),
         ("order", np.int64),  # breaks ties
+        ("tenant_sizes", np.int64),  # the size_bit of each GPU tenant
         ("device_count", np.int32),
         ("zone_count", np.int32),
         ("pins_all", np.bool_),
@@ -94,3 +95,18 @@ def memory_needed(request: Record, device: Record) -> int:
 def has_compute(wanted: int, free: int, tenants: int) -> bool:
     """A whole device is not shared, and a share of no compute still needs some left to run on."""
     return free >= max(wanted, 1) and (wanted < WHOLE or tenants == 0)
+
+
+def idle_by_row(table: Table, rows: Ints | None = None) -> Ints:
+    return _idle_by_row(
+        table.nodes, table.devices, np.arange(len(table.nodes)) if rows is None else rows
+    )
+
+
+@kernel
+def _idle_by_row(nodes: Records, devices: Records, rows: Ints) -> Ints:
+    totals = np.zeros(len(rows), np.int64)
+    for position, row in enumerate(rows):
+        for index in range(nodes[row]["device_count"]):
+            totals[position] += idle_milli(devices[row, index])
+    return totals

@@ -6,7 +6,7 @@ import numpy as np
 
 from policies.cluster import Cluster
 from policies.demand import Demand
-from policies.kernel import Bools, Ints
+from policies.kernel import Bools, Ints, kernel
 from policies.placement import Refusal
 
 FITS = -1
@@ -45,13 +45,11 @@ class Fit:
 
     def refuse(self, where: Bools, refusal: Refusal) -> None:
         """The first refusal stands, unless a later one shows that evictions could not help."""
-        if not where.any():
-            return
-        where = where & (self.passing if refusal.resolvable else ~self._final)
-        self.verdicts[where] = len(self.refusals)
-        self.refusals.append(refusal)
-        if not refusal.resolvable:
-            self._final |= where
+        number = len(self.refusals)
+        if _mark(
+            self.verdicts, self._final, np.ascontiguousarray(where), number, refusal.resolvable
+        ):
+            self.refusals.append(refusal)
 
     def refuse_each(self, refusals: dict[int, Refusal]) -> None:
         """Refuse by position."""
@@ -71,3 +69,15 @@ class Fit:
         """Each refusal that stands, with the positions that it applies to."""
         groups = [(r, np.flatnonzero(self.verdicts == i)) for i, r in enumerate(self.refusals)]
         return [(refusal, positions) for refusal, positions in groups if len(positions)]
+
+
+@kernel
+def _mark(verdicts: Ints, final: Bools, where: Bools, number: int, resolvable: bool) -> bool:
+    marked = False
+    for position in range(len(verdicts)):
+        open_ = verdicts[position] == FITS if resolvable else not final[position]
+        mark = where[position] & open_
+        verdicts[position] = number if mark else verdicts[position]
+        final[position] |= mark & (not resolvable)
+        marked |= mark
+    return marked

@@ -1,29 +1,40 @@
 """A node's own CPU and memory, which holds and exclusive zones take out of the scheduler's sight."""
 
+from functools import lru_cache
+
 from policies.constraints.fit import Fit
 from policies.placement import Refusal
 
 
 def check(fit: Fit) -> None:
-    demand, nodes = fit.demand, fit.nodes
-    cpu, memory = cores(demand.cpu_milli), mebibytes(demand.memory_bytes)
-    # A request of nothing fits even an over-committed node, as it does for kube-scheduler.
+    demand = fit.demand
+    reclaimed = (demand.reclaimed_cpu_milli, demand.reclaimed_memory_bytes)
+    for column, wanted, refusal in _tests(demand.cpu_milli, demand.memory_bytes, *reclaimed):
+        fit.refuse(fit.nodes[column] < wanted, refusal)
+
+
+@lru_cache(maxsize=1024)
+def _tests(
+    cpu: int, memory: int, reclaimed_cpu: int, reclaimed_memory: int
+) -> list[tuple[str, int, Refusal]]:
+    tests = []
     for column, wanted, text in (
-        ("cpu", demand.cpu_milli, f"{cpu} CPU"),
-        ("memory", demand.memory_bytes, f"{memory} of memory"),
+        ("cpu", cpu, f"{cores(cpu)} CPU"),
+        ("memory", memory, f"{mebibytes(memory)} of memory"),
+        ("reclaimed_cpu", reclaimed_cpu, f"{cores(reclaimed_cpu)} reclaimed CPU"),
+        (
+            "reclaimed_memory",
+            reclaimed_memory,
+            f"{mebibytes(reclaimed_memory)} of reclaimed memory",
+        ),
     ):
+        # A request of nothing fits even an over-committed node, as it does for kube-scheduler.
         if wanted:
+            tests.append((column, wanted, Refusal(f"{column}_short", f"less than {text} free")))
+        if wanted and column in ("cpu", "memory"):
             too_small = Refusal("node_too_small", f"node has less than {text} in all", False)
-            fit.refuse(nodes[f"{column}_size"] < wanted, too_small)
-            fit.refuse(nodes[column] < wanted, Refusal(f"{column}_short", f"less than {text} free"))
-    for column, wanted, text in (
-        ("reclaimed_cpu", demand.reclaimed_cpu_milli, "reclaimed CPU"),
-        ("reclaimed_memory", demand.reclaimed_memory_bytes, "reclaimed memory"),
-    ):
-        if wanted:
-            fit.refuse(
-                nodes[column] < wanted, Refusal(f"{column}_short", f"too little {text} free")
-            )
+            tests.append((f"{column}_size", wanted, too_small))
+    return tests
 
 
 def cores(cpu_milli: int) -> str:

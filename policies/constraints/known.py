@@ -11,6 +11,8 @@ UNKNOWN_NODE = Refusal("unknown_node", "snugfit has not seen this node", resolva
 
 def check(fit: Fit) -> None:
     fit.refuse(fit.rows == UNKNOWN, UNKNOWN_NODE)
+    if not fit.nodes["unreadable"].any():
+        return
     refusals = {}
     for position in np.flatnonzero(fit.nodes["unreadable"]).tolist():
         node = fit.cluster.rooms[fit.rows[position]].node

@@ -2,22 +2,24 @@
 
 import numpy as np
 
-from policies.demand import Demand
-from policies.kernel import Floats, Records
+from policies.kernel import Floats, Ints, Records, kernel
 
 DEFAULT_CPU_WEIGHT = 0.5
 _AMPLE_MILLI = 32_000
-"""The headroom that halves its part of the cost."""
+"""The headroom that halves the cost."""
+_FASTEST = 5.0
 
 
-def cpu_costs(demand: Demand, nodes: Records) -> Floats:
-    slowness = 1 / nodes["ratio"]
-    if demand.reclaimed_cpu_milli:
-        headroom = nodes["reclaimed_cpu"] * nodes["ratio"]
-    else:
+@kernel
+def cpu_costs(nodes: Records, rows: Ints, reclaimed: bool) -> Floats:
+    costs = np.empty(len(rows))
+    for position, row in enumerate(rows):
+        node = nodes[row]
+        headroom = node["reclaimed_cpu"] * node["ratio"] if reclaimed else node["headroom"]
         # Spreading over GPU nodes by headroom would break up the empty ones that large pods need,
-        # so there only speed counts.
-        headroom = np.where(nodes["device_count"] == 0, nodes["headroom"], 0.0)
-    crowding = _AMPLE_MILLI / (_AMPLE_MILLI + headroom)
-    costs: Floats = crowding * np.where(headroom > 0, 0.2, slowness)
+        # so there only speed counts. A node with headroom to rank by costs less than any of them.
+        if headroom > 0 and (reclaimed or node["device_count"] == 0):
+            costs[position] = _AMPLE_MILLI / (_AMPLE_MILLI + headroom) / _FASTEST
+        else:
+            costs[position] = 1 / node["ratio"]
     return costs

@@ -1,0 +1,43 @@
+import pytest
+
+from bench.traces.openb import read_pods
+from tests.bench.files import NODES, PODS, bench, write
+
+SAVED_AS = {
+    "semicolons": PODS.replace(",", ";"),
+    "tabs": PODS.replace(",", "\t"),
+    "Windows": "\ufeff" + PODS.replace("\n", "\r\n"),
+    "a title and blank rows": "Our pods\n,,,\n" + PODS.replace("\n", "\n\n,,,,\n"),
+    "a header in capitals": PODS.replace("name,cpu_milli", "Name, CPU Milli"),
+    "empty columns": PODS.replace("\n", ",,\n"),
+    "thousands": PODS.replace("12000", '"12,000"'),
+    "decimals": PODS.replace(",", ";").replace("12000", "12000,0"),
+    "an exponent": PODS.replace("12000", "1.2E+04"),
+}
+
+
+@pytest.mark.parametrize("content", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
+    (tmp_path / "clean.csv").write_text(PODS)
+    (tmp_path / "saved.csv").write_bytes(content.encode())
+    assert read_pods(tmp_path / "saved.csv") == read_pods(tmp_path / "clean.csv")
+
+
+@pytest.mark.parametrize(
+    ("files", "why"),
+    [
+        ({"pods": PODS.replace("600", "1600")}, "pods.csv, line 3: gpu_milli"),
+        ({"pods": PODS.replace("12000", "-1")}, "pods.csv, line 4: cpu_milli"),
+        ({"pods": PODS.replace("12000", "12.000")}, "line 4: cpu_milli is ambiguous"),
+        ({"pods": PODS.replace("12000", "12,000")}, "line 4: 9 cells"),
+        ({"pods": PODS.replace("0,0,,20", "0,500,,20")}, "line 4: num_gpu is 0"),
+        ({"pods": PODS.replace("10,50", "50,10")}, "line 3: deletion_time"),
+        ({"pods": PODS.replace("num_gpu", "gpus")}, "line 1: the header lacks num_gpu"),
+        ({"pods": PODS.splitlines()[0]}, "no pods"),
+        ({"nodes": NODES.replace("\nb,", "\na,")}, "nodes.csv, line 3: sn 'a' is repeated"),
+    ],
+)
+def test_an_impossible_row_is_reported_by_line(tmp_path, files, why):
+    result = bench("replay", *write(tmp_path, **files))
+    assert result.exit_code == 1
+    assert why in result.output

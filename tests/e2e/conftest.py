@@ -1,0 +1,29 @@
+import pytest
+
+from bench.plane.control_plane import control_plane
+from bench.plane.objects import NODES, PODS, delete_all
+from tests.e2e.cluster import CRDS, Cluster, until
+
+
+@pytest.fixture(scope="session")
+async def plane():
+    async with control_plane() as started:
+        yield started
+
+
+@pytest.fixture
+async def cluster(plane):
+    """An empty API server. What a test starts on it ends with the test."""
+    running = len(plane.processes)
+    yield Cluster(plane)
+    for process in plane.processes[running:]:
+        if "snugfit" in process.log.name:
+            print(process.log.read_text())
+    plane.kill(keep=running)
+    for path in (PODS, NODES, CRDS):
+        await delete_all(plane.api, path)
+
+    async def no_crd():
+        return not await plane.api.items(CRDS)
+
+    await until(no_crd)

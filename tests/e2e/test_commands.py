@@ -1,0 +1,45 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.bench.files import write
+
+BENCH = Path(sys.executable).with_name("snugfit-bench")
+
+
+def test_live_places_as_the_replay_does(tmp_path):
+    files = [*write(tmp_path), "--in-order", "--json"]
+    live, replay = (
+        json.loads(subprocess.check_output([BENCH, c, *files])) for c in ("live", "replay")
+    )
+    assert live["violations"] == []
+    assert (live["allocated_pct"], live["refused"]) == (replay["allocated_pct"], 1)
+
+
+def test_the_demo_shows_snugfit_ahead():
+    printed = subprocess.check_output([BENCH, "demo"], text=True)
+    line = next(line for line in printed.splitlines() if "GPU allocated" in line)
+    stock, snugfit = (float(word[:-1]) for word in line.split() if word.endswith("%"))
+    assert snugfit > stock
+    assert "Why pods waited" in printed
+
+
+@pytest.mark.parametrize("whole_group", [True, False])
+def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, whole_group):
+    demo = subprocess.Popen(
+        [BENCH, "demo"], env=os.environ | {"TMPDIR": str(tmp_path)}, start_new_session=True
+    )
+    while not list(tmp_path.glob("*/*kube-scheduler.log")):
+        assert demo.poll() is None
+        time.sleep(0.05)
+    (os.killpg if whole_group else os.kill)(demo.pid, signal.SIGINT)
+    assert demo.wait(30) != 0
+    with pytest.raises(ProcessLookupError):
+        os.killpg(demo.pid, 0)
+    assert not list(tmp_path.iterdir())

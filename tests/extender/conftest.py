@@ -1,0 +1,24 @@
+import pytest
+
+from extender.config import Config
+from extender.server.app import make_app
+from extender.server.service import Service
+from tests.manifests import update
+
+
+@pytest.fixture
+def serve(aiohttp_client, monkeypatch):
+    """The HTTP app over a store filled by hand. Whatever needs an API server is in tests/e2e."""
+
+    async def start(*objects, ready=True, verbs=True, **config):
+        if ready:
+            monkeypatch.setattr(Service, "doubt", lambda _: "")
+        service = Service(None, Config(**config))
+        service.store.ledger.start_learning()
+        for raw in objects:
+            update(service.store, raw)
+        client = await aiohttp_client(make_app(service, verbs))
+        client.service = service
+        return client
+
+    return start

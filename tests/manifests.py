@@ -1,0 +1,112 @@
+"""Kubernetes objects for tests, spelled as users and agents write them."""
+
+import json
+
+from extender.config import Config
+from extender.state.snapshot import fill
+from extender.state.store import Store
+
+COUNT = "alibabacloud.com/gpu-count"
+MILLI = "alibabacloud.com/gpu-milli"
+MODEL = "alibabacloud.com/gpu-card-model"
+INDEX = "alibabacloud.com/gpu-index"
+QOS = "katalyst.kubewharf.io/qos_level"
+ENHANCEMENT = "katalyst.kubewharf.io/memory_enhancement"
+RATIO = "node.koordinator.sh/cpu-normalization-ratio"
+CGPU = "baidu.com/v100_cgpu"
+
+BINDING = {QOS: "dedicated_cores", ENHANCEMENT: json.dumps({"numa_binding": "true"})}
+EXCLUSIVE = {
+    QOS: "dedicated_cores",
+    ENHANCEMENT: json.dumps({"numa_binding": "true", "numa_exclusive": "true"}),
+}
+
+
+def node(name, cpu=32, gpus=0, model="V100", resources=None, labels=None, annotations=None):
+    stated = {"cpu": cpu, "memory": "128Gi", "pods": 200, **(resources or {})}
+    if gpus:
+        stated |= {COUNT: gpus, MILLI: 1000 * gpus}
+    stated = {key: str(value) for key, value in stated.items()}
+    metadata = {
+        "name": name,
+        "labels": {"kubernetes.io/hostname": name, MODEL: model, **(labels or {})},
+        "annotations": annotations or {},
+    }
+    status = {"capacity": stated, "allocatable": stated}
+    return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}
+
+
+def container(name="main", cpu=None, memory=None, limits=None, guaranteed=False, **fields):
+    requests = {key: str(value) for key, value in (("cpu", cpu), ("memory", memory)) if value}
+    limits = {key: str(value) for key, value in (limits or {}).items()}
+    resources = {"requests": requests, "limits": limits | (requests if guaranteed else {})}
+    return {"name": name, "image": "none", "resources": resources, **fields}
+
+
+def pod(
+    name, annotations=None, on=None, cpu=1, memory="1Gi", limits=None, guaranteed=False, **spec
+):
+    spec.setdefault("containers", [container("main", cpu, memory, limits, guaranteed)])
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": "default", "annotations": dict(annotations or {})},
+        "spec": {"schedulerName": "snugfit", **({"nodeName": on} if on else {}), **spec},
+    }
+
+
+def share(milli, count=1, index=None, model=None):
+    stated = {MILLI: milli, COUNT: count, INDEX: index, MODEL: model}
+    return {key: str(value) for key, value in stated.items() if value is not None}
+
+
+def with_uid(raw):
+    raw["metadata"].setdefault("uid", raw["metadata"]["name"])
+    return raw
+
+
+def katalyst(name, sockets=((16,), (16,)), policy="SingleNUMANodeContainerLevel", allocations=None):
+    """`sockets` lists each zone's cores; `allocations` maps a zone to (pod UID, cores) pairs."""
+    number, zones = 0, []
+    for socket, sizes in enumerate(sockets):
+        children = []
+        for cores in sizes:
+            size = {"cpu": str(cores), "memory": "32Gi"}
+            taken = [
+                {"consumer": f"default/any/{uid}", "requests": {"cpu": str(cpu)}}
+                for uid, cpu in (allocations or {}).get(number, ())
+            ]
+            resources = {"capacity": size, "allocatable": size}
+            children.append(
+                {"type": "Numa", "name": str(number), "resources": resources, "allocations": taken}
+            )
+            number += 1
+        zones.append({"type": "Socket", "name": str(socket), "children": children})
+    return {
+        "apiVersion": "node.katalyst.kubewharf.io/v1alpha1",
+        "kind": "CustomNodeResource",
+        "metadata": {"name": name},
+        "status": {"topologyPolicy": policy, "topologyZone": zones},
+    }
+
+
+def store_of(*objects, clock=None, **config):
+    store = Store(Config(**config), **({"clock": clock} if clock else {}))
+    by_kind = {}
+    for raw in objects:
+        by_kind.setdefault(raw["kind"], []).append(with_uid(raw))
+    return fill(store, by_kind)
+
+
+def feed_of(store, kind):
+    return next(feed for feed in store.feeds if feed.kind == kind)
+
+
+def update(store, raw):
+    return feed_of(store, raw["kind"]).apply(with_uid(raw), False)
+
+
+def snapshot_file(folder, *objects):
+    path = folder / "snapshot.json"
+    path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+    return str(path)
