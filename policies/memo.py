@@ -22,6 +22,15 @@ class Memo:
         self._used = 0
 
     def __call__(self, table: Table, rows: Ints | None = None) -> Floats:
+        places = self._find(table, rows)
+        return self._values.take(places, axis=0)
+
+    def weighted(self, weights: Floats, table: Table, rows: Ints | None = None) -> Floats:
+        """Each row's columns, multiplied by `weights` and summed."""
+        places = self._find(table, rows)
+        return _weighted(self._values, places, weights)
+
+    def _find(self, table: Table, rows: Ints | None) -> Ints:
         if rows is None:
             rows = np.arange(len(table.nodes))
         if self._used + len(rows) > len(self._values):
@@ -36,7 +45,17 @@ class Memo:
         if len(new):
             self._values[self._used : self._used + len(new)] = self._function(table, new)
             self._used += len(new)
-        return self._values.take(places, axis=0)
+        return places
+
+
+@kernel
+def _weighted(values: Floats, places: Ints, weights: Floats) -> Floats:
+    sums = np.zeros(len(places))
+    for column in range(len(weights)):
+        if weights[column]:
+            for position in range(len(places)):
+                sums[position] += values[places[position], column] * weights[column]
+    return sums
 
 
 @kernel

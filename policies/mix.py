@@ -2,8 +2,13 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from itertools import count
 
-from policies.demand import Demand
+import numpy as np
+
+from policies.demand import Demand, GpuDemand
+from policies.kernel import Ints, Records
+from policies.shapes import SHAPE, shape_fields
 
 WINDOW = 4096
 """Arrivals remembered. Older ones drop out, so the mix follows a workload that drifts."""
@@ -13,36 +18,67 @@ _LONGEST_EPOCH = 256
 class Mix:
     """The latest arrivals. Policies relearn when `epoch` changes, often at first, then less."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = WINDOW) -> None:
         self.epoch = 0
-        self._recent: deque[Demand] = deque()
-        self._counts: Counter[Demand] = Counter()
+        self.counts: Counter[Demand] = Counter()
+        self._records = np.zeros(size, SHAPE)
+        self._access = np.zeros(size, np.int64)
+        self._access_ids: dict[GpuDemand | None, int] = {}
+        self._numbers = count()
+        self._gpu: deque[tuple[int, int, Demand]] = deque()
+        """The number, slot and demand of each arrival."""
+        self._cpu_only: deque[tuple[int, int, Demand]] = deque()
         self._unlearned = 0
         self._fixed = False
 
     @classmethod
     def fixed(cls, demands: Iterable[Demand]) -> "Mix":
         """A mix that is known in advance and ignores arrivals."""
-        mix = cls()
-        mix._counts.update(demands)
+        known = list(demands)
+        mix = cls(len(known))
+        for demand in known:
+            mix.observe(demand)
         mix._fixed = True
         return mix
 
-    @property
-    def counts(self) -> Counter[Demand]:
-        return self._counts
+    def __len__(self) -> int:
+        return len(self._gpu) + len(self._cpu_only)
 
     def observe(self, demand: Demand) -> None:
         if self._fixed:
             return
-        self._recent.append(demand)
-        self._counts[demand] += 1
-        if len(self._recent) > WINDOW:
-            oldest = self._recent.popleft()
-            self._counts[oldest] -= 1
-            if not self._counts[oldest]:
-                del self._counts[oldest]
+        number = next(self._numbers)
+        slot = len(self) if len(self) < len(self._records) else self._evict()
+        (self._gpu if demand.gpu else self._cpu_only).append((number, slot, demand))
+        self.counts[demand] += 1
+        self._records[slot] = (1, *shape_fields(demand))
+        access = demand.gpu and GpuDemand(demand.gpu.pool, (), demand.gpu.models)
+        self._access[slot] = self._access_ids.setdefault(access, number)
         self._unlearned += 1
-        if self._unlearned >= min(len(self._recent) // 8, _LONGEST_EPOCH):
+        if self._unlearned >= min(len(self) // 8, _LONGEST_EPOCH):
             self._unlearned = 0
             self.epoch += 1
+            self._drop_unused_access()
+
+    def arrays(self) -> tuple[Records, Ints, list[GpuDemand | None]]:
+        """A shape per arrival, and for each an index into a list of the devices that pods accept.
+
+        Kept up as pods arrive, so that relearning takes no Python step per pod.
+        """
+        ids, indexes = np.unique(self._access[: len(self)], return_inverse=True)
+        by_id = {number: access for access, number in self._access_ids.items()}
+        return self._records[: len(self)], indexes, [by_id[number] for number in ids.tolist()]
+
+    def _evict(self) -> int:
+        # A flood of CPU-only pods must not wash out what is known about GPU pods.
+        flooded = 2 * len(self._cpu_only) > len(self)
+        older = self._cpu_only and (not self._gpu or self._cpu_only[0][0] < self._gpu[0][0])
+        _, slot, demand = (self._cpu_only if flooded or older else self._gpu).popleft()
+        self.counts[demand] -= 1
+        if not self.counts[demand]:
+            del self.counts[demand]
+        return slot
+
+    def _drop_unused_access(self) -> None:
+        used = set(np.unique(self._access[: len(self)]).tolist())
+        self._access_ids = {access: n for access, n in self._access_ids.items() if n in used}

@@ -1,7 +1,7 @@
 """Demands as kernels read them: a record each, with its weight and the devices it accepts."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -41,19 +41,31 @@ class Shapes(NamedTuple):
 
 
 def shapes(weights: Mapping[Demand, float], kinds: Iterable[Kind]) -> Shapes:
+    records = np.array(
+        [(weight, *shape_fields(demand)) for demand, weight in weights.items()], SHAPE
+    )
+    return Shapes(records, acceptance([demand.gpu for demand in weights], kinds))
+
+
+def shape_fields(demand: Demand) -> tuple[int, ...]:
+    """A SHAPE record, less its weight."""
+    share = (0, 0, 0, 0)
+    if demand.gpu:
+        request = demand.gpu.largest
+        share = (request.count, request.compute_milli, request.memory, request.memory_percent)
+    zones = demand.zones
+    numa = (zones.binding, zones.exclusive, amount(zones.pinned_total, CPU) > 0)
+    return (demand.cpu_milli, demand.memory_bytes, *share, *numa)
+
+
+def acceptance(gpus: Sequence[GpuDemand | None], kinds: Iterable[Kind]) -> Bools:
+    """[demand, kind of device]"""
     kinds = tuple(kinds)
-    records = np.zeros(len(weights), SHAPE)
-    accepts = np.zeros((len(weights), len(kinds)), np.bool_)
-    for number, (demand, weight) in enumerate(weights.items()):
-        share = (0, 0, 0, 0)
-        if demand.gpu:
-            request = demand.gpu.largest
-            share = (request.count, request.compute_milli, request.memory, request.memory_percent)
-            accepts[number] = kind_stages(kinds, demand.gpu) == PASSED
-        zones = demand.zones
-        numa = (zones.binding, zones.exclusive, amount(zones.pinned_total, CPU) > 0)
-        records[number] = (weight, demand.cpu_milli, demand.memory_bytes, *share, *numa)
-    return Shapes(records, accepts)
+    accepts = np.zeros((len(gpus), len(kinds)), np.bool_)
+    for number, gpu in enumerate(gpus):
+        if gpu:
+            accepts[number] = kind_stages(kinds, gpu) == PASSED
+    return accepts
 
 
 def typical_pods(counts: Mapping[Demand, int]) -> dict[Demand, float]:

@@ -94,7 +94,7 @@ def memory_needed(request: Record, device: Record) -> int:
 @kernel
 def has_compute(wanted: int, free: int, tenants: int) -> bool:
     """A whole device is not shared, and a share of no compute still needs some left to run on."""
-    return free >= max(wanted, 1) and (wanted < WHOLE or tenants == 0)
+    return (free >= max(wanted, 1)) & ((wanted < WHOLE) | (tenants == 0))
 
 
 def idle_by_row(table: Table, rows: Ints | None = None) -> Ints:

@@ -1,6 +1,7 @@
 """Options, progress and printing that the bench commands share."""
 
 import asyncio
+import hashlib
 import signal
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
@@ -54,6 +55,14 @@ placements = click.option("--placements", type=FILE, help="Write each pod's node
 def read_trace(nodes: Path, pods: Path) -> Trace:
     name = pods.stem.removeprefix("openb_pod_list_")
     return Trace(name, openb.read_nodes(nodes), openb.read_pods(pods))
+
+
+def digest(*paths: Path) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
 
 
 def load_pct(load: float | None, in_order: bool) -> float | None:

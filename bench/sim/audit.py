@@ -23,6 +23,7 @@ class Audit:
             for index, device in enumerate(node.devices):
                 self._sizes[row, index] = device.compute_milli, device.memory, device.max_tenants
         self._free = self._sizes.copy()
+        self._plain = np.array([node.topology is None for node in nodes])
         self._acceptable: dict[object, Bools] = {}
 
     def place(self, pod: Arrival, seat: Seat) -> None:
@@ -52,11 +53,11 @@ class Audit:
         self._host[self._rows[seat.node]] += host
         self._free[self._rows[seat.node]] += load
 
-    def refuse(self, pod: Arrival, nodes: Bools | None = None) -> None:
-        """Flags a refused pod that fitted on one of `nodes`. Judges pods with one GPU container."""
+    def refuse(self, pod: Arrival) -> None:
+        """Flags a refused pod that fitted somewhere, if it has one GPU container and no zones."""
         demand, gpu = pod.demand, pod.demand.gpu
         fits = (self._host >= (demand.cpu_milli, demand.memory_bytes)).all(axis=1)
-        if gpu and len(gpu.requests) > 1:
+        if demand.zones.binding or (gpu and len(gpu.requests) > 1):
             return
         if gpu:
             (request,) = gpu.requests
@@ -68,8 +69,7 @@ class Audit:
             if request.compute_milli == 1000:
                 roomy &= slots == self._sizes[..., 2]
             fits &= (roomy & self._accepts(gpu)).sum(axis=1) >= request.count
-        if nodes is not None:
-            fits &= nodes
+        fits &= self._plain
         if fits.any():
             name = self._nodes[int(fits.argmax())].name
             self.violations.append(f"{pod.name} was refused, but fits on {name}")
@@ -102,10 +102,9 @@ def audit(nodes: Sequence[Node], outcomes: Outcomes, refusals: bool = True) -> l
     """The violations of a run in which nobody leaves. `refusals` also checks each refusal, which
     takes outcomes in the order in which they were decided."""
     books = Audit(nodes)
-    plain = np.array([node.topology is None for node in nodes])
     for pod, seat in outcomes:
         if seat:
             books.place(pod, seat)
-        elif refusals and not pod.demand.zones.binding:
-            books.refuse(pod, plain)
+        elif refusals:
+            books.refuse(pod)
     return books.violations

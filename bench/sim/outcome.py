@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.traces.trace import LARGE_POD_GPUS, MIB, Arrival
+from policies.analysis.report import percent
 from policies.placement import Placement
 
 _ADMISSION_LOAD = 0.95
@@ -51,10 +52,6 @@ def figures(outcomes: Outcomes, capacity_milli: int) -> dict[str, float]:
         "pods": len(outcomes),
         "refused": sum(seat is None for _, seat in outcomes),
     }
-
-
-def percent(part: float, whole: float) -> float:
-    return round(100 * part / whole, 4) if whole else 0.0
 
 
 def write_placements(path: Path, outcomes: Outcomes) -> None:

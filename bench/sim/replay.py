@@ -1,20 +1,26 @@
 """Places a stream of pods in turn. A refused pod is dropped, and nobody leaves."""
 
 import time
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 
 from bench.sim.audit import audit
 from bench.sim.outcome import Outcomes, Seat, figures
 from bench.traces.stream import DEFAULT_LOAD_PCT, stream
 from bench.traces.trace import Arrival, Trace
 from extender.objects.fields import Json
+from policies.analysis.report import Analyser, percent
 from policies.cluster import Cluster
 from policies.engine import Engine
+from policies.kernel import Ints
 from policies.mix import Mix
 from policies.placement import Tenant
 from policies.scoring import DEFAULT_POLICY
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 from policies.warm_up import warm_up
+
+_CURVE_STEP_PCT = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,7 @@ class Replay:
 
 
 def empty_engine(trace: Trace, settings: Settings) -> Engine:
+    warm_up(settings.policy)
     mix = Mix.fixed(pod.demand for pod in trace.pods) if settings.mix == "oracle" else Mix()
     engine = Engine(settings.policy, Cluster(settings.seed), mix, settings.cpu_weight)
     for node in trace.nodes:
@@ -42,30 +49,65 @@ def empty_engine(trace: Trace, settings: Settings) -> Engine:
     return engine
 
 
-def admit(engine: Engine, key: str, pod: Arrival) -> Seat | None:
-    placement = engine.place(pod.demand)
+def analyser(trace: Trace, cluster: Cluster) -> Analyser:
+    """Judges by the whole pod list, whatever the policy knew, so that policies can be compared."""
+    return Analyser(cluster, Counter(pod.demand for pod in trace.pods))
+
+
+def admit(engine: Engine, key: str, pod: Arrival, rows: Ints | None = None) -> Seat | None:
+    placement = engine.place(pod.demand, rows)
     if placement is None:
         return None
     engine.cluster.add(key, Tenant(pod.name, pod.demand, placement))
     return Seat.of(placement)
 
 
-def replay(trace: Trace, settings: Settings) -> Replay:
-    arrivals = stream(trace, settings.seed, settings.load_pct)
-    warm_up(settings.policy)
-    started = time.perf_counter()
-    engine = empty_engine(trace, settings)
-    outcomes = []
-    for number, pod in enumerate(arrivals):
-        engine.mix.observe(pod.demand)
-        outcomes.append((pod, admit(engine, str(number), pod)))
-    summary = {
+def identity(trace: Trace, settings: Settings) -> Json:
+    return {
         "trace": trace.name,
         "policy": settings.policy,
         "seed": settings.seed,
         "mix": settings.mix,
-        **figures(outcomes, trace.capacity_milli),
+    }
+
+
+def replay(
+    trace: Trace, settings: Settings, watch: Callable[[Analyser, int], None] | None = None
+) -> Replay:
+    """`watch` is called after each arrival, with the GPU milli that has arrived."""
+    arrivals = stream(trace, settings.seed, settings.load_pct)
+    engine = empty_engine(trace, settings)
+    judge, capacity = analyser(trace, engine.cluster), trace.capacity_milli
+    outcomes = []
+    curve: list[Json] = []
+    arrived = allocated = 0
+    started = time.perf_counter()
+    for number, pod in enumerate(arrivals):
+        engine.mix.observe(pod.demand)
+        seat = admit(engine, str(number), pod)
+        outcomes.append((pod, seat))
+        arrived += pod.gpu_milli
+        allocated += pod.gpu_milli if seat else 0
+        while (load := _CURVE_STEP_PCT * (len(curve) + 1)) <= min(percent(arrived, capacity), 1000):
+            curve.append(
+                {
+                    "arrived_pct": load,
+                    "allocated_pct": percent(allocated, capacity),
+                    "fragmented_pct": percent(judge.fragmentation().fragmented_milli, capacity),
+                }
+            )
+        if watch:
+            watch(judge, arrived)
+    summary = {
+        **identity(trace, settings),
+        **figures(outcomes, capacity),
         "seconds": round(time.perf_counter() - started, 3),
+        "fragmentation": asdict(judge.fragmentation()),
         "violations": audit(trace.nodes, outcomes),
+        "curve": curve,
     }
     return Replay(summary, outcomes, engine)
+
+
+def summarize(trace: Trace, settings: Settings) -> Json:
+    return replay(trace, settings).summary

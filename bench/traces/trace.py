@@ -27,6 +27,8 @@ class Trace:
     name: str
     nodes: Sequence[Node]
     pods: Sequence[Arrival]
+    lifetimes: Sequence[float] = ()
+    """What a replay with departures draws from."""
 
     @property
     def capacity_milli(self) -> int:

@@ -147,8 +147,9 @@ class Ledger:
 
     def _learn(self, pods: Iterable[Pod]) -> None:
         demands = [pod.needs.demand for pod in pods if not pod.daemon and not pod.needs.invalid]
-        for demand in demands[-WINDOW:]:
-            self.engine.mix.observe(demand)
+        last_gpu_pods = [number for number, demand in enumerate(demands) if demand.gpu][-WINDOW:]
+        for number in sorted({*last_gpu_pods, *range(len(demands))[-WINDOW:]}):
+            self.engine.mix.observe(demands[number])
 
     def _as_first_bound(self, known: Pod, pod: Pod) -> Pod:
         """An owner can edit a bound pod's annotations, but the devices and zones stay taken."""

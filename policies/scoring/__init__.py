@@ -1,7 +1,19 @@
 """Scoring policies, by the name that users give them."""
 
+from policies.scoring import published, stock
 from policies.scoring.fgd import Fgd
 from policies.scoring.policy import Policy
+from policies.scoring.snug.policy import Snug
 
-POLICIES: dict[str, type[Policy]] = {"fgd": Fgd}
-DEFAULT_POLICY = "fgd"
+POLICIES: dict[str, type[Policy]] = {
+    "snug": Snug,
+    "fgd": Fgd,
+    "best-fit": published.BestFit,
+    "dot-product": published.DotProduct,
+    "gpu-packing": published.GpuPacking,
+    "gpu-clustering": published.GpuClustering,
+    "random": published.Random,
+    "least-allocated": stock.LeastAllocated,
+    "most-allocated": stock.MostAllocated,
+}
+DEFAULT_POLICY = "snug"

@@ -1,0 +1,1 @@
+"""Many replays side by side, and the report on them."""

@@ -1,0 +1,76 @@
+"""Runs policies × traces × seeds on all cores. Each result is saved as it comes, to resume from."""
+
+import hashlib
+import multiprocessing
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import orjson
+
+from bench.sim.replay import Settings
+from bench.traces.trace import Trace
+from extender.objects.fields import Json
+
+Runner = Callable[[Trace, Settings], Json]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    trace: int
+    settings: Settings
+    path: Path
+
+
+def plan(
+    traces: Sequence[tuple[Trace, str]], runs: Sequence[Settings], kind: str, folder: Path
+) -> list[Job]:
+    """Each trace comes with a digest of its files, so that an edited file is run again."""
+    jobs = []
+    for settings in runs:
+        for number, (trace, digest) in enumerate(traces):
+            identity = orjson.dumps([version("snugfit"), kind, trace.name, digest, settings])
+            name = f"{settings.policy}-{hashlib.sha256(identity).hexdigest()[:20]}.json"
+            jobs.append(Job(number, settings, folder / "runs" / name))
+    return jobs
+
+
+def saved(job: Job) -> Json | None:
+    try:
+        result: Json = orjson.loads(job.path.read_bytes())
+    except (FileNotFoundError, orjson.JSONDecodeError):
+        return None  # Never run, or interrupted while it was being written.
+    return result
+
+
+def run(
+    jobs: Sequence[Job],
+    traces: Sequence[Trace],
+    runner: Runner,
+    workers: int,
+    advance: Callable[[], None],
+) -> None:
+    if not jobs:
+        return
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(min(workers, len(jobs)), _prepare, (traces, runner)) as pool:
+        for job, result in pool.imap_unordered(_work, jobs):
+            job.path.parent.mkdir(parents=True, exist_ok=True)
+            job.path.write_bytes(orjson.dumps(result))
+            advance()
+
+
+_worker: tuple[Sequence[Trace], Runner]
+
+
+def _prepare(traces: Sequence[Trace], runner: Runner) -> None:
+    global _worker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
+    _worker = traces, runner
+
+
+def _work(job: Job) -> tuple[Job, Json]:
+    traces, runner = _worker
+    return job, runner(traces[job.trace], job.settings)

@@ -1,0 +1,35 @@
+"""Skyline fragmentation: the idle GPU of nodes that fit not even the least demanding pods."""
+
+from collections.abc import Iterable
+
+from policies.analysis.classes import Q3, classifier
+from policies.cluster import Kind
+from policies.demand import Demand, GpuDemand
+from policies.kernel import Floats, Ints
+from policies.shapes import published_shape
+from policies.table import Table
+
+
+def skyline_pods(demands: Iterable[Demand]) -> list[Demand]:
+    """By rising CPU, each GPU pod that wants a smaller share than all before it."""
+    kept: list[Demand] = []
+    candidates = dict.fromkeys(published_shape(demand) for demand in demands if demand.gpu)
+    for pod in sorted(candidates, key=lambda d: (d.cpu_milli, _share(d.gpu), d.gpu_count)):
+        if not kept or _share(pod.gpu) < _share(kept[-1].gpu):
+            kept.append(pod)
+    return kept
+
+
+class Skyline:
+    def __init__(self, demands: Iterable[Demand], kinds: Iterable[Kind]) -> None:
+        pods = skyline_pods(demands)
+        self._classify = classifier({pod: 1 / len(pods) for pod in pods}, kinds)
+
+    def __call__(self, table: Table, rows: Ints) -> Floats:
+        classes = self._classify(table, rows)
+        milli: Floats = classes.sum(axis=1) * (classes[:, Q3] == 0)
+        return milli
+
+
+def _share(gpu: GpuDemand | None) -> tuple[int, int]:
+    return (gpu.largest.compute_milli, gpu.largest.memory) if gpu else (0, 0)

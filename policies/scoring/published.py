@@ -1,0 +1,74 @@
+"""The baselines of the FGD paper, with its constants and its integer scores."""
+
+import numpy as np
+
+from policies.cluster import Cluster
+from policies.constraints.options import Options
+from policies.demand import WHOLE
+from policies.kernel import Floats
+from policies.mix import Mix
+from policies.scoring.policy import Policy
+from policies.table import idle_by_row
+
+
+class Random(Policy):
+    picks_devices = True
+
+    def __init__(self, cluster: Cluster, mix: Mix) -> None:
+        super().__init__(cluster, mix)
+        self._rng = np.random.default_rng(cluster.seed)
+
+    def costs(self, options: Options) -> Floats:
+        # The whole part is drawn per node, so that a node with more options has no better chance.
+        by_node = self._rng.integers(0, 1 << 20, len(options.fit.rows))
+        costs: Floats = by_node[options.sites["position"]] + self._rng.random(len(options))
+        return costs
+
+
+class BestFit(Policy):
+    def costs(self, options: Options) -> Floats:
+        table, demand = self.cluster.table, options.fit.demand
+        cpu = table.nodes["cpu"][options.rows] - demand.cpu_milli
+        gpu = idle_by_row(table, options.rows) - demand.gpu_milli
+        return _negated(100 * (1 - cpu / 256_000 - gpu / 16_000))
+
+
+class DotProduct(Policy):
+    def costs(self, options: Options) -> Floats:
+        table, demand = self.cluster.table, options.fit.demand
+        most_cpu = float(max(table.nodes["cpu_size"].max(), 1))
+        most_gpu = float(max(table.nodes["device_count"].max(), 1) * WHOLE)
+        cpu = table.nodes["cpu"][options.rows] / most_cpu * demand.cpu_milli / most_cpu
+        gpu = idle_by_row(table, options.rows) / most_gpu * demand.gpu_milli / most_gpu
+        return _negated(100 * (1 - (cpu + gpu) / 2))
+
+
+class GpuPacking(Policy):
+    def costs(self, options: Options) -> Floats:
+        if not options.fit.demand.gpu:
+            return np.zeros(len(options))
+        table, rows = self.cluster.table, options.rows
+        count = table.nodes["device_count"][rows]
+        free = table.devices["compute"][rows[:, None], options.picks]
+        fresh = (free == WHOLE).sum(axis=1)
+        shared = np.maximum(50, 100 - (free // 10).sum(axis=1) // 10)
+        used_node = np.where(fresh > 0, np.maximum(33, 50 - fresh), shared)
+        idle_node = table.nodes["tenant_sizes"][rows] == 0
+        return _negated(np.where(idle_node, np.maximum(33 - count, count), used_node))
+
+
+class GpuClustering(Policy):
+    def costs(self, options: Options) -> Floats:
+        gpu = options.fit.demand.gpu
+        if not gpu:
+            return np.zeros(len(options))
+        table = self.cluster.table
+        sizes = table.nodes["tenant_sizes"][options.rows]
+        company = np.where(
+            sizes & gpu.size_bit, 50 + 25 * (sizes == gpu.size_bit), 25 * (sizes == 0)
+        )
+        return _negated(25 * (8000 - idle_by_row(table, options.rows)) / 8000 + company)
+
+
+def _negated(scores: Floats) -> Floats:
+    return -np.trunc(scores).astype(np.float64)

@@ -1,0 +1,1 @@
+"""snugfit's own policy. docs/policy.md explains it with an example."""

@@ -1,0 +1,89 @@
+"""From the mix, the pods expected before the cluster fills, and sequences drawn from them."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from policies.cluster import Cluster
+from policies.demand import WHOLE, GpuDemand
+from policies.kernel import Bools, Floats, Ints, Records
+from policies.mix import Mix
+from policies.shapes import SHAPE, acceptance
+from policies.table import idle_by_row
+
+OFFERS = 1024
+"""Pods offered to a node, over all sequences. It bounds the cost of judging one state."""
+_STEPS = (32, 128)
+_OVERSUPPLY = 2.5
+"""A sequence asks for this many times the GPUs of the largest node."""
+_CPU_PRESSURE_POWER = 8
+_MOST_CPU_ONLY = 0.5
+"""Per GPU pod in a sequence."""
+_PRIOR_POOLS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    """An entry per remembered arrival, and a few more that stand in for missing history."""
+
+    pods: Records
+    access: Ints
+    """Into `accepts`."""
+    accepts: Bools
+    milli: Floats
+    """GPU over all of a pod's devices."""
+
+
+def forecast(mix: Mix, cluster: Cluster) -> Forecast:
+    pods, access, gpus = mix.arrays()
+    table = cluster.table
+    nodes = table.nodes[table.nodes["device_count"] > 0]
+    pools = sorted({offer.pool for kind in cluster.kinds for offer in kind.offers})[:_PRIOR_POOLS]
+    if len(nodes):
+        # Before any history, expect one pod that wants a device and one that wants a whole node.
+        prior = np.zeros(2 * len(pools), SHAPE)
+        prior["weight"], prior["compute"] = 1, WHOLE
+        prior["count"] = [1, nodes["device_count"].max()] * len(pools)
+        prior["cpu"] = prior["count"] * (nodes["cpu_size"] // nodes["device_count"]).min() // 2
+        pods = np.concatenate([pods, prior])
+        access = np.concatenate([access, len(gpus) + np.arange(len(prior)) // 2])
+        gpus = [*gpus, *(GpuDemand(pool, ()) for pool in pools)]
+    accepts = acceptance(gpus, cluster.kinds)
+
+    # A pod that no device accepts will never take any room.
+    possible = (pods["count"] == 0) | accepts.any(axis=1)[access]
+    pods, access = pods[possible], access[possible]
+    sizes = table.devices["memory_size"][:, 0]
+    memory_size = sizes[sizes > 0].mean() if sizes.any() else np.inf
+    by_memory = np.maximum(WHOLE * pods["memory"] / memory_size, 10.0 * pods["memory_percent"])
+    milli = pods["count"] * np.where(pods["compute"] > 0, pods["compute"], by_memory)
+    return Forecast(pods, access, accepts, milli)
+
+
+def draw_sequences(expected: Forecast, cluster: Cluster) -> tuple[Records, Ints]:
+    """[sequence, step]: pods and their access. Together they hold each shape in due proportion."""
+    pods, table = expected.pods, cluster.table
+    wants_gpu = pods["count"] > 0
+    # CPU-only pods go where CPU is spare. They compete with GPU pods only if the cluster's CPU
+    # will run out about when its GPUs do.
+    idle = idle_by_row(table, cluster.rows()).sum()
+    cpu_needed = pods["cpu"].sum(dtype=float) * idle / expected.milli.sum()
+    pressure = min(1.0, cpu_needed / max(table.nodes["cpu"].sum(dtype=float), 1))
+    most = _MOST_CPU_ONLY * wants_gpu.sum() / max((~wants_gpu).sum(), 1)
+    weights = np.where(wants_gpu, 1.0, min(pressure**_CPU_PRESSURE_POWER, most))
+
+    largest = WHOLE * table.nodes["device_count"].max()
+    steps = int(np.clip(_OVERSUPPLY * largest / expected.milli[wants_gpu].mean(), *_STEPS))
+    shape = (OFFERS // steps, steps)
+    by_size = np.lexsort((pods["cpu"], expected.milli))
+    cumulative = np.cumsum(weights[by_size])
+    drawn = by_size[np.searchsorted(cumulative, _quantiles(shape) * cumulative[-1])]
+    return pods[drawn], expected.access[drawn]
+
+
+@lru_cache(maxsize=8)
+def _quantiles(shape: tuple[int, int]) -> Floats:
+    """Evenly spaced and always shuffled alike, so that relearning changes costs only by the mix."""
+    count = shape[0] * shape[1]
+    return ((np.random.default_rng(0).permutation(count) + 0.5) / count).reshape(shape)

@@ -1,0 +1,99 @@
+"""Prices for the room that some pods depend on and that the cluster has little of.
+
+Judged by waste alone, an empty 8-GPU node is as good a place for a small pod as any, until the
+last one is gone and large pods starve. The same goes for a rare model, and for a vacant zone.
+"""
+
+import numpy as np
+
+from policies.demand import WHOLE
+from policies.kernel import Bools, Floats, Ints, Records, kernel
+from policies.scoring.snug.forecast import Forecast
+from policies.shapes import SHAPE, Shapes
+from policies.slots import slots
+from policies.table import Table, idle_milli
+
+SHAPE_PRICE = 0.1
+"""The part of a pod's GPU that destroying one of its slots costs, when slots are scarcest."""
+POOL_PRICE = 0.3
+"""The same for a milli of the devices that some pods are confined to, and for a vacant zone."""
+_COMMON_SHAPES = 12
+_LARGE_SHAPES = 12
+_POOLS = 16
+_BUCKETS_PER_DOUBLING = 4
+
+
+class Scarcity:
+    """Each *good* is the slots of one shape, or the idle GPU of one set of models."""
+
+    def __init__(self, expected: Forecast) -> None:
+        shapes, access, milli = _notable_shapes(expected)
+        pod_price = SHAPE_PRICE * milli
+        if exclusive := expected.pods["exclusive"].sum():
+            # Exclusive pods of all sizes compete for the same zones.
+            vacancy = np.zeros(1, SHAPE)
+            vacancy["weight"], vacancy["binding"], vacancy["exclusive"] = exclusive, True, True
+            shapes, access = np.append(shapes, vacancy), np.append(access, 0)
+            pod_price = np.append(pod_price, POOL_PRICE * WHOLE)
+        self._shapes = Shapes(shapes, expected.accepts[access])
+
+        # Selectors that are written differently can accept the same devices.
+        sets, inverse = np.unique(expected.accepts, axis=0, return_inverse=True)
+        wanted = np.bincount(inverse.ravel()[expected.access], expected.milli, len(sets))
+        wanted[sets.all(axis=1)] = 0
+        pools = np.argsort(-wanted, kind="stable")[: min(_POOLS, np.count_nonzero(wanted))]
+        self._pools = sets[pools]
+
+        self._full_prices = np.append(pod_price, np.full(len(pools), POOL_PRICE))
+        self._wanted_per_milli = np.append(shapes["weight"], wanted[pools]) / expected.milli.sum()
+
+    def __len__(self) -> int:
+        return len(self._full_prices)
+
+    def goods(self, table: Table, rows: Ints) -> Floats:
+        """[row, good]"""
+        pools = _idle_by_pool(table.nodes, table.devices, rows, self._pools)
+        return np.hstack([slots(table, rows, self._shapes), pools])
+
+    def prices(self, supply: Floats, idle: float) -> Floats:
+        """By how much of each good will be wanted before the cluster fills, against its supply.
+
+        Squaring leaves plentiful goods next to free, so that they do not distort the packing.
+        """
+        pressure = np.minimum(self._wanted_per_milli * idle / np.maximum(supply, 1), 1)
+        prices: Floats = self._full_prices * pressure**2
+        return prices
+
+
+def _notable_shapes(expected: Forecast) -> tuple[Records, Ints, Floats]:
+    """The shapes that ask for most GPU in all, and the largest. Near-equal pods count as one."""
+    pods = expected.pods
+    key = expected.access.astype(np.int64)
+    for column in ("cpu", "host_memory", "compute", "memory"):
+        key = key * 257 + (_BUCKETS_PER_DOUBLING * np.log2(pods[column] + 1.0)).astype(np.int64)
+    key = (
+        (key * 257 + pods["count"]) * 8
+        + pods["binding"]
+        + 2 * pods["exclusive"]
+        + 4 * pods["pinned"]
+    )
+    _, first, counts = np.unique(key, return_index=True, return_counts=True)
+    milli = expected.milli[first]
+    common = np.argsort(-counts * milli, kind="stable")[:_COMMON_SHAPES]
+    large = np.lexsort((-counts, -milli))[:_LARGE_SHAPES]
+    chosen = np.union1d(common, large)
+    chosen = chosen[milli[chosen] > 0]
+    shapes = pods[first[chosen]]
+    shapes["weight"] = counts[chosen]
+    return shapes, expected.access[first[chosen]], milli[chosen]
+
+
+@kernel
+def _idle_by_pool(nodes: Records, devices: Records, rows: Ints, pools: Bools) -> Floats:
+    idle = np.zeros((len(rows), len(pools)))
+    for position, row in enumerate(rows):
+        for index in range(nodes[row]["device_count"]):
+            milli = idle_milli(devices[row, index])
+            for pool in range(len(pools)):
+                idle[position, pool] += milli * pools[pool, devices[row, index]["kind"]]
+    return idle
