@@ -86,8 +86,11 @@ def _look_up(
         for index in range(node["device_count"]):
             device = devices[row, index]
             small = device["compute"] + (device["slots"] << 20) + (device["kind"] << 36)
-            part = _scramble(2 + device["zone"], small + (min(device["tenants"], 1) << 52))
-            key += _scramble(_scramble(part, device["memory"]), device["memory_size"])
+            small += (min(device["tenants"], 1) << 52) + (device["zone"] + 1 << 54)
+            memory = (
+                device["memory"] * 0x1F123BB5159A55E5 + device["memory_size"] * 0x5851F42D4C957F2D
+            )
+            key += _scramble(_scramble(small, memory), 1)
         for index in range(node["zone_count"]):
             zone = zones[row, index]
             part = _scramble(100 + 2 * zone["id"] + int(zone["vacant"]), zone["cpu"])

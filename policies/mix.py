@@ -12,7 +12,7 @@ from policies.shapes import SHAPE, shape_fields
 
 WINDOW = 4096
 """Arrivals remembered. Older ones drop out, so the mix follows a workload that drifts."""
-_LONGEST_EPOCH = 256
+_LONGEST_EPOCH = 512
 
 
 class Mix:

@@ -1,6 +1,6 @@
 """The answers: where a pod goes, or why it does not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from policies.demand import Demand
 
@@ -46,3 +46,18 @@ class Tenant:
     """Why its devices are not known."""
     cpu_estimate_milli: int | None = None
     """The CPU it is expected to use, if that is not its request."""
+    loads: tuple[tuple[int, int, int, int], ...] = field(init=False, compare=False, repr=False)
+    """Each device, with the most compute, memory and tenancies that the pod takes at one time."""
+
+    def __post_init__(self) -> None:
+        running: dict[int, tuple[int, int, int]] = {}
+        peak: dict[int, tuple[int, ...]] = {}
+        requests = self.demand.gpu.requests if self.demand.gpu else ()
+        for request, grant in zip(requests, self.placement.grants, strict=False):
+            for share in grant:
+                compute, memory, tenants = running.get(share.device, (0, 0, 0))
+                now = (compute + share.compute_milli, memory + share.memory, tenants + 1)
+                peak[share.device] = tuple(map(max, peak.get(share.device, now), now))
+                if not request.transient:
+                    running[share.device] = now
+        object.__setattr__(self, "loads", tuple((index, *load) for index, load in peak.items()))

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from policies.demand import CPU, MEMORY, GpuDemand
+from policies.demand import CPU, MEMORY
 from policies.node import NO_ZONE, Device, Node
-from policies.placement import Share, Tenant
+from policies.placement import Tenant
 from policies.zone_room import ZoneRoom, amount, zone_room
 
 
@@ -42,23 +42,6 @@ class Room:
     has_unindexed: bool
     has_unreadable: bool
     problems: tuple[Problem, ...]
-
-
-def peak_loads(
-    gpu: GpuDemand, grants: Iterable[tuple[Share, ...]]
-) -> dict[int, tuple[int, int, int]]:
-    """The most compute, memory and tenancies that a pod takes from each device at any one time."""
-    running: dict[int, tuple[int, int, int]] = {}
-    peak: dict[int, tuple[int, int, int]] = {}
-    for request, grant in zip(gpu.requests, grants, strict=False):
-        for share in grant:
-            compute, memory, tenants = running.get(share.device, (0, 0, 0))
-            now = (compute + share.compute_milli, memory + share.memory, tenants + 1)
-            most = peak.get(share.device, now)
-            peak[share.device] = (max(most[0], now[0]), max(most[1], now[1]), max(most[2], now[2]))
-            if not request.transient:
-                running[share.device] = now
-    return peak
 
 
 def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
@@ -114,7 +97,7 @@ def _free_devices(node: Node, tenants: Iterable[Tenant]) -> tuple[list[FreeDevic
         elif gpu and not node.indexes(gpu):
             unindexed.append((tenant.name, gpu))
         elif gpu:
-            for index, (compute, memory, count) in peak_loads(gpu, tenant.placement.grants).items():
+            for index, compute, memory, count in tenant.loads:
                 if index >= len(free):
                     detail = f"holds GPU {index}, which the node no longer has"
                     problems.append(Problem("lost_device", tenant.name, detail))

@@ -1,6 +1,6 @@
 """Scoring policies, by the name that users give them."""
 
-from policies.scoring import published, stock
+from policies.scoring import hami, published, stock
 from policies.scoring.fgd import Fgd
 from policies.scoring.policy import Policy
 from policies.scoring.snug.policy import Snug
@@ -15,5 +15,7 @@ POLICIES: dict[str, type[Policy]] = {
     "random": published.Random,
     "least-allocated": stock.LeastAllocated,
     "most-allocated": stock.MostAllocated,
+    "hami-binpack": hami.Binpack,
+    "hami-spread": hami.Spread,
 }
 DEFAULT_POLICY = "snug"

@@ -52,7 +52,7 @@ def forecast(mix: Mix, cluster: Cluster) -> Forecast:
     accepts = acceptance(gpus, cluster.kinds)
 
     # A pod that no device accepts will never take any room.
-    possible = (pods["count"] == 0) | accepts.any(axis=1)[access]
+    possible = (pods["count"] == 0) | accepts[access].any(axis=1)
     pods, access = pods[possible], access[possible]
     sizes = table.devices["memory_size"][:, 0]
     memory_size = sizes[sizes > 0].mean() if sizes.any() else np.inf

@@ -17,6 +17,8 @@ SHAPE_PRICE = 0.1
 """The part of a pod's GPU that destroying one of its slots costs, when slots are scarcest."""
 POOL_PRICE = 0.3
 """The same for a milli of the devices that some pods are confined to, and for a vacant zone."""
+_MARGIN = 4
+"""Standard deviations. A rare pod may well come several times more often than expected."""
 _COMMON_SHAPES = 12
 _LARGE_SHAPES = 12
 _POOLS = 16
@@ -60,7 +62,8 @@ class Scarcity:
 
         Squaring leaves plentiful goods next to free, so that they do not distort the packing.
         """
-        pressure = np.minimum(self._wanted_per_milli * idle / np.maximum(supply, 1), 1)
+        wanted = self._wanted_per_milli * idle
+        pressure = np.minimum((wanted + _MARGIN * np.sqrt(wanted)) / np.maximum(supply, 1), 1)
         prices: Floats = self._full_prices * pressure**2
         return prices
 
