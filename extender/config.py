@@ -16,12 +16,12 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     policy: str = DEFAULT_POLICY
-    seed: int = Field(0, ge=0)
-    cpu_weight: float = Field(DEFAULT_CPU_WEIGHT, ge=0, le=1000)
+    seed: int = Field(default=0, ge=0)
+    cpu_weight: float = Field(default=DEFAULT_CPU_WEIGHT, ge=0, le=1000)
     scheduler_name: str = "snugfit"
-    hold_seconds: float = Field(15, gt=0, le=3600)
-    stale_seconds: float = Field(15, ge=3, le=3600)
-    resync_seconds: float = Field(600, ge=1)
+    hold_seconds: float = Field(default=15, gt=0, le=3600)
+    stale_seconds: float = Field(default=15, ge=3, le=3600)
+    resync_seconds: float = Field(default=600, ge=1)
 
     @field_validator("policy")
     @classmethod

@@ -125,6 +125,7 @@ class Cluster:
     def copy(self, names: Sequence[str] | None = None) -> "Cluster":
         """An independent cluster of these nodes, to try changes on."""
         twin = Cluster(self.seed)
+        twin.kinds = dict(self.kinds)
         for name in self.nodes if names is None else names:
             twin.set_node(self.nodes[name])
             for key, tenant in self.tenants(name).items():

@@ -1,5 +1,6 @@
 """The one engine behind the server, the replay and every report: fit a demand, rank, pick devices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -73,8 +74,13 @@ class Engine:
     ) -> None:
         self.cluster = Cluster() if cluster is None else cluster
         self.mix = Mix() if mix is None else mix
+        self.policy_name = policy
         self.policy = POLICIES[policy](self.cluster, self.mix)
         self.cpu_weight = cpu_weight if self.policy.weighs_cpu else 0.0
+
+    def copy(self, names: Sequence[str] | None = None) -> "Engine":
+        """The same policy and mix over a copy of these nodes, to try changes on."""
+        return Engine(self.policy_name, self.cluster.copy(names), self.mix, self.cpu_weight)
 
     def fit(self, demand: Demand, rows: Ints | None = None) -> Fit:
         return constraints.check(self.cluster, demand, self._rows(rows))[0]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from bench.commands import options
+from bench.commands import inputs, options
 from bench.plane import live as runs
 from bench.plane.control_plane import control_plane
 from bench.plane.render import RENDERINGS
@@ -16,8 +16,8 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
 
 
 @click.command(epilog=example("snugfit-bench live --nodes nodes.csv --pods pods.csv"))
-@options.nodes
-@options.pods
+@inputs.nodes
+@inputs.pods
 @click.option(
     "--policy",
     type=click.Choice([*POLICIES, runs.STOCK]),
@@ -39,8 +39,8 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
 @options.placements
 @as_json
 def live(
-    nodes: Path,
-    pods: Path,
+    nodes: Path | None,
+    pods: Path | None,
     policy: str,
     dialect: str,
     seed: int,
@@ -52,7 +52,7 @@ def live(
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
     settings = Settings(policy, seed, options.load_pct(load, in_order), cpu_weight=cpu_weight)
-    trace = options.read_trace(nodes, pods)
+    trace = inputs.one_trace(nodes, pods, None)
     arrivals = stream(trace, seed, settings.load_pct)
 
     async def run() -> runs.Live:

@@ -1,27 +1,26 @@
 """Options, progress and printing that the bench commands share."""
 
 import asyncio
-import hashlib
+import re
 import signal
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from bench.traces import openb
 from bench.traces.stream import DEFAULT_LOAD_PCT
-from bench.traces.trace import Trace
 from extender.commands.options import FILE, print_json
 from extender.errors import UserError
 from extender.objects.fields import Json
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 
 T = TypeVar("T")
+_OFFERED_LOAD_PCT = 90.0
+_MOST_SEEDS = 1000
 
 
 class Number(click.FloatRange):
@@ -32,14 +31,12 @@ class Number(click.FloatRange):
         return number
 
 
-nodes = click.option("--nodes", type=FILE, required=True, help="The node list, as CSV.")
-pods = click.option("--pods", type=FILE, required=True, help="The pod list, as CSV.")
 seed = click.option("--seed", type=click.IntRange(0, 1 << 32), default=42, show_default=True)
 load = click.option(
     "--load",
     type=Number(0, 1000, min_open=True),
     metavar="PCT",
-    help=f"Resample the pods until they ask for this much of the GPUs. [default: {DEFAULT_LOAD_PCT:g}]",
+    help="How much of the GPUs the pods ask for. [default: 130, or 90 with --departures]",
 )
 in_order = click.option("--in-order", is_flag=True, help="Take the pods as the file has them.")
 cpu_weight = click.option(
@@ -49,26 +46,40 @@ cpu_weight = click.option(
     show_default=True,
     help="As cpu_weight in the config file.",
 )
+mix = click.option(
+    "--mix",
+    type=click.Choice(["learned", "oracle"]),
+    default="learned",
+    show_default=True,
+    help="Whether the policy knows only past arrivals, or the whole pod list in advance.",
+)
+departures = click.option(
+    "--departures", is_flag=True, help="Pods come and go at a steady load, and wait when refused."
+)
 placements = click.option("--placements", type=FILE, help="Write each pod's node and GPUs as CSV.")
 
 
-def read_trace(nodes: Path, pods: Path) -> Trace:
-    name = pods.stem.removeprefix("openb_pod_list_")
-    return Trace(name, openb.read_nodes(nodes), openb.read_pods(pods))
+def seeds(default: str) -> Callable[[T], T]:
+    def parse(value: str) -> list[int]:
+        found: dict[int, None] = {}
+        for part in value.split(","):
+            match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part)
+            span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+            if not 0 < len(span) <= _MOST_SEEDS - len(found):
+                raise ValueError(f"expected up to {_MOST_SEEDS} seeds, such as 1,5 or 42-51")
+            found |= dict.fromkeys(span)
+        return list(found)
+
+    option: Any = click.option(
+        "--seeds", type=parse, default=default, show_default=True, metavar="LIST"
+    )
+    return cast(Callable[[T], T], option)
 
 
-def digest(*paths: Path) -> str:
-    total = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            total.update(hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()
-
-
-def load_pct(load: float | None, in_order: bool) -> float | None:
+def load_pct(load: float | None, in_order: bool = False, departures: bool = False) -> float | None:
     if in_order and load:
         raise click.UsageError("give --load or --in-order, not both")
-    return None if in_order else load or DEFAULT_LOAD_PCT
+    return None if in_order else load or (_OFFERED_LOAD_PCT if departures else DEFAULT_LOAD_PCT)
 
 
 @contextmanager
@@ -107,7 +118,11 @@ def report(summary: Json, as_json: bool) -> None:
     else:
         for line in _lines(summary):
             click.echo(line)
-    if violations := summary.get("violations"):
+    check_audit(summary.get("violations", []))
+
+
+def check_audit(violations: list[str]) -> None:
+    if violations:
         raise UserError(f"the audit found {len(violations)} violations; the first: {violations[0]}")
 
 
@@ -116,6 +131,9 @@ def _lines(figures: Json, indent: str = "") -> Iterator[str]:
         if isinstance(value, dict):
             yield f"{indent}{name}"
             yield from _lines(value, f"{indent}  ")
+        elif name == "analyses":
+            for analysis in value:
+                yield from _lines({"analysis": analysis})
         elif name == "violations" or not isinstance(value, list):
             text = len(value) if isinstance(value, list) else value
             yield f"{indent + name:<32} {f'{text:.2f}' if isinstance(text, float) else text}"

@@ -1,48 +1,115 @@
 """`snugfit-bench replay`."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from bench.commands import options
+from bench.commands import inputs, options
 from bench.sim import replay as sim
+from bench.sim.churn import churn
+from bench.sim.inflation import inflate
 from bench.sim.outcome import write_placements
+from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
+from extender.objects.fields import Json
+from extender.reports.shapes import describe_shape
+from policies.analysis.report import Analyser, Tag
 from policies.scoring import DEFAULT_POLICY
 
 
-@click.command(epilog=example("snugfit-bench replay --nodes nodes.csv --pods pods.csv --json"))
-@options.nodes
-@options.pods
+@click.command(
+    epilog=example(
+        "snugfit-bench replay --nodes nodes.csv --pods pods.csv --json",
+        "snugfit-bench replay --snapshot cluster.json --policy least-allocated",
+    )
+)
+@inputs.nodes
+@inputs.pods
+@inputs.snapshot
 @click.option("--policy", type=POLICY, default=DEFAULT_POLICY, show_default=True)
 @options.seed
 @options.load
 @options.in_order
-@click.option(
-    "--mix",
-    type=click.Choice(["learned", "oracle"]),
-    default="learned",
-    show_default=True,
-    help="Whether the policy knows only past arrivals, or the whole pod list in advance.",
-)
+@options.mix
 @options.cpu_weight
+@options.departures
+@inputs.lifetimes
+@click.option(
+    "--timestamps", is_flag=True, help="Pods come and go at the times that the file gives."
+)
+@click.option("--analyze", is_flag=True, help="Add the full fragmentation analysis.")
+@click.option(
+    "--analyze-every",
+    type=options.Number(1, 1000),
+    metavar="PCT",
+    help="Also analyse each time that this much more load has arrived.",
+)
+@click.option(
+    "--inflate",
+    "inflate_pct",
+    type=options.Number(0, 1000, min_open=True),
+    metavar="PCT",
+    help="Afterwards, offer sampled pods worth this much of the GPUs, and analyse again.",
+)
 @options.placements
 @as_json
 def replay(
-    nodes: Path,
-    pods: Path,
+    nodes: Path | None,
+    pods: Path | None,
+    snapshot: Path | None,
     policy: str,
     seed: int,
     load: float | None,
     in_order: bool,
     mix: str,
     cpu_weight: float,
+    departures: bool,
+    lifetimes: Path | None,
+    timestamps: bool,
+    analyze: bool,
+    analyze_every: float | None,
+    inflate_pct: float | None,
     placements: Path | None,
     as_json: bool,
 ) -> None:
     """Run a trace through snugfit's engine, in process, and audit the result."""
-    settings = sim.Settings(policy, seed, options.load_pct(load, in_order), mix, cpu_weight)
-    result = sim.replay(options.read_trace(nodes, pods), settings)
+    if timestamps + departures + in_order > 1 or (timestamps and load):
+        raise click.UsageError("give one of --timestamps, --departures and --in-order")
+    if analyze_every and (timestamps or departures):
+        raise click.UsageError("--analyze-every is for replays in which nobody leaves")
+    trace = inputs.one_trace(nodes, pods, snapshot)
+    load = options.load_pct(load, in_order or timestamps, departures)
+    settings = sim.Settings(policy, seed, load, mix, cpu_weight)
+    analyses: list[Json] = []
+
+    def during(judge: Analyser, arrived: int) -> None:
+        step = trace.capacity_milli * (analyze_every or 0) / 100
+        if step and arrived >= step * (len(analyses) + 1):
+            analyses.append(asdict(judge.analyse(Tag.INIT_SCHEDULE, arrived)))
+
+    if departures or timestamps:
+        result = churn(inputs.timed(trace, lifetimes) if departures else trace, settings)
+    else:
+        result = sim.replay(trace, settings, during)
     if placements:
         write_placements(placements, result.outcomes)
-    options.report(result.summary, as_json)
+    summary = result.summary
+    if analyze or analyze_every or inflate_pct:
+        summary |= _analyse(trace, result, analyses, seed, inflate_pct)
+    options.report(summary, as_json)
+
+
+def _analyse(
+    trace: Trace, result: sim.Replay, analyses: list[Json], seed: int, inflate_pct: float | None
+) -> Json:
+    arrived = sum(pod.gpu_milli for pod, _ in result.outcomes)
+    judge = sim.analyser(trace, result.engine.cluster)
+    analyses.append(asdict(judge.analyse(Tag.INIT_SCHEDULE, arrived)))
+    if inflate_pct:
+        twin, _ = inflate(result.engine, trace, seed, inflate_pct)
+        arrived += round(trace.capacity_milli * inflate_pct / 100)
+        analysis = sim.analyser(trace, twin.cluster).analyse(Tag.SCHEDULE_INFLATION, arrived)
+        analyses.append(asdict(analysis))
+    typical = {describe_shape(shape): round(100 * part, 2) for shape, part in judge.typical.items()}
+    return {"typical_pods_pct": typical, "analyses": analyses}

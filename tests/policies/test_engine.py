@@ -68,6 +68,14 @@ def test_a_node_that_returns_still_has_its_tenants():
 
 def test_the_mix_forgets_old_arrivals():
     mix = Mix()
-    for demand in [wants(1)] * 10 + [wants(2)] * WINDOW:
+    for demand in [wants(1, 100, models="B"), wants(1)] * 10 + [wants(2, 100)] * WINDOW:
         mix.observe(demand)
-    assert mix.counts == {wants(2): WINDOW}
+    assert mix.counts == {wants(2, 100): WINDOW}
+    assert set(mix.arrays()[0]["cpu"]) == {2000}
+
+
+def test_cpu_only_pods_cannot_wash_out_the_gpu_pods():
+    mix = Mix()
+    for demand in [wants(1, 100)] * 10 + [wants(1)] * 2 * WINDOW:
+        mix.observe(demand)
+    assert mix.counts == {wants(1, 100): 10, wants(1): WINDOW - 10}

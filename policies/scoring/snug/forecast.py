@@ -12,9 +12,9 @@ from policies.mix import Mix
 from policies.shapes import SHAPE, acceptance
 from policies.table import idle_by_row
 
-OFFERS = 1024
+OFFERS = 512
 """Pods offered to a node, over all sequences. It bounds the cost of judging one state."""
-_STEPS = (32, 128)
+_STEPS = (32, 64)
 _OVERSUPPLY = 2.5
 """A sequence asks for this many times the GPUs of the largest node."""
 _CPU_PRESSURE_POWER = 8

@@ -1,0 +1,90 @@
+"""`snugfit-bench compare`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from bench.commands import inputs, options
+from bench.compare import grid
+from bench.compare.tables import tables
+from bench.sim import churn, replay
+from extender.commands.options import FILE, POLICY, as_json, example, print_json
+from extender.errors import UserError
+from policies.scoring import POLICIES
+
+
+@click.command(
+    epilog=example(
+        "snugfit-bench compare --nodes nodes.csv pods/*.csv --policy snug --policy fgd",
+        "snugfit-bench compare --snapshot cluster.json --seeds 42-44",
+    )
+)
+@inputs.nodes
+@click.option("--pods", type=FILE, multiple=True, help="A pod list. More may follow as arguments.")
+@click.argument("more_pods", nargs=-1, type=FILE, metavar="[POD_LISTS]...")
+@inputs.snapshot
+@click.option("--policy", "policies", type=POLICY, multiple=True, help="Repeatable. [default: all]")
+@options.seeds("42-51")
+@options.load
+@options.mix
+@options.departures
+@inputs.lifetimes
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="results",
+    show_default=True,
+    help="The folder for the report. Runs that it already holds are not run again.",
+)
+@click.option("--jobs", type=click.IntRange(1), help="Runs at a time. [default: one per core]")
+@as_json
+def compare(
+    nodes: Path | None,
+    pods: tuple[Path, ...],
+    more_pods: tuple[Path, ...],
+    snapshot: Path | None,
+    policies: tuple[str, ...],
+    seeds: list[int],
+    load: float | None,
+    mix: str,
+    departures: bool,
+    lifetimes: Path | None,
+    out: Path,
+    jobs: int | None,
+    as_json: bool,
+) -> None:
+    """Replay policies × traces × seeds, and write a table, JSON and an HTML report."""
+    try:
+        from bench.compare.report import write_report
+    except ModuleNotFoundError as error:
+        raise options.needs_extra(error) from None
+
+    node_list, pod_lists = inputs.sources(nodes, list(dict.fromkeys(pods + more_pods)), snapshot)
+    traces = [inputs.read_trace(node_list, path) for path in pod_lists]
+    if len({trace.name for trace in traces}) < len(traces):
+        raise UserError("two pod lists have the same file name; rename one")
+    if departures:
+        traces = [inputs.timed(trace, lifetimes) for trace in traces]
+    borrowed = [lifetimes] if departures and lifetimes else []
+    digests = [inputs.digest(node_list, path, *borrowed) for path in pod_lists]
+    load = options.load_pct(load, departures=departures)
+    settings = [
+        replay.Settings(policy, seed, load, mix)
+        for policy in dict.fromkeys(policies or POLICIES)
+        for seed in seeds
+    ]
+
+    kind, runner = ("departures", churn.summarize) if departures else ("fill", replay.summarize)
+    planned = grid.plan(list(zip(traces, digests, strict=True)), settings, kind, out)
+    pending = [job for job in planned if not grid.saved(job)]
+    out.mkdir(parents=True, exist_ok=True)
+    with options.progress(f"{len(planned) - len(pending)} runs saved", len(pending)) as advance:
+        grid.run(pending, traces, runner, jobs or os.cpu_count() or 1, advance)
+    runs = [run for job in planned if (run := grid.saved(job))]
+    write_report(out, runs)
+    if as_json:
+        print_json([{key: run[key] for key in run if key != "curve"} for run in runs])
+    else:
+        click.echo(f"{tables(runs)[0].markdown()}\nThe report is {out / 'report.html'}")
+    options.check_audit([violation for run in runs for violation in run["violations"]])

@@ -1,0 +1,69 @@
+"""The files that bench commands read: CSV lists, or a kubectl dump in their place."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from bench.sim.churn import with_lifetimes
+from bench.traces import dump, openb
+from bench.traces.trace import Trace
+from extender.commands.options import FILE
+
+nodes = click.option("--nodes", type=FILE, help="The node list: CSV, or a kubectl dump.")
+pods = click.option("--pods", type=FILE, help="The pod list: CSV, or a kubectl dump.")
+snapshot = click.option(
+    "--snapshot",
+    type=FILE,
+    help="In place of both: what `kubectl get nodes,pods -A -o json` prints.",
+)
+lifetimes = click.option(
+    "--lifetimes", type=FILE, help="A pod list to draw lifetimes from, for lists that have none."
+)
+
+
+def sources(
+    nodes: Path | None, pods: Sequence[Path], snapshot: Path | None
+) -> tuple[Path, list[Path]]:
+    """The node list and the pod lists."""
+    if nodes and _is_dump(nodes) and not pods:
+        pods = [nodes]
+    nodes, lists = nodes or snapshot, list(pods) or ([snapshot] if snapshot else [])
+    if not nodes or not lists:
+        raise click.UsageError("give --nodes and --pods, or --snapshot")
+    return nodes, lists
+
+
+def read_trace(nodes: Path, pods: Path) -> Trace:
+    cluster = dump.read_cluster(nodes) if _is_dump(nodes) else openb.read_nodes(nodes)
+    if _is_dump(pods):
+        return dump.read_workload(pods, cluster)
+    return Trace(pods.stem.removeprefix("openb_pod_list_"), cluster, openb.read_pods(pods))
+
+
+def one_trace(nodes: Path | None, pods: Path | None, snapshot: Path | None) -> Trace:
+    node_list, (pod_list,) = sources(nodes, [pods] if pods else [], snapshot)
+    return read_trace(node_list, pod_list)
+
+
+def timed(trace: Trace, lender: Path | None) -> Trace:
+    return with_lifetimes(trace, openb.read_pods(lender) if lender else ())
+
+
+def digest(*paths: Path) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
+
+
+def _is_dump(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        start = file.read(256).lstrip()
+    return path.suffix.lower() in (".json", ".yaml", ".yml") or start.startswith(
+        ("{", "apiVersion:")
+    )

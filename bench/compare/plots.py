@@ -1,0 +1,104 @@
+"""The report's plots, as SVG."""
+
+import io
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bench.compare.tables import grouped
+from extender.objects.fields import Json
+from policies.analysis.classes import CLASSES
+from policies.scoring import DEFAULT_POLICY, POLICIES
+
+_COLOURS = (
+    *("#0b7a4b", "#d55e00", "#0072b2", "#cc79a7", "#e69f00", "#56b4e9"),
+    *("#777777", "#6a3d9a", "#8c564b", "#b2b200", "#222222"),
+)
+_CLASS_COLOURS = ("#7f2704", "#e6550d", "#74c476", "#3182bd", "#bcbddc", "#756bb1", "#636363")
+_ZOOM_FROM_PCT = 80
+
+
+def plots(runs: Sequence[Json]) -> dict[str, str]:
+    """By file name."""
+    by_policy = grouped(runs, "policy")
+    drawings: dict[str, Callable[[Axes, dict[str, list[Json]]], None]] = (
+        {"allocation": _allocation, "fragmentation": _fragmentation, "classes": _classes}
+        if "curve" in runs[0]
+        else {"waits": _waits}
+    )
+    drawn = {}
+    for name, draw in drawings.items():
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+            figure = Figure(figsize=(8.6, 4.2), layout="constrained")
+            axes = figure.subplots()
+            draw(axes, by_policy)
+            axes.spines[["top", "right"]].set_visible(False)
+            figure.legend(loc="outside right center", frameon=False)
+            figure.savefig(
+                out := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None}
+            )
+        drawn[name] = out.getvalue()[out.getvalue().index("<svg") :]
+    return drawn
+
+
+def _allocation(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
+    # Until the cluster is nearly full, every policy places every pod.
+    longest = max(len(run["curve"]) and run["curve"][-1]["arrived_pct"] for run in _all(by_policy))
+    _curves(axes, by_policy, "allocated_pct", _ZOOM_FROM_PCT if longest > 90 else 0)
+    axes.set(title="GPU allocated (higher is better)", ylabel="% of all GPUs")
+
+
+def _fragmentation(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
+    _curves(axes, by_policy, "fragmented_pct", 0)
+    axes.set(title="Idle GPU that typical pods cannot use", ylabel="% of all GPUs")
+
+
+def _curves(axes: Axes, by_policy: dict[str, list[Json]], key: str, start: float) -> None:
+    for policy, runs in by_policy.items():
+        every = zip(*(run["curve"] for run in runs), strict=False)
+        steps = [step for step in every if step[0]["arrived_pct"] >= start]
+        axes.plot(
+            [step[0]["arrived_pct"] for step in steps],
+            [fmean(point[key] for point in step) for step in steps],
+            label=policy,
+            color=_colour(policy),
+            linewidth=3 if policy == DEFAULT_POLICY else 1.4,
+        )
+    axes.set_xlabel("Arrived load (% of all GPUs)")
+    axes.grid(alpha=0.25)
+
+
+def _classes(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
+    left = np.zeros(len(by_policy))
+    for name, colour in zip(CLASSES, _CLASS_COLOURS, strict=True):
+        gpus = [
+            fmean(r["fragmentation"]["classes"][name] for r in runs) / 1000
+            for runs in by_policy.values()
+        ]
+        axes.barh(list(by_policy), gpus, left=left, label=name, color=colour)
+        left += gpus
+    axes.invert_yaxis()
+    axes.set(title="Idle GPU at the end, by class", xlabel="GPUs")
+
+
+def _waits(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
+    sizes = list(_all(by_policy)[0]["wait_seconds"])
+    width = 0.8 / len(by_policy)
+    for number, (policy, runs) in enumerate(by_policy.items()):
+        waits = [fmean(run["wait_seconds"][size]["p95"] for run in runs) for size in sizes]
+        places = np.arange(len(sizes)) - 0.4 + width * (number + 0.5)
+        axes.bar(places, waits, width, label=policy, color=_colour(policy))
+    axes.set_xticks(range(len(sizes)), sizes)
+    axes.set(title="95th-percentile wait, by pod size", ylabel="seconds")
+
+
+def _all(by_policy: dict[str, list[Json]]) -> list[Json]:
+    return [run for runs in by_policy.values() for run in runs]
+
+
+def _colour(policy: str) -> str:
+    return _COLOURS[list(POLICIES).index(policy) % len(_COLOURS)]
