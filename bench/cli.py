@@ -2,6 +2,7 @@
 
 import click
 
+from bench.commands.augment import augment
 from bench.commands.compare import compare
 from bench.commands.demo import demo
 from bench.commands.live import live
@@ -11,7 +12,7 @@ from extender.commands.options import Commands, example
 
 @click.group(
     cls=Commands,
-    commands=[replay, compare, live, demo],
+    commands=[replay, compare, live, demo, augment],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=example("snugfit-bench demo"),
 )

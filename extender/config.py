@@ -4,8 +4,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from extender.errors import UserError
+from extender.errors import UserError, first_problem
 from extender.files import read_documents
+from extender.objects.koordinator import RatioModel
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 
@@ -22,6 +23,11 @@ class Config(BaseModel):
     hold_seconds: float = Field(default=15, gt=0, le=3600)
     stale_seconds: float = Field(default=15, ge=3, le=3600)
     resync_seconds: float = Field(default=600, ge=1)
+    topology_settle_seconds: float = Field(default=30, gt=0, le=3600)
+    reclaim: bool = False
+    usage_seconds: float = Field(default=30, ge=1, le=3600)
+    requestless_cpu_milli: int = Field(default=100, gt=0, le=1_000_000)
+    cpu_normalization: RatioModel | None = None
 
     @field_validator("policy")
     @classmethod
@@ -40,10 +46,3 @@ def load_config(path: Path | None, policy: str | None = None) -> Config:
         return Config.model_validate(settings | ({"policy": policy} if policy else {}))
     except ValidationError as error:
         raise UserError(f"{path}: {first_problem(error)}") from None
-
-
-def first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
-    key = ".".join(map(str, problem["loc"]))
-    return f"{key}: {message.removeprefix('Value error, ')}" if key else message

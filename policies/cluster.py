@@ -9,7 +9,7 @@ import numpy as np
 
 from policies.demand import CPU, MEMORY
 from policies.kernel import Ints
-from policies.node import Node, Offer
+from policies.node import Alignment, Node, Offer
 from policies.placement import Tenant
 from policies.room import Room, room
 from policies.table import UNLIMITED, Table, empty_table
@@ -163,7 +163,7 @@ class Cluster:
             free.tenant_sizes,
             len(node.devices),
             len(zones),
-            bool(free.zones and free.zones.pins_all),
+            bool(free.zones and free.zones.pins_all and free.zones.alignment is not Alignment.NONE),
             node.indexes_all,
             free.has_indexed,
             free.has_unindexed,

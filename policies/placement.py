@@ -27,8 +27,6 @@ class Placement:
     grants: tuple[tuple[Share, ...], ...] = ()
     """The shares given to each of the demand's GPU requests."""
     zones: tuple[int, ...] = ()
-    possible_zones: tuple[int, ...] = ()
-    """Where the node might put the pod instead of `zones`."""
 
     @property
     def devices(self) -> tuple[int, ...]:

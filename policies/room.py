@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from policies.demand import CPU, MEMORY
+from policies.estimation import headroom
 from policies.node import NO_ZONE, Device, Node
 from policies.placement import Tenant
 from policies.zone_room import ZoneRoom, amount, zone_room
@@ -75,7 +76,7 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         reclaimed_cpu_milli=node.reclaimed_cpu_milli - sum(d.reclaimed_cpu_milli for d in demands),
         reclaimed_memory_bytes=node.reclaimed_memory_bytes
         - sum(demand.reclaimed_memory_bytes for demand in demands),
-        cpu_headroom_milli=max(0, physical_cpu - expected_cpu),
+        cpu_headroom_milli=headroom(physical_cpu, expected_cpu) if physical_cpu else 0,
         devices=tuple(devices),
         zones=zones,
         tenant_sizes=sum({gpu.size_bit for gpu in gpus}),
@@ -132,7 +133,9 @@ def _offered(device: Device, pool: str) -> bool:
 def _infer_zones(devices: tuple[Device, ...], free: list[FreeDevice], zones: ZoneRoom) -> None:
     """Free whole devices are interchangeable, so the zones' own counts say where they are."""
     for pool in {offer.pool for device in devices for offer in device.offers}:
-        places = (z.zone.id for z in zones.zones for _ in range(amount(z.free, pool)))
-        for device, left in zip(devices, free, strict=True):
-            if not left.tenants and left.zone == NO_ZONE and _offered(device, pool):
-                left.zone = next(places, NO_ZONE)
+        offered = [left for d, left in zip(devices, free, strict=True) if _offered(d, pool)]
+        if sum(amount(z.zone.allocatable, pool) for z in zones.zones) == len(offered):
+            places = (z.zone.id for z in zones.zones for _ in range(amount(z.free, pool)))
+            for left in offered:
+                if not left.tenants and left.zone == NO_ZONE:
+                    left.zone = next(places, NO_ZONE)

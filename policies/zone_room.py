@@ -59,6 +59,7 @@ def bound_need(demand: ZoneDemand, pod_scope: bool) -> Amounts:
 def zone_room(topology: Topology, tenants: Mapping[str, Tenant]) -> ZoneRoom:
     free = {zone.id: dict(zone.available) for zone in topology.zones}
     occupied = {zone.id for zone in topology.zones if zone.occupied}
+    listed = {resource for amounts in free.values() for resource in amounts}
     exclusive: set[int] = set()
     shared: Counter[str] = Counter()
     unlocated = False
@@ -71,21 +72,25 @@ def zone_room(topology: Topology, tenants: Mapping[str, Tenant]) -> ZoneRoom:
         if not (wants.binding or (topology.pins_all and wants.pinned)):
             continue
         located = [i for i in topology.reported.get(key) or tenant.placement.zones if i in free]
-        need = _unreported(topology, key, wants)
+        need = {r: n for r, n in _unreported(topology, key, wants).items() if r in listed}
         if wants.binding:
             occupied.update(located)
             # Until someone names the zones of a pod that another scheduler bound, none is safe.
             unlocated |= not located and not topology.pins_all
         if wants.exclusive:
             exclusive.update(located)
-        if located and (key in topology.settled or not tenant.placement.possible_zones):
+        if not need:
+            continue
+        # A kubelet picks its own zones. Until it has had time to say which, any may be the one.
+        known = key in topology.settled or key in topology.reported or not topology.pins_all
+        if located and (known or wants.exclusive or not wants.pinned):
             spread(need, [free[i] for i in located])
         elif key in topology.settled:
             spread(need, _first_that_holds(need, list(free.values())))
         else:
-            for i in free.keys() & (tenant.placement.possible_zones or free):
+            for i in _possible_zones(topology, wants):
                 spread(need, [free[i]])
-                occupied.update([i] if need else [])
+                occupied.add(i)
 
     zones = tuple(
         FreeZone(
@@ -114,6 +119,20 @@ def _unreported(topology: Topology, key: str, wants: ZoneDemand) -> Counter[str]
     bound = Counter(dict(bound_need(wants, topology.pod_scope)))
     pinned = Counter(dict(wants.pinned_total)) if topology.pins_all else bound
     return bound - pinned if key in topology.reported else bound | pinned
+
+
+def _possible_zones(topology: Topology, wants: ZoneDemand) -> list[int]:
+    """Judged by size, not by what is free: the report may still count pods that have left."""
+
+    def could_hold(zone: Zone, need: Amounts) -> bool:
+        return all(dict(zone.allocatable).get(name, value) >= value for name, value in need)
+
+    anywhere = topology.alignment is not Alignment.SINGLE_ZONE or not wants.pinned
+    return [
+        zone.id
+        for zone in topology.zones
+        if anywhere or any(could_hold(zone, container.amounts) for container in wants.pinned)
+    ]
 
 
 def _first_that_holds(need: Mapping[str, int], zones: list[dict[str, int]]) -> list[dict[str, int]]:

@@ -1,6 +1,7 @@
 """Kubernetes objects for tests, spelled as users and agents write them."""
 
 import json
+from datetime import UTC, datetime, timedelta
 
 from extender.config import Config
 from extender.state.snapshot import fill
@@ -110,3 +111,81 @@ def snapshot_file(folder, *objects):
     path = folder / "snapshot.json"
     path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
     return str(path)
+
+
+def kubelet(
+    name, free=(16, 16), size=16, policy="single-numa-node", scope="container", gpus=None, **more
+):
+    """`free` is each zone's available cores. `gpus` is each zone's (available, total)."""
+    zones = []
+    for number, cores in enumerate(free):
+        listed = {"cpu": (cores, size), **({"nvidia.com/gpu": gpus[number]} if gpus else {})}
+        resources = [
+            {"name": key, "capacity": str(total), "allocatable": str(total), "available": str(left)}
+            for key, (left, total) in listed.items()
+        ]
+        zones.append({"name": f"node-{number}", "type": "Node", "resources": resources})
+    attributes = {"topologyManagerPolicy": policy, "topologyManagerScope": scope}
+    return {
+        "apiVersion": "topology.node.k8s.io/v1alpha2",
+        "kind": "NodeResourceTopology",
+        "metadata": {"name": name, "annotations": more.pop("annotations", {})},
+        "attributes": [{"name": key, "value": value} for key, value in attributes.items()],
+        "zones": zones,
+        **more,
+    }
+
+
+def cpu_info(name, model="X", hyper_threading=False, turbo=False):
+    flags = {"hyperThreadEnabled": hyper_threading, "turboEnabled": turbo}
+    info = json.dumps({"cpuModel": model, **{key: True for key in flags if flags[key]}})
+    return kubelet(name, free=(), annotations={"node.koordinator.sh/cpu-basic-info": info})
+
+
+RATIOS = {
+    "baseRatio": 1.5,
+    "turboEnabledRatio": 1.65,
+    "hyperThreadEnabledRatio": 1.0,
+    "hyperThreadTurboEnabledRatio": 1.1,
+}
+
+
+def ratio_config_map(model):
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "slo-controller-config", "namespace": "koordinator-system"},
+        "data": {
+            "cpu-normalization-config": model if isinstance(model, str) else json.dumps(model)
+        },
+    }
+
+
+def amplified(name, physical, ratio):
+    annotations = {
+        RATIO: str(ratio),
+        "node.koordinator.sh/raw-allocatable": json.dumps({"cpu": str(physical)}),
+        "node.koordinator.sh/resource-amplification-ratio": json.dumps({"cpu": ratio}),
+    }
+    return node(name, cpu=int(physical * ratio), annotations=annotations)
+
+
+def ago(seconds):
+    return (datetime.now(UTC) - timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def pod_metrics(name, cpu, age=0):
+    return {
+        "apiVersion": "metrics.k8s.io/v1beta1",
+        "kind": "PodMetrics",
+        "metadata": {"name": name, "namespace": "default"},
+        "timestamp": ago(age),
+        "containers": [{"name": "main", "usage": {"cpu": str(cpu)}}],
+    }
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now

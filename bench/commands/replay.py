@@ -7,6 +7,7 @@ import click
 
 from bench.commands import inputs, options
 from bench.sim import replay as sim
+from bench.sim.blind import blind_replay
 from bench.sim.churn import churn
 from bench.sim.inflation import inflate
 from bench.sim.outcome import write_placements
@@ -38,6 +39,11 @@ from policies.scoring import DEFAULT_POLICY
 @click.option(
     "--timestamps", is_flag=True, help="Pods come and go at the times that the file gives."
 )
+@click.option(
+    "--numa-blind",
+    is_flag=True,
+    help="Pick nodes without regard to zones, and count the pods that their nodes would reject.",
+)
 @click.option("--analyze", is_flag=True, help="Add the full fragmentation analysis.")
 @click.option(
     "--analyze-every",
@@ -67,6 +73,7 @@ def replay(
     departures: bool,
     lifetimes: Path | None,
     timestamps: bool,
+    numa_blind: bool,
     analyze: bool,
     analyze_every: float | None,
     inflate_pct: float | None,
@@ -76,8 +83,10 @@ def replay(
     """Run a trace through snugfit's engine, in process, and audit the result."""
     if timestamps + departures + in_order > 1 or (timestamps and load):
         raise click.UsageError("give one of --timestamps, --departures and --in-order")
-    if analyze_every and (timestamps or departures):
-        raise click.UsageError("--analyze-every is for replays in which nobody leaves")
+    if (analyze_every or numa_blind) and (timestamps or departures):
+        raise click.UsageError(
+            "--analyze-every and --numa-blind are for replays in which nobody leaves"
+        )
     trace = inputs.one_trace(nodes, pods, snapshot)
     load = options.load_pct(load, in_order or timestamps, departures)
     settings = sim.Settings(policy, seed, load, mix, cpu_weight)
@@ -90,6 +99,8 @@ def replay(
 
     if departures or timestamps:
         result = churn(inputs.timed(trace, lifetimes) if departures else trace, settings)
+    elif numa_blind:
+        result = blind_replay(trace, settings)
     else:
         result = sim.replay(trace, settings, during)
     if placements:

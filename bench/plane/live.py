@@ -75,6 +75,8 @@ async def live(
     rendering: Rendering,
     advance: Callable[[], None],
 ) -> Live:
+    if any(node.topology for node in trace.nodes):
+        raise UserError("live does not report NUMA zones to the control plane; use replay")
     api = plane.api
     pods = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
     await create_all(api, NODES, map(rendering.node, trace.nodes))

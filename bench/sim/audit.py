@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bench.sim.outcome import Outcomes, Seat
+from bench.sim.zone_audit import ZoneAudit
 from bench.traces.trace import Arrival
 from policies.demand import GpuDemand
 from policies.kernel import Bools, Ints
@@ -24,6 +25,7 @@ class Audit:
                 self._sizes[row, index] = device.compute_milli, device.memory, device.max_tenants
         self._free = self._sizes.copy()
         self._plain = np.array([node.topology is None for node in nodes])
+        self._zones = ZoneAudit()
         self._acceptable: dict[object, Bools] = {}
 
     def place(self, pod: Arrival, seat: Seat) -> None:
@@ -39,6 +41,7 @@ class Audit:
             if not (gpu and 0 <= index < self._free.shape[1] and self._accepts(gpu)[row, index]):
                 self.violations.append(f"{pod.name} cannot use GPU {index} of {seat.node}")
                 return
+        self.violations += self._zones.place(pod, self._nodes[row], seat)
         host, load = self._needs(pod, seat)
         self._host[row] -= host
         self._free[row] -= load
@@ -50,6 +53,7 @@ class Audit:
 
     def leave(self, pod: Arrival, seat: Seat) -> None:
         host, load = self._needs(pod, seat)
+        self._zones.leave(pod, seat)
         self._host[self._rows[seat.node]] += host
         self._free[self._rows[seat.node]] += load
 

@@ -10,6 +10,7 @@ from policies.analysis.report import percent
 from policies.placement import Placement
 
 _ADMISSION_LOAD = 0.95
+_COLUMNS = ["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "gpu_spec", "node", "gpus"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +58,8 @@ def figures(outcomes: Outcomes, capacity_milli: int) -> dict[str, float]:
 def write_placements(path: Path, outcomes: Outcomes) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(
-            ["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "gpu_spec", "node", "gpus"]
-        )
+        zoned = any(pod.demand.zones.binding for pod, _ in outcomes)
+        writer.writerow(_COLUMNS + ["zones"] * zoned)
         for pod, seat in outcomes:
             demand = pod.demand
             devices = sorted({index for some in seat.devices for index in some}) if seat else []
@@ -74,6 +74,7 @@ def write_placements(path: Path, outcomes: Outcomes) -> None:
                     as_text(seat.node) if seat else "",
                     "-".join(map(str, devices)),
                 ]
+                + ["-".join(map(str, seat.zones if seat else ()))] * zoned
             )
 
 

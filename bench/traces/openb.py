@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.traces.sheet import Row, read_rows
-from bench.traces.trace import Arrival, gpu_node, gpu_pod
+from bench.traces.trace import Arrival, gpu_node, gpu_pod, with_binding, with_zones
 from extender.errors import UserError
 from extender.objects.fields import shown
+from extender.objects.koordinator import HIGHEST_RATIO, LOWEST_RATIO
 from policies.demand import WHOLE
-from policies.node import MAX_DEVICES, Node
+from policies.node import MAX_DEVICES, MAX_ZONES, Node
 
 NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
@@ -35,7 +36,7 @@ def read_pods(path: Path) -> list[Arrival]:
 
 
 def _node(row: Row) -> Node:
-    return gpu_node(
+    node = gpu_node(
         row.text("sn"),
         row.whole("cpu_milli", _MOST),
         row.whole("memory_mib", _MOST),
@@ -43,6 +44,14 @@ def _node(row: Row) -> Node:
         row.text("model"),
         row.whole("gpu_memory_mib", _MOST, default=0),
     )
+    if (ratio := row.number("cpu_ratio")) is not None:
+        if not LOWEST_RATIO <= ratio <= HIGHEST_RATIO:
+            raise row.error(
+                f"cpu_ratio must be from {LOWEST_RATIO} to {HIGHEST_RATIO}, not {ratio}"
+            )
+        node = replace(node, cpu_ratio=float(ratio))
+    zones = row.whole("numa_zones", MAX_ZONES, default=0)
+    return with_zones(node, zones) if zones else node
 
 
 def _pod(row: Row) -> Arrival:
@@ -61,6 +70,11 @@ def _pod(row: Row) -> Arrival:
         row.text("gpu_spec"),
         row.whole("gpu_memory_mib", _MOST, default=0),
     )
+    numa = row.text("numa").lower()
+    if numa not in ("", "none", "binding", "exclusive"):
+        raise row.error(f"numa must be binding, exclusive or empty, not {shown(numa)}")
+    if numa in ("binding", "exclusive"):
+        pod = with_binding(pod, numa == "exclusive")
     created, deleted = row.number("creation_time"), row.number("deletion_time")
     if created is None:
         return pod

@@ -1,11 +1,11 @@
 """A workload and the cluster that it runs on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from extender.dialects.gpu_milli import MILLI, read_models
-from policies.demand import WHOLE, Demand, GpuDemand, GpuRequest
-from policies.node import Device, Node, Offer
+from policies.demand import CPU, MEMORY, WHOLE, Demand, GpuDemand, GpuRequest, ZoneDemand
+from policies.node import Alignment, Device, Node, Offer, Topology, Zone
 
 MIB = 1 << 20
 LARGE_POD_GPUS = 4
@@ -54,3 +54,19 @@ def gpu_pod(
     request = GpuRequest(gpus, milli, gpu_memory)
     gpu = GpuDemand(MILLI, (request,), read_models(spec)) if gpus else None
     return Arrival(name, Demand(cpu_milli, memory_mib * MIB, gpu), gpus * milli, spec)
+
+
+def with_zones(node: Node, count: int) -> Node:
+    """Equal zones on a socket each, under Katalyst's Numeric policy, with the GPUs in index order."""
+    size = ((CPU, node.cpu_milli // count), (MEMORY, node.memory_bytes // count))
+    zones = tuple(Zone(number, number, size, size, size) for number in range(count))
+    devices = tuple(
+        replace(device, zone=index * count // len(node.devices))
+        for index, device in enumerate(node.devices)
+    )
+    return replace(node, devices=devices, topology=Topology(zones, Alignment.RESTRICTED))
+
+
+def with_binding(pod: Arrival, exclusive: bool) -> Arrival:
+    need = ((CPU, pod.demand.cpu_milli), (MEMORY, pod.demand.memory_bytes))
+    return replace(pod, demand=replace(pod.demand, zones=ZoneDemand(True, exclusive, need, need)))

@@ -40,4 +40,4 @@ def serve(
     """Run the scheduler extender."""
     config = load_config(config_file, policy)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    asyncio.run(run.serve(config, kubeconfig, listen, ops_listen))
+    asyncio.run(run.serve(config, config_file, kubeconfig, listen, ops_listen))

@@ -93,7 +93,7 @@ class Api:
         while True:
             wanted = {**(query or {}), **cursor, "limit": PAGE}
             page = await self.call("GET", path, query=wanted, seconds=seconds)
-            token = page["metadata"].get("continue")
+            token = page.get("metadata", {}).get("continue")
             page["items"] = page.get("items") or []
             yield page
             if not token:

@@ -51,16 +51,20 @@ class Mirror:
                 if self._version:
                     await self._watch()
                 else:
-                    await asyncio.sleep(min(_ABSENT_POLL_SECONDS, self._watch_seconds))
+                    absent = min(_ABSENT_POLL_SECONDS, self._watch_seconds)
+                    await asyncio.sleep(self.feed.poll_seconds or absent)
                 self.error, pause = "", 0.1
             except ApiError as error:
                 # 410: the version has expired. 404: the CRD is gone. 504: the version is unknown.
                 if error.status in (404, 410, 504):
                     self._version = ""
                 if str(error) != self.error:
-                    log.warning("%s: %s", self.feed.plural, error)
+                    log.warning("%s: %s", self.feed.label, error)
                 self.error = str(error)
-                await asyncio.sleep(max(pause, min(error.retry_after, 30)))
+                optional = (
+                    0 if self.feed.essential else self.feed.poll_seconds or self._watch_seconds
+                )
+                await asyncio.sleep(max(pause, optional, min(error.retry_after, 30)))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     async def list(self) -> None:
@@ -73,7 +77,7 @@ class Mirror:
         version = ""
         if self._path:
             async for page in self._api.pages(self._path, self.feed.query):
-                version = page["metadata"]["resourceVersion"]
+                version = "" if self.feed.poll_seconds else page["metadata"]["resourceVersion"]
                 for number, raw in enumerate(page.pop("items")):
                     missing.discard(self.feed.key(raw))
                     self.feed.apply(raw, True)
@@ -107,7 +111,7 @@ class Mirror:
             if self._touched is touched:
                 repairs += sum(map(self.feed.delete, missing - touched))
         except ApiError as error:
-            log.warning("%s: could not compare with the API server: %s", self.feed.plural, error)
+            log.warning("%s: could not compare with the API server: %s", self.feed.label, error)
         finally:
             self._touched = None
             self.repairs += repairs

@@ -19,18 +19,21 @@ class Sync:
         for mirror in self.mirrors:
             age, cause = mirror.age, f": {mirror.error}" if mirror.error else ""
             if age is None and mirror.feed.essential:
-                return f"{mirror.feed.plural} have not been listed yet{cause}"
+                return f"{mirror.feed.label} have not been listed yet{cause}"
             if age and age > self._store.config.stale_seconds and mirror.feed.essential:
-                return f"its view of {mirror.feed.plural} is stale{cause}"
+                return f"its view of {mirror.feed.label} is stale{cause}"
         return "" if self.synced.is_set() else "it is starting"
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for mirror in self.mirrors:
                 tasks.create_task(mirror.run())
-            while any(m.age is None and (m.feed.essential or not m.error) for m in self.mirrors):
+            while any(
+                m.age is None and not m.feed.poll_seconds and (m.feed.essential or not m.error)
+                for m in self.mirrors
+            ):
                 await asyncio.sleep(0.02)
-            self._store.ledger.start_learning()
+            self._store.open()
             gc.freeze()  # Or each full collection would walk every pod while a verb waits.
             self.synced.set()
             while True:

@@ -1,17 +1,125 @@
-"""Koordinator's names for how fast a node's CPUs are."""
+"""Koordinator's names for how fast a node's CPUs are, and its model of that by CPU type."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from extender.errors import Invalid
-from extender.objects.fields import shown
+from pydantic import BaseModel, BeforeValidator, ConfigDict, InstanceOf, ValidationError
+from pydantic.alias_generators import to_camel
+
+from extender.errors import Invalid, first_problem
+from extender.objects.fields import Json, embedded, shown, text, text_map
+from extender.objects.quantity import quantity
+from extender.objects.selectors import LabelSelector, read_selector
+from policies.demand import CPU
 
 RATIO = "node.koordinator.sh/cpu-normalization-ratio"
+BASIC_INFO = "node.koordinator.sh/cpu-basic-info"
+ENABLED = "node.koordinator.sh/cpu-normalization-enabled"
+RAW_ALLOCATABLE = "node.koordinator.sh/raw-allocatable"
+AMPLIFICATION = "node.koordinator.sh/resource-amplification-ratio"
+CONFIG_NAMESPACE, CONFIG_MAP = "koordinator-system", "slo-controller-config"
+CONFIG_KEY = "cpu-normalization-config"
 LOWEST_RATIO, HIGHEST_RATIO = 1.0, 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class CpuInfo:
+    model: str
+    hyper_threading: bool
+    turbo: bool
+
+
+class _Camel(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, extra="forbid")
+
+
+class _Ratios(_Camel):
+    base_ratio: float | None = None
+    turbo_enabled_ratio: float | None = None
+    hyper_thread_enabled_ratio: float | None = None
+    hyper_thread_turbo_enabled_ratio: float | None = None
+
+    def of(self, cpu: CpuInfo) -> float | None:
+        if cpu.hyper_threading:
+            return (
+                self.hyper_thread_turbo_enabled_ratio
+                if cpu.turbo
+                else self.hyper_thread_enabled_ratio
+            )
+        return self.turbo_enabled_ratio if cpu.turbo else self.base_ratio
+
+
+class _Strategy(_Camel):
+    enable: bool | None = None
+    default_ratio: float | None = None
+    ratio_model: dict[str, _Ratios] | None = None
+
+
+def _selector(raw: Any) -> LabelSelector:
+    if raw is not None and not isinstance(raw, dict):
+        raise Invalid("must be a label selector")
+    return read_selector(raw)
+
+
+class _NodeConfig(_Strategy):
+    name: str = ""
+    node_selector: Annotated[InstanceOf[LabelSelector], BeforeValidator(_selector)] = LabelSelector(
+        None
+    )
+
+
+class RatioModel(_Strategy):
+    node_configs: list[_NodeConfig] | None = None
+
+    def ratio(self, labels: Mapping[str, str], cpu: CpuInfo | None) -> float:
+        """The first node config that matches overrides what it states."""
+        matching = [c for c in self.node_configs or () if c.node_selector.matches(labels)]
+        layers: list[_Strategy] = [*matching[:1], self]
+        enabled = next((layer.enable for layer in layers if layer.enable is not None), False)
+        if not {"true": True, "false": False}.get(labels.get(ENABLED, "").lower(), enabled):
+            return 1.0
+        models = [layer.ratio_model or {} for layer in layers]
+        entries = [model[cpu.model].of(cpu) for model in models if cpu and cpu.model in model]
+        stated = [*entries, *(layer.default_ratio for layer in layers)]
+        return check_ratio(
+            next((r for r in stated if r is not None), 1.0), "its ratio in the model"
+        )
+
+
+def read_config_map(raw: Json) -> RatioModel | None:
+    content = text_map(raw, "data").get(CONFIG_KEY, "")
+    if not content.strip():
+        return None
+    try:
+        # Koordinator may add fields. In snugfit's own config an unknown key is a typo.
+        return RatioModel.model_validate(embedded(content, CONFIG_KEY), extra="ignore")
+    except ValidationError as error:
+        raise Invalid(f"{CONFIG_KEY}: {first_problem(error)}") from None
+
+
+def read_cpu_info(annotations: Mapping[str, str]) -> CpuInfo | None:
+    if BASIC_INFO not in annotations:
+        return None
+    info = embedded(annotations[BASIC_INFO], BASIC_INFO)
+    flags = (info.get("hyperThreadEnabled") is True, info.get("turboEnabled") is True)
+    return CpuInfo(text(info, "cpuModel"), *flags)
 
 
 def stated_ratio(annotations: Mapping[str, str]) -> float | None:
     return check_ratio(annotations[RATIO], RATIO) if RATIO in annotations else None
+
+
+def physical_cpu_milli(annotations: Mapping[str, str], allocatable_milli: int) -> int | None:
+    """The node's real CPU, if Koordinator has amplified its allocatable."""
+    raw = embedded(annotations.get(RAW_ALLOCATABLE, "{}"), RAW_ALLOCATABLE)
+    if CPU in raw:
+        return quantity(raw[CPU], CPU)
+    factor = embedded(annotations.get(AMPLIFICATION, "{}"), AMPLIFICATION).get(CPU)
+    if factor is not None and (type(factor) not in (int, float) or factor < 1):
+        raise Invalid(f"{AMPLIFICATION} must give cpu a number of 1 or more, not {shown(factor)}")
+    return None if factor is None else round(allocatable_milli / factor)
 
 
 def check_ratio(value: str | float, name: str) -> float:

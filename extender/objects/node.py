@@ -7,10 +7,12 @@ from extender import dialects
 from extender.dialects.dialect import NodeView
 from extender.errors import Invalid
 from extender.objects import koordinator
-from extender.objects.fields import Json, mapping, text, text_map
+from extender.objects.fields import Json, integer, mapping, text, text_map
 from extender.objects.quantity import quantities
 from policies.demand import CPU, MEMORY
-from policies.node import Node
+from policies.node import MAX_DEVICES, MAX_ZONE_ID, Node
+
+GPU_ZONES = "snugfit.io/gpu-zones"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,9 @@ def read_node(raw: Json) -> NodeObject:
 
     node = Node(name, allocatable.get(CPU, 0), allocatable.get(MEMORY, 0))
     try:
-        node = dialects.with_devices(node, view)
+        node = _with_gpu_zones(
+            dialects.with_devices(node, view), view.annotations.get(GPU_ZONES, "")
+        )
     except Invalid as error:
         node = replace(node, unreadable_gpus=str(error))
     warnings = []
@@ -45,4 +49,20 @@ def read_node(raw: Json) -> NodeObject:
     except Invalid as error:
         ratio = 1.0
         warnings.append(str(error))
+    try:
+        physical = koordinator.physical_cpu_milli(view.annotations, node.cpu_milli)
+        node = node if physical is None else replace(node, physical_cpu_milli=physical)
+    except Invalid as error:
+        ratio = 1.0  # Its allocatable may be amplified already.
+        warnings.append(str(error))
     return NodeObject(node, view.labels, ratio, tuple(warnings))
+
+
+def _with_gpu_zones(node: Node, value: str) -> Node:
+    if not value:
+        return node
+    zones = [integer(zone, GPU_ZONES, 0, MAX_ZONE_ID) for zone in value.split(",", MAX_DEVICES)]
+    if len(zones) < len(node.devices):
+        raise Invalid(f"{GPU_ZONES} must name a zone for each GPU")
+    pairs = zip(node.devices, zones, strict=False)
+    return replace(node, devices=tuple(replace(device, zone=zone) for device, zone in pairs))

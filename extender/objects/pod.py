@@ -33,6 +33,8 @@ class Needs:
     """Only those that snugfit reads."""
     zones: tuple[int, ...]
     invalid_gpu: str
+    running_cpu: tuple[tuple[str, int], ...]
+    """The containers that a CPU estimate counts, each with its request."""
 
     @property
     def invalid(self) -> str:
@@ -50,6 +52,7 @@ class Pod:
     scheduler: str
     priority: int
     created: float
+    started: float
     finished: bool
     terminating: bool
     daemon: bool
@@ -86,7 +89,8 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
         sys.intern(node),
         sys.intern(text(spec, "schedulerName")),
         number(spec, "priority"),
-        timestamp(metadata, "creationTimestamp"),
+        created := timestamp(metadata, "creationTimestamp"),
+        timestamp(status, "startTime") or created,
         status.get("phase") in ("Succeeded", "Failed"),
         bool(metadata.get("deletionTimestamp")),
         daemon,
@@ -120,4 +124,15 @@ def _read_needs(part: Json) -> Needs:
         requests.total.get(katalyst.RECLAIMED_CPU, 0),
         requests.total.get(katalyst.RECLAIMED_MEMORY, 0),
     )
-    return Needs(demand, requests, qos, annotations, zones, invalid_gpu)
+    return Needs(
+        demand, requests, qos, annotations, zones, invalid_gpu, _running_cpu(requests, qos)
+    )
+
+
+def _running_cpu(requests: Requests, qos: katalyst.Qos) -> tuple[tuple[str, int], ...]:
+    if qos.level in ("reclaimed_cores", "system_cores"):
+        return ()
+    each = tuple((c.name, c.requests.get(CPU, 0)) for c in requests.containers if c.role != "init")
+    if CPU in requests.total and not any(milli for _, milli in each):
+        return ((qos.main_container, requests.total[CPU]),)  # pod-level resources
+    return each

@@ -3,13 +3,14 @@
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from extender.kube.sync import Sync
 from extender.server.retry import Retrier
-from extender.state.ledger import Ledger, Stage
+from extender.state.ledger import Stage
+from extender.state.store import Store
 from policies.placement import Refusal
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -17,9 +18,10 @@ _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 class Metrics(Collector):
     def __init__(
-        self, ledger: Ledger, sync: Sync, retrier: Retrier, doubt: Callable[[], str]
+        self, store: Store, sync: Sync, retrier: Retrier, doubt: Callable[[], str]
     ) -> None:
-        self._ledger, self._sync, self._retrier, self._doubt = ledger, sync, retrier, doubt
+        self._store, self._ledger = store, store.ledger
+        self._sync, self._retrier, self._doubt = sync, retrier, doubt
         self.registry = registry = CollectorRegistry()
         self.verb_seconds = Histogram(
             "snugfit_verb_seconds", "Time to answer.", ["verb"], registry=registry, buckets=_BUCKETS
@@ -33,6 +35,11 @@ class Metrics(Collector):
         )
         self._refusals = Counter(
             "snugfit_refusals", "Pods refused on all nodes.", ["reason"], registry=registry
+        )
+        self.measured_pods = Gauge(
+            "snugfit_cpu_usage_pods",
+            "Pods with a fresh usage sample. The CPU of all others is estimated from requests.",
+            registry=registry,
         )
         for result in ("bound", "api_error"):
             self.binds.labels(result)
@@ -51,6 +58,12 @@ class Metrics(Collector):
         )
         yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._retrier.patches)
 
+        yield GaugeMetricFamily(
+            "snugfit_ratio_model_broken",
+            "1 if the ConfigMap is unreadable.",
+            bool(self._store.ratios.broken),
+        )
+
         holds = GaugeMetricFamily("snugfit_holds", "Holds, by stage.", labels=["stage"])
         stages = Tally(hold.stage for hold in list(self._ledger.holds.values()))
         for stage in Stage:
@@ -65,7 +78,7 @@ class Metrics(Collector):
         repairs = CounterMetricFamily("snugfit_drift_repairs", "Objects repaired.", labels=by)
         for mirror in self._sync.mirrors:
             if mirror.age is not None:
-                age.add_metric([mirror.feed.plural], mirror.age)
-            lists.add_metric([mirror.feed.plural], mirror.lists)
-            repairs.add_metric([mirror.feed.plural], mirror.repairs)
+                age.add_metric([mirror.feed.label], mirror.age)
+            lists.add_metric([mirror.feed.label], mirror.lists)
+            repairs.add_metric([mirror.feed.label], mirror.repairs)
         yield from (age, lists, repairs)

@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 
 
 async def serve(
-    config: Config, kubeconfig: Path | None, listen: Address, ops_listen: Address | None
+    config: Config,
+    config_file: Path | None,
+    kubeconfig: Path | None,
+    listen: Address,
+    ops_listen: Address | None,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -28,7 +32,7 @@ async def serve(
 
     # Unwound in reverse: the ports close, the binds finish, and only then do the watches end.
     async with AsyncExitStack() as stack:
-        service = Service(await stack.enter_async_context(Api(kubeconfig)), config)
+        service = Service(await stack.enter_async_context(Api(kubeconfig)), config, config_file)
         running = asyncio.create_task(service.run())
         running.add_done_callback(lambda _: stop.set())
         stack.push_async_callback(asyncio.wait, [running])

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from pathlib import Path
 
-from extender.config import Config
+from extender.config import Config, load_config
+from extender.errors import UserError
 from extender.kube.api import Api
 from extender.kube.sync import Sync
 from extender.server.binder import Binder
@@ -19,13 +21,14 @@ _CHORE_SECONDS = 0.5
 
 
 class Service:
-    def __init__(self, api: Api, config: Config) -> None:
+    def __init__(self, api: Api, config: Config, config_file: Path | None = None) -> None:
         self.store = store = Store(config)
         self.sync = Sync(api, store)
         self.retrier = Retrier(api, store)
-        self.metrics = Metrics(store.ledger, self.sync, self.retrier, self.doubt)
+        self.metrics = Metrics(store, self.sync, self.retrier, self.doubt)
         self.verbs = Verbs(store, self.doubt, self.retrier, self.metrics)
         self.binder = Binder(api, store.ledger, self.doubt)
+        self._config_file = config_file
         self._warm = False
 
     def doubt(self) -> str:
@@ -41,6 +44,10 @@ class Service:
             self.retrier.adopt()
             self._warm = True
             tasks.create_task(self._wake_pods())
+            if self.store.config.reclaim:
+                tasks.create_task(self._estimate_cpu())
+            if self._config_file:
+                tasks.create_task(self._reload_ratio_model(self._config_file))
             await self._keep_house()
 
     async def _keep_house(self) -> None:
@@ -50,6 +57,7 @@ class Service:
                 said = doubt
                 log.info("not ready: %s", doubt) if doubt else log.info("ready")
             self.metrics.expired_holds.inc(self.store.ledger.expire())
+            self.store.inventory.settle()
             self.store.cluster.refresh()
             await asyncio.sleep(_CHORE_SECONDS)
 
@@ -58,3 +66,31 @@ class Service:
             await asyncio.sleep(_CHORE_SECONDS)
             if not self.doubt():
                 await self.retrier.wake()
+
+    async def _estimate_cpu(self) -> None:
+        """Samples arrive and go stale, and pods leave ramp-up, with no event on the pod."""
+        store = self.store
+        while True:
+            measured = 0
+            for name in list(store.cluster.nodes):
+                store.ledger.recount(name, everyone=True)
+                store.cluster.refresh()
+                bound = (store.ledger.pods.get(uid) for uid in store.cluster.tenants(name))
+                measured += sum(bool(pod and store.usage.fresh(pod)) for pod in bound)
+                await asyncio.sleep(0)
+            self.metrics.measured_pods.set(measured)
+            await asyncio.sleep(store.config.usage_seconds / 2)
+
+    async def _reload_ratio_model(self, path: Path) -> None:
+        complaint = ""
+        while True:
+            await asyncio.sleep(4 * _CHORE_SECONDS)
+            try:
+                model, complaint = load_config(path).cpu_normalization, ""
+            except UserError as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("%s; keeping the last good ratio model", error)
+                continue
+            if model != self.store.ratios.own_model:
+                self.store.ratios.own_model = model
+                self.store.inventory.join_all()

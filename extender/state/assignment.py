@@ -4,6 +4,7 @@ from extender import dialects
 from extender.dialects.dialect import GPUS, Grants, join_indexes
 from extender.errors import Invalid
 from extender.objects.pod import ZONES, Pod
+from extender.state.usage import Usage
 from policies.node import Node
 from policies.placement import Placement, Tenant
 
@@ -19,7 +20,7 @@ def write_assignment(pod: Pod, placement: Placement, node: Node, now: float) -> 
     return written
 
 
-def read_tenant(pod: Pod, node: Node | None) -> Tenant:
+def read_tenant(pod: Pod, node: Node | None, usage: Usage) -> Tenant:
     """A bound pod always counts. If its devices cannot be read, the tenant says why."""
     needs = pod.needs
     grants: Grants = ()
@@ -29,4 +30,6 @@ def read_tenant(pod: Pod, node: Node | None) -> Tenant:
             grants = dialects.serving(gpu, node).read(needs.annotations, gpu, node)
         except Invalid as error:
             unreadable = str(error)
-    return Tenant(pod.full_name, needs.demand, Placement(pod.node, grants, needs.zones), unreadable)
+    placement = Placement(pod.node, grants, needs.zones)
+    estimate = usage.estimate(pod, placement, node)
+    return Tenant(pod.full_name, needs.demand, placement, unreadable, estimate)

@@ -1,12 +1,19 @@
 """Joins the objects that describe a node into the one value that the engine knows."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from extender.errors import Invalid
 from extender.objects.katalyst import KatalystReport
+from extender.objects.kubelet import KubeletReport
 from extender.objects.node import NodeObject
+from extender.state.coverage import Coverage
+from extender.state.ratios import Ratios
 from policies.cluster import Cluster
+from policies.demand import Amounts
+from policies.node import Node, Topology
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -15,18 +22,25 @@ T = TypeVar("T")
 class Inventory:
     """Each setter takes None for a deleted object, and returns whether anything changed."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(
+        self, cluster: Cluster, ratios: Ratios, settle_seconds: float, clock: Callable[[], float]
+    ) -> None:
         self.cluster = cluster
+        self.ratios = ratios
         self.nodes: dict[str, NodeObject] = {}
         self.katalyst: dict[str, KatalystReport] = {}
+        self.kubelet: dict[str, KubeletReport] = {}
+        self.warnings: dict[str, tuple[str, ...]] = {}
+        """By node: what was ignored because it could not be read."""
+        self.bound: Callable[[str], list[tuple[str, Amounts]]] | None = None
+        """A node's bound pods and what they pin, oldest first. Unset until all are listed."""
+        self._settle_seconds = settle_seconds
+        self._clock = clock
+        self._coverage: dict[str, Coverage] = {}
         self._departed: dict[str, set[str]] = {}
-        """By node: pods that are gone but still in its report."""
+        """By node: pods that are gone but still in its Katalyst report."""
 
     def set_node(self, name: str, node: NodeObject | None) -> bool:
-        known = self.nodes.get(name)
-        for warning in node.warnings if node else ():
-            if not known or warning not in known.warnings:
-                log.warning("node %s: %s", name, warning)
         return self._store(self.nodes, name, node)
 
     def set_katalyst(self, name: str, report: KatalystReport | None) -> bool:
@@ -35,12 +49,46 @@ class Inventory:
             self._departed[name] = departed
         return self._store(self.katalyst, name, report)
 
-    def tenant_changed(self, name: str, uid: str, present: bool) -> None:
-        report = self.katalyst.get(name)
-        if report and any(allocation.uid == uid for allocation in report.allocations):
-            if not present:
-                self._departed.setdefault(name, set()).add(uid)
+    def set_kubelet(self, name: str, report: KubeletReport | None) -> bool:
+        known = self.kubelet.get(name)
+        if not (report and report.topology):
+            self._coverage.pop(name, None)
+        elif (
+            known
+            and name in self._coverage
+            and (report != known or report.version != known.version)
+        ):
+            # Even a report that repeats the last one shows that the node has looked again.
+            self.kubelet[name] = report
+            self._coverage[name].reported(report.topology)
             self._join(name)
+            return report != known
+        return self._store(self.kubelet, name, report)
+
+    def tenant_arrived(self, name: str, uid: str, pinned: Amounts) -> None:
+        coverage = self._coverage.get(name)
+        if (coverage and coverage.arrived(uid, pinned)) or self._in_katalyst_report(name, uid):
+            self._join(name)
+
+    def tenant_left(self, name: str, uid: str) -> None:
+        coverage = self._coverage.get(name)
+        if reported := self._in_katalyst_report(name, uid):
+            self._departed.setdefault(name, set()).add(uid)
+        if (coverage and coverage.left(uid)) or reported:
+            self._join(name)
+
+    def settle(self) -> None:
+        for name, coverage in self._coverage.items():
+            if coverage.waiting and coverage.settle():
+                self._join(name)
+
+    def join_all(self) -> None:
+        for name in self.nodes:
+            self._join(name)
+
+    def _in_katalyst_report(self, name: str, uid: str) -> bool:
+        report = self.katalyst.get(name)
+        return report is not None and any(entry.uid == uid for entry in report.allocations)
 
     def _store(self, objects: dict[str, T], name: str, value: T | None) -> bool:
         if objects.get(name) == value:
@@ -54,16 +102,48 @@ class Inventory:
 
     def _join(self, name: str) -> None:
         if name not in self.nodes:
+            self.warnings.pop(name, None)
             self.cluster.remove_node(name)
             return
-        stated = self.nodes[name]
-        node = replace(stated.node, cpu_ratio=stated.ratio or 1.0)
-        if report := self.katalyst.get(name):
-            node = replace(
-                node,
-                topology=report.topology(self.cluster.tenants(name), self._departed.get(name, ())),
-                reclaimed_cpu_milli=report.reclaimed_cpu_milli,
-                reclaimed_memory_bytes=report.reclaimed_memory_bytes,
-                unreadable_zones=report.unreadable,
-            )
-        self.cluster.set_node(node)
+        katalyst = self.katalyst.get(name, _NO_KATALYST)
+        kubelet = self.kubelet.get(name, _NO_KUBELET)
+        known = self.cluster.nodes.get(name)
+        # Katalyst's report names its tenants, so it is the better of the two.
+        named = katalyst.topology(self.cluster.tenants(name), self._departed.get(name, ()))
+        node = replace(
+            self.nodes[name].node,
+            topology=named or self._kubelet_topology(name, kubelet),
+            cpu_ratio=self._ratio(name, kubelet, known),
+            reclaimed_cpu_milli=katalyst.reclaimed_cpu_milli,
+            reclaimed_memory_bytes=katalyst.reclaimed_memory_bytes,
+            unreadable_zones="" if named else katalyst.unreadable or kubelet.unreadable,
+        )
+        if node != known:
+            self.cluster.set_node(node)
+
+    def _kubelet_topology(self, name: str, report: KubeletReport) -> Topology | None:
+        if report.topology is None or self.bound is None:
+            return report.topology
+        if name not in self._coverage:
+            self._coverage[name] = Coverage(report.topology, self._settle_seconds, self._clock)
+            for uid, pinned in self.bound(name):
+                self._coverage[name].arrived(uid, pinned)
+            self._coverage[name].adopt()
+        return self._coverage[name].topology()
+
+    def _ratio(self, name: str, report: KubeletReport, known: Node | None) -> float:
+        warnings = [*self.nodes[name].warnings, *filter(None, [report.warning])]
+        try:
+            previous = known.cpu_ratio if known and self.bound else None
+            ratio = self.ratios.of(self.nodes[name], report.cpu, previous)
+        except Invalid as error:
+            ratio = 1.0
+            warnings.append(str(error))
+        for warning in set(warnings).difference(self.warnings.pop(name, ())):
+            log.warning("node %s: %s", name, warning)
+        if warnings:
+            self.warnings[name] = tuple(warnings)
+        return ratio
+
+
+_NO_KATALYST, _NO_KUBELET = KatalystReport(), KubeletReport()

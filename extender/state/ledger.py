@@ -13,6 +13,8 @@ from enum import Enum
 from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
 from extender.state.inventory import Inventory
+from extender.state.usage import Usage
+from policies.demand import Amounts
 from policies.engine import Engine
 from policies.mix import WINDOW
 from policies.placement import Placement, Refusal, Tenant
@@ -45,6 +47,7 @@ class Ledger:
         self,
         engine: Engine,
         inventory: Inventory,
+        usage: Usage,
         hold_seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -55,6 +58,7 @@ class Ledger:
         self.learning = False
         """Off until the first list has been put in order of age by `start_learning`."""
         self._inventory = inventory
+        self._usage = usage
         self._hold_seconds = hold_seconds
         self._clock = clock
         self._gone: OrderedDict[str, None] = OrderedDict()
@@ -95,11 +99,18 @@ class Ledger:
     def is_gone(self, uid: str) -> bool:
         return uid in self._gone
 
-    def node_changed(self, name: str) -> None:
-        """Assignments can name devices by id, so they are read against the node as it is now."""
+    def recount(self, name: str, everyone: bool = False) -> None:
+        """Read a node's tenants again. Device ids, zones and usage all depend on other objects."""
         for uid, tenant in list(self.cluster.tenants(name).items()):
-            if tenant.demand.gpu and uid not in self.holds:
+            if (
+                everyone or tenant.demand.gpu or tenant.demand.zones.binding
+            ) and uid not in self.holds:
                 self._count(self.pods[uid])
+
+    def pinned_on(self, name: str) -> list[tuple[str, Amounts]]:
+        bound = [self.pods[uid] for uid in self.cluster.tenants(name) if uid not in self.holds]
+        bound.sort(key=lambda pod: pod.started)
+        return [(pod.uid, pod.needs.demand.zones.pinned_total) for pod in bound]
 
     def start_learning(self) -> None:
         self._learn(sorted(self.pods.values(), key=lambda pod: pod.created))
@@ -124,7 +135,8 @@ class Ledger:
 
     def hold(self, pod: Pod, placement: Placement, stage: Stage = Stage.HELD) -> Hold:
         self.holds[pod.uid] = hold = Hold(pod, placement, self._clock() + self._hold_seconds, stage)
-        self.cluster.add(pod.uid, Tenant(pod.full_name, pod.needs.demand, placement))
+        estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
+        self.cluster.add(pod.uid, Tenant(pod.full_name, pod.needs.demand, placement, "", estimate))
         return hold
 
     def confirm(self, pod: Pod, node: str) -> Hold | Refusal:
@@ -160,18 +172,19 @@ class Ledger:
         resized = replace(
             known.needs.demand, cpu_milli=now.cpu_milli, memory_bytes=now.memory_bytes
         )
-        return replace(pod, needs=replace(known.needs, demand=resized, requests=pod.needs.requests))
+        needs = replace(known.needs, demand=resized, running_cpu=pod.needs.running_cpu)
+        return replace(pod, needs=needs)
 
     def _count(self, pod: Pod) -> bool:
-        tenant = read_tenant(pod, self.cluster.nodes.get(pod.node))
-        if tenant == self.cluster.tenant(pod.uid):
-            return False
-        self.cluster.add(pod.uid, tenant)
-        self._inventory.tenant_changed(pod.node, pod.uid, present=True)
-        return True
+        tenant = read_tenant(pod, self.cluster.nodes.get(pod.node), self._usage)
+        if changed := tenant != self.cluster.tenant(pod.uid):
+            self.cluster.add(pod.uid, tenant)
+        # Even if its hold was the same tenant: only a bound pod can appear in a report.
+        self._inventory.tenant_arrived(pod.node, pod.uid, pod.needs.demand.zones.pinned_total)
+        return changed
 
     def _uncount(self, uid: str) -> bool:
         tenant = self.cluster.remove(uid)
         if tenant:
-            self._inventory.tenant_changed(tenant.placement.node, uid, present=False)
+            self._inventory.tenant_left(tenant.placement.node, uid)
         return tenant is not None

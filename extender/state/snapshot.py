@@ -57,7 +57,7 @@ def fill(store: Store, snapshot: Snapshot) -> Store:
                 feed.apply(raw, True)
             except Invalid as error:
                 raise UserError(f"{feed.kind} number {number}: {error}") from None
-    store.ledger.start_learning()
+    store.open()
     return store
 
 

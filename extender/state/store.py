@@ -2,20 +2,24 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from extender.config import Config
 from extender.errors import Invalid
-from extender.objects import katalyst
+from extender.objects import katalyst, kubelet
 from extender.objects.fields import Json, mapping, text
-from extender.objects.node import NodeObject, read_node
+from extender.objects.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
+from extender.objects.node import read_node
 from extender.objects.pod import read_pod
 from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger, Stage
+from extender.state.ratios import Ratios
+from extender.state.usage import Usage, sample_key
 from policies.cluster import Cluster
 from policies.engine import Engine
+from policies.estimation import Estimator
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -39,6 +43,12 @@ class Feed:
     selector: str = ""
     essential: bool = True
     """Without it, snugfit cannot tell what fits."""
+    poll_seconds: float = 0
+    """For an API that cannot be watched."""
+
+    @property
+    def label(self) -> str:
+        return "podmetrics" if self.poll_seconds else self.plural
 
     @property
     def query(self) -> dict[str, str]:
@@ -50,11 +60,41 @@ class Store:
         self.config = config
         self.cluster = Cluster(config.seed)
         self.engine = Engine(config.policy, self.cluster, cpu_weight=config.cpu_weight)
-        self.inventory = inventory = Inventory(self.cluster)
-        self.ledger = ledger = Ledger(self.engine, inventory, config.hold_seconds, clock)
-        self.feeds = (
-            _by_name("Node", "nodes", ("/api/v1",), read_node, self._set_node, inventory.nodes),
-            _by_name(
+        self.ratios = Ratios(config.cpu_normalization)
+        self.usage = Usage(Estimator(config.reclaim, config.requestless_cpu_milli))
+        self.inventory = Inventory(self.cluster, self.ratios, config.topology_settle_seconds, clock)
+        self.ledger = Ledger(self.engine, self.inventory, self.usage, config.hold_seconds, clock)
+        usage = [self._usage_feed()] if config.reclaim else []
+        self.feeds = (*self._node_feeds(), self._config_map_feed(), *usage, self._pod_feed())
+
+    def open(self) -> None:
+        """Call once every feed has been listed."""
+        self.inventory.join_all()  # Before small changes of ratio start to be ignored.
+        self.inventory.bound = self.ledger.pinned_on
+        self.inventory.join_all()
+        self.ledger.start_learning()
+
+    def _node_feeds(self) -> list[Feed]:
+        def feed(
+            kind: str,
+            plural: str,
+            apis: tuple[str, ...],
+            read: Callable[[Json], T],
+            store: Callable[[str, T | None], bool],
+            stored: dict[str, T],
+        ) -> Feed:
+            def put(name: str, raw: Json | None) -> bool:
+                changed = store(name, None if raw is None else read(raw))
+                if changed and name in self.cluster.nodes:
+                    self.ledger.recount(name)
+                return changed
+
+            return _keyed(kind, plural, apis, _name, put, stored)
+
+        inventory = self.inventory
+        return [
+            feed("Node", "nodes", ("/api/v1",), read_node, inventory.set_node, inventory.nodes),
+            feed(
                 "CustomNodeResource",
                 "customnoderesources",
                 ("/apis/node.katalyst.kubewharf.io/v1alpha1",),
@@ -62,24 +102,47 @@ class Store:
                 inventory.set_katalyst,
                 inventory.katalyst,
             ),
-            Feed(
-                "Pod",
-                "pods",
-                ("/api/v1",),
-                _uid,
-                self._apply_pod,
-                ledger.forget,
-                ledger.pods.keys,
-                lambda: [uid for uid, hold in ledger.holds.items() if hold.stage is Stage.WRITTEN],
-                selector="status.phase!=Succeeded,status.phase!=Failed",
+            feed(
+                "NodeResourceTopology",
+                "noderesourcetopologies",
+                ("/apis/topology.node.k8s.io/v1alpha2", "/apis/topology.node.k8s.io/v1alpha1"),
+                kubelet.read_report,
+                inventory.set_kubelet,
+                inventory.kubelet,
             ),
-        )
+        ]
 
-    def _set_node(self, name: str, node: NodeObject | None) -> bool:
-        changed = self.inventory.set_node(name, node)
-        if changed and node:
-            self.ledger.node_changed(name)
-        return changed
+    def _config_map_feed(self) -> Feed:
+        def put(name: str, raw: Json | None) -> bool:
+            changed = name == CONFIG_MAP and self.ratios.set_config_map(raw)
+            if changed:
+                self.inventory.join_all()
+            return changed
+
+        apis = (f"/api/v1/namespaces/{CONFIG_NAMESPACE}",)
+        feed = _keyed("ConfigMap", "configmaps", apis, _name, put, self.ratios.config_map)
+        return replace(feed, selector=f"metadata.name={CONFIG_MAP}", essential=False)
+
+    def _usage_feed(self) -> Feed:
+        apis = ("/apis/metrics.k8s.io/v1beta1",)
+        feed = _keyed(
+            "PodMetrics", "pods", apis, sample_key, self.usage.set_sample, self.usage.samples
+        )
+        return replace(feed, essential=False, poll_seconds=self.config.usage_seconds)
+
+    def _pod_feed(self) -> Feed:
+        ledger = self.ledger
+        return Feed(
+            "Pod",
+            "pods",
+            ("/api/v1",),
+            _uid,
+            self._apply_pod,
+            ledger.forget,
+            ledger.pods.keys,
+            lambda: [uid for uid, hold in ledger.holds.items() if hold.stage is Stage.WRITTEN],
+            selector="status.phase!=Succeeded,status.phase!=Failed",
+        )
 
     def _apply_pod(self, raw: Json, listed: bool) -> bool:
         try:
@@ -90,18 +153,18 @@ class Store:
         return self.ledger.observe(pod, listed)
 
 
-def _by_name(
+def _keyed(
     kind: str,
     plural: str,
     apis: tuple[str, ...],
-    read: Callable[[Json], T],
-    store: Callable[[str, T | None], bool],
-    stored: dict[str, T],
+    key: Callable[[Json], str],
+    put: Callable[[str, Json | None], bool],
+    stored: Mapping[str, object],
 ) -> Feed:
     def apply(raw: Json, _listed: bool) -> bool:
-        return store(_name(raw), read(raw))
+        return put(key(raw), raw)
 
-    return Feed(kind, plural, apis, _name, apply, lambda name: store(name, None), stored.keys)
+    return Feed(kind, plural, apis, key, apply, lambda name: put(name, None), stored.keys)
 
 
 def _name(raw: Json) -> str:

@@ -46,7 +46,7 @@ def bind_to_zones(room: ZoneRoom, demand: ZoneDemand) -> Refusal | tuple[ZoneCho
         if not sets:
             return _CROWDED
     cpu, memory = need.get(CPU, 0), need.get(MEMORY, 0)
-    return tuple(ZoneChoice(_ids(zones), (), cpu, memory, holds_devices=True) for zones in sets)
+    return tuple(ZoneChoice(_ids(zones), cpu, memory, holds_devices=True) for zones in sets)
 
 
 def aligned(room: ZoneRoom, amounts: Amounts) -> dict[str, int]:

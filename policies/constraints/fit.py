@@ -17,7 +17,6 @@ class ZoneChoice:
     """One way for a pod to sit in a node's zones."""
 
     zones: tuple[int, ...] = ()
-    possible_zones: tuple[int, ...] = ()
     cpu_milli: int = 0
     memory_bytes: int = 0
     holds_devices: bool = False

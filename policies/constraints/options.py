@@ -66,7 +66,7 @@ class Options:
             )
             for r in (gpu.requests if gpu else ())
         )
-        return Placement(node.name, grants, choice.zones, choice.possible_zones)
+        return Placement(node.name, grants, choice.zones)
 
 
 def find_options(fit: Fit, every_device: bool) -> Options:

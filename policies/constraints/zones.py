@@ -6,6 +6,7 @@ import numpy as np
 
 from policies.constraints.binding import bind_to_zones
 from policies.constraints.fit import Fit, ZoneChoice
+from policies.constraints.kubelet import admit
 from policies.demand import ZoneDemand
 from policies.placement import Refusal
 from policies.zone_room import ZoneRoom
@@ -15,20 +16,27 @@ Verdict = Refusal | tuple[ZoneChoice, ...]
 _NO_TOPOLOGY = Refusal(
     "numa_no_topology", "node reports no NUMA topology, which the pod's binding needs", False
 )
+_SPARE_VERDICTS = 256
 
 
 def check(fit: Fit) -> None:
     demand = fit.demand.zones
-    if not demand.binding:
+    if demand.binding:
+        fit.refuse(fit.nodes["zone_count"] == 0, _NO_TOPOLOGY)
+        positions = np.flatnonzero(fit.passing)
+    elif demand.pinned:
+        positions = np.flatnonzero(fit.passing & fit.nodes["pins_all"])
+    else:
         return
-    fit.refuse(fit.nodes["zone_count"] == 0, _NO_TOPOLOGY)
-    positions = np.flatnonzero(fit.passing)
-    rooms = fit.cluster.rooms
+
+    rooms, known = fit.cluster.rooms, _verdicts(demand)
+    if len(known) > len(rooms) + _SPARE_VERDICTS:
+        known.clear()
     refusals = {}
     for position, row in zip(positions.tolist(), fit.rows[positions].tolist(), strict=True):
         zones = rooms[row].zones
         assert zones is not None
-        verdict = _judge(zones, demand)
+        verdict = known.get(zones) or known.setdefault(zones, _judge(zones, demand))
         if isinstance(verdict, Refusal):
             refusals[position] = verdict
         else:
@@ -36,6 +44,20 @@ def check(fit: Fit) -> None:
     fit.refuse_each(refusals)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=128)
+def _verdicts(_demand: ZoneDemand) -> dict[ZoneRoom, Verdict]:
+    """Most nodes are as they were when this demand last came."""
+    return {}
+
+
 def _judge(room: ZoneRoom, demand: ZoneDemand) -> Verdict:
-    return bind_to_zones(room, demand)
+    predicted = admit(room, demand) if room.pins_all else ZoneChoice()
+    if isinstance(predicted, Refusal):
+        return predicted
+    if not demand.binding:
+        return (predicted,)
+    choices = bind_to_zones(room, demand)
+    if isinstance(choices, Refusal):
+        return choices
+    # Where the kubelet will pick one of them anyway, there is no choice to make.
+    return tuple(choice for choice in choices if choice.zones == predicted.zones) or choices

@@ -13,6 +13,7 @@ CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 PLURALS = {
     "CustomNodeResource": "customnoderesources",
     "NodeResourceTopology": "noderesourcetopologies",
+    "PodMetrics": "pods",
 }
 
 
@@ -28,7 +29,8 @@ async def until(check, seconds=40):
 def path_of(raw):
     if raw["kind"] in ("Node", "Pod"):
         return NODES if raw["kind"] == "Node" else PODS
-    return f"/apis/{raw['apiVersion']}/{PLURALS[raw['kind']]}"
+    scope = "/namespaces/default" if "namespace" in raw["metadata"] else ""
+    return f"/apis/{raw['apiVersion']}{scope}/{PLURALS[raw['kind']]}"
 
 
 class Cluster:
@@ -36,6 +38,7 @@ class Cluster:
         self.plane = plane
         self.api = plane.api
         self.snugfit = self.scheduler = None
+        self.custom = set()
 
     async def start(self, config=None, scheduler=True, **options):
         self.snugfit = await self.plane.start_extender(config, **options)
@@ -76,13 +79,14 @@ class Cluster:
         approval = {"api-approved.kubernetes.io": "unapproved, for tests"}
         spec = {
             "group": group,
-            "scope": "Cluster",
+            "scope": "Namespaced" if "namespace" in example["metadata"] else "Cluster",
             "names": {"plural": plural, "kind": example["kind"]},
             "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
         }
         metadata = {"name": f"{plural}.{group}", "annotations": approval}
         await self.api.call("POST", CRDS, {"metadata": metadata, "spec": spec})
         await until(lambda: self.api.get(path_of(example)))
+        self.custom.add(path_of(example))
 
     async def pod(self, name):
         return await self.api.get(f"{PODS}/{name}")

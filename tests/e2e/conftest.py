@@ -15,12 +15,12 @@ async def plane():
 async def cluster(plane):
     """An empty API server. What a test starts on it ends with the test."""
     running = len(plane.processes)
-    yield Cluster(plane)
+    yield (handle := Cluster(plane))
     for process in plane.processes[running:]:
         if "snugfit" in process.log.name:
             print(process.log.read_text())
     plane.kill(keep=running)
-    for path in (PODS, NODES, CRDS):
+    for path in (PODS, NODES, *handle.custom, CRDS):
         await delete_all(plane.api, path)
 
     async def no_crd():

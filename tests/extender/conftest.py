@@ -14,7 +14,7 @@ def serve(aiohttp_client, monkeypatch):
         if ready:
             monkeypatch.setattr(Service, "doubt", lambda _: "")
         service = Service(None, Config(**config))
-        service.store.ledger.start_learning()
+        service.store.open()
         for raw in objects:
             update(service.store, raw)
         client = await aiohttp_client(make_app(service, verbs))

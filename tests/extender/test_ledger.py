@@ -3,14 +3,7 @@ import pytest
 from extender.objects.pod import read_pod
 from extender.state.ledger import BINDING, NOT_WAITING, Stage
 from tests.extender.scheduling import free_milli, winner
-from tests.manifests import RATIO, node, pod, share, store_of, update, with_uid
-
-
-class Clock:
-    now = 0.0
-
-    def __call__(self):
-        return self.now
+from tests.manifests import RATIO, Clock, node, pod, share, store_of, update, with_uid
 
 
 def waiting(name, milli=600):

@@ -34,7 +34,7 @@ class Snug(Policy):
             self._learned = current
             self._learn()
         if self._worth is None:
-            return np.zeros(len(options))
+            return self._vacancy_costs(options)
         table = self.cluster.table
         if self._priced != (period := self.cluster.revision // _REPRICE_EVERY):
             self._priced, rows = period, self.cluster.rows()
@@ -49,6 +49,7 @@ class Snug(Policy):
     def _learn(self) -> None:
         expected = forecast(self.mix, self.cluster)
         self._worth, self._priced = None, -1
+        self._expects_exclusive = bool(expected.pods["exclusive"].any())
         if not expected.milli.any():
             return
         sequences, access = draw_sequences(expected, self.cluster)
@@ -60,3 +61,11 @@ class Snug(Policy):
             return np.column_stack([use, scarcity.goods(table, rows)])
 
         self._worth = Memo(worth, 1 + len(scarcity))
+
+    def _vacancy_costs(self, options: Options) -> Floats:
+        """With no GPU to pack, all that is left to spare is zones for exclusive pods."""
+        if not (self._expects_exclusive and options.fit.zone_choices):
+            return np.zeros(len(options))
+        before = self.cluster.table.zones["vacant"][options.rows].sum(axis=1)
+        costs: Floats = (before - options.after.zones["vacant"].sum(axis=1)).astype(np.float64)
+        return costs

@@ -1,0 +1,86 @@
+"""`snugfit-bench augment`."""
+
+import random
+from pathlib import Path
+
+import click
+
+from bench.commands import options
+from bench.traces import augment as add
+from bench.traces import openb
+from extender.commands.options import FILE, example
+from extender.objects.koordinator import HIGHEST_RATIO, LOWEST_RATIO
+from policies.node import MAX_ZONES
+
+_PERCENT = options.Number(0, 100)
+
+
+@click.command(
+    epilog=example(
+        "snugfit-bench augment --nodes nodes.csv --pods pods.csv --out numa \\",
+        "  --zones 2 --binding 20 --exclusive 5",
+    )
+)
+@click.option("--nodes", type=FILE, required=True, help="The node list, as CSV.")
+@click.option("--pods", type=FILE, required=True, help="The pod list, as CSV.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    required=True,
+    help="The folder for the new nodes.csv and pods.csv.",
+)
+@click.option("--zones", type=click.IntRange(1, MAX_ZONES), help="NUMA zones on every node.")
+@click.option("--binding", type=_PERCENT, default=0, metavar="PCT", help="Pods to bind to a zone.")
+@click.option(
+    "--exclusive", type=_PERCENT, default=0, metavar="PCT", help="Pods to make exclusive."
+)
+@click.option(
+    "--ratio",
+    "ratios",
+    type=options.Number(LOWEST_RATIO, HIGHEST_RATIO),
+    multiple=True,
+    help="Repeatable: CPU ratios to deal out to the nodes at random.",
+)
+@click.option(
+    "--gpu-memory",
+    type=click.IntRange(1024, 1 << 20),
+    metavar="MIB",
+    help="Give every GPU this much, and every share a part that differs from its compute.",
+)
+@options.seed
+def augment(
+    nodes: Path,
+    pods: Path,
+    out: Path,
+    zones: int | None,
+    binding: float,
+    exclusive: float,
+    ratios: tuple[float, ...],
+    gpu_memory: int | None,
+    seed: int,
+) -> None:
+    """Copy a trace, adding NUMA zones and requests, CPU ratios or GPU memory."""
+    if (binding or exclusive) and not zones:
+        raise click.UsageError("--binding and --exclusive need --zones")
+    if binding + exclusive > 100:
+        raise click.UsageError("--binding and --exclusive add up to more than 100")
+    if {(out / name).resolve() for name in ("nodes.csv", "pods.csv")} & {
+        nodes.resolve(),
+        pods.resolve(),
+    }:
+        raise click.UsageError("--out would overwrite an input; choose another folder")
+    rng, cluster, workload = random.Random(seed), openb.read_nodes(nodes), openb.read_pods(pods)
+    for_nodes: add.Columns = {}
+    for_pods: add.Columns = {}
+    if zones:
+        for_nodes["numa_zones"] = [zones] * len(cluster)
+        for_pods["numa"] = add.numa_requests(cluster, workload, zones, binding, exclusive, rng)
+    if ratios:
+        for_nodes["cpu_ratio"] = rng.choices(ratios, k=len(cluster))
+    if gpu_memory:
+        for_nodes["gpu_memory_mib"] = [gpu_memory] * len(cluster)
+        for_pods["gpu_memory_mib"] = add.gpu_memory_requests(workload, gpu_memory, rng)
+    out.mkdir(parents=True, exist_ok=True)
+    add.write_nodes(nodes, out / "nodes.csv", for_nodes)
+    add.write_pods(pods, out / "pods.csv", for_pods)
+    click.echo(f"Wrote {out / 'nodes.csv'} and {out / 'pods.csv'}")

@@ -1,0 +1,74 @@
+"""Checks NUMA zones from the placements alone. It shares no logic with the filter."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from bench.sim.outcome import Seat
+from bench.traces.trace import Arrival
+from policies.node import Node
+
+
+class ZoneAudit:
+    def __init__(self) -> None:
+        self._seated: dict[str, list[tuple[Arrival, Seat]]] = defaultdict(list)
+
+    def place(self, pod: Arrival, node: Node, seat: Seat) -> list[str]:
+        if node.topology is None:
+            needed = pod.demand.zones.binding
+            return [f"{pod.name} is bound to {node.name}, which has no zones"] if needed else []
+        self._seated[node.name].append((pod, seat))
+        sizes = {zone.id: dict(zone.allocatable) for zone in node.topology.zones}
+        faults = _own_faults(pod, seat, node, sizes) if pod.demand.zones.binding else ()
+        found = list(faults) or _shared_faults(self._seated[node.name], sizes)
+        return [f"with {pod.name} on {node.name}, {fault}" for fault in found]
+
+    def leave(self, pod: Arrival, seat: Seat) -> None:
+        if (pod, seat) in self._seated[seat.node]:
+            self._seated[seat.node].remove((pod, seat))
+
+
+def _own_faults(
+    pod: Arrival, seat: Seat, node: Node, sizes: dict[int, dict[str, int]]
+) -> Iterator[str]:
+    if not seat.zones or not set(seat.zones) <= sizes.keys():
+        yield "a bound pod has no zone"
+        return
+    if len(seat.zones) > 1 and not pod.demand.zones.exclusive:
+        yield "a binding pod spans zones"
+    elif len(seat.zones) > 1 and not _short([pod], [sizes[z] for z in seat.zones[1:]], own=True):
+        yield "an exclusive pod has more zones than it needs"
+    for index in {index for some in seat.devices for index in some}:
+        if node.devices[index].zone not in (-1, *seat.zones):
+            yield f"GPU {index} lies outside its pod's zones"
+
+
+def _shared_faults(
+    seated: list[tuple[Arrival, Seat]], sizes: dict[int, dict[str, int]]
+) -> list[str]:
+    faults = []
+    bound = [(pod, seat) for pod, seat in seated if pod.demand.zones.binding]
+    for zones in {seat.zones for _, seat in bound}:
+        here = [pod for pod, seat in bound if set(seat.zones) & set(zones)]
+        if len(here) > 1 and any(pod.demand.zones.exclusive for pod in here):
+            faults.append(f"exclusive zones {zones} are shared")
+        elif _short(here, [sizes[zone] for zone in zones], own=True):
+            faults.append(f"zones {zones} are overfull")
+    taken = {zone for pod, seat in bound if pod.demand.zones.exclusive for zone in seat.zones}
+    others = [pod for pod, _ in seated if not pod.demand.zones.exclusive]
+    if taken and _short(
+        others, [size for zone, size in sizes.items() if zone not in taken], own=False
+    ):
+        faults.append("the other pods do not fit beside the exclusive zones")
+    return faults
+
+
+def _short(pods: list[Arrival], zones: list[dict[str, int]], own: bool) -> bool:
+    """`own` counts only what bound pods keep in their own zones: their main containers."""
+    for resource in ("cpu", "memory"):
+        wanted = 0
+        for pod in pods:
+            whole = {"cpu": pod.demand.cpu_milli, "memory": pod.demand.memory_bytes}
+            wanted += (dict(pod.demand.zones.main) if own else whole).get(resource, 0)
+        if wanted > sum(zone.get(resource, wanted) for zone in zones):
+            return True
+    return False

@@ -1,0 +1,80 @@
+"""Adds the optional columns to a trace: zones, CPU ratios, NUMA requests and GPU memory."""
+
+import csv
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.sim.outcome import as_text
+from bench.traces import openb
+from bench.traces.sheet import read_rows
+from bench.traces.trace import Arrival
+from policies.demand import WHOLE
+from policies.node import Node
+
+Columns = dict[str, Sequence[object]]
+_MEMORY_STEP_MIB = 512
+_MEMORY_SPREAD = 0.6
+"""The standard deviation of log(share of memory ÷ share of compute)."""
+
+
+def numa_requests(
+    nodes: Sequence[Node],
+    pods: Sequence[Arrival],
+    zones: int,
+    binding_pct: float,
+    exclusive_pct: float,
+    rng: random.Random,
+) -> list[str]:
+    """Only a pod that one zone of some node could hold is made a binding pod."""
+    sizes = {
+        (n.cpu_milli // zones, n.memory_bytes // zones, -(-len(n.devices) // zones)) for n in nodes
+    }
+    requests = [""] * len(pods)
+    order = rng.sample(range(len(pods)), len(pods))
+    exclusive = round(len(pods) * exclusive_pct / 100)
+    for number in order[:exclusive]:
+        requests[number] = "exclusive"
+    small = [
+        number
+        for number in order[exclusive:]
+        for d in [pods[number].demand]
+        if any(d.cpu_milli <= c and d.memory_bytes <= m and d.gpu_count <= g for c, m, g in sizes)
+    ]
+    for number in small[: round(len(pods) * binding_pct / 100)]:
+        requests[number] = "binding"
+    return requests
+
+
+def gpu_memory_requests(pods: Sequence[Arrival], device_mib: int, rng: random.Random) -> list[int]:
+    """A share gets a part of the memory that strays from its part of the compute."""
+    requests = []
+    for pod in pods:
+        milli = pod.demand.gpu.largest.compute_milli if pod.demand.gpu else 0
+        wanted = (
+            milli / WHOLE * device_mib * rng.lognormvariate(0, _MEMORY_SPREAD * (milli < WHOLE))
+        )
+        steps = max(round(wanted / _MEMORY_STEP_MIB), 1) if milli else 0
+        requests.append(min(steps * _MEMORY_STEP_MIB, device_mib))
+    return requests
+
+
+def write_nodes(source: Path, target: Path, columns: Columns) -> None:
+    _write(source, openb.NODE_COLUMNS[:4], target, columns)
+
+
+def write_pods(source: Path, target: Path, columns: Columns) -> None:
+    _write(source, openb.POD_COLUMNS, target, columns)
+
+
+def _write(source: Path, required: Sequence[str], target: Path, columns: Columns) -> None:
+    rows = [
+        {name: as_text(cell) for name, cell in row.cells.items() if name}
+        | {name: values[number] for name, values in columns.items()}
+        for number, row in enumerate(read_rows(source, required))
+    ]
+    with target.open("w", encoding="utf-8", newline="") as file:
+        names = dict.fromkeys(name for row in rows for name in row)
+        writer = csv.DictWriter(file, list(names), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)

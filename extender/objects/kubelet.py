@@ -1,0 +1,66 @@
+"""A NodeResourceTopology, in either version: what the kubelet has left in each zone."""
+
+from dataclasses import dataclass, field, replace
+
+from extender.errors import Invalid
+from extender.objects.fields import Json, integer, mapping, objects, shown, text, text_map, texts
+from extender.objects.koordinator import CpuInfo, read_cpu_info
+from extender.objects.quantity import quantity
+from extender.objects.topology import check_zones, read_policy
+from policies.node import MAX_ZONE_ID, Alignment, Topology, Zone
+
+
+@dataclass(frozen=True, slots=True)
+class KubeletReport:
+    topology: Topology | None = None
+    cpu: CpuInfo | None = None
+    unreadable: str = ""
+    warning: str = ""
+    version: str = field(default="", compare=False)
+
+
+def read_report(raw: Json) -> KubeletReport:
+    metadata = mapping(raw, "metadata")
+    report = KubeletReport(version=text(metadata, "resourceVersion"))
+    try:
+        report = replace(report, cpu=read_cpu_info(text_map(metadata, "annotations")))
+    except Invalid as error:
+        report = replace(report, warning=str(error))
+    try:
+        zones = check_zones([_zone(z) for z in objects(raw, "zones") if z.get("type") == "Node"])
+        return replace(
+            report, topology=Topology(zones, *_policy(raw), pins_all=True) if zones else None
+        )
+    except Invalid as error:
+        return replace(report, unreadable=f"NodeResourceTopology: {error}")
+
+
+def _policy(raw: Json) -> tuple[Alignment, bool]:
+    attributes = {text(entry, "name"): text(entry, "value") for entry in objects(raw, "attributes")}
+    alignment, pod_scope = Alignment.NONE, False
+    if policy := attributes.get("topologyManagerPolicy"):
+        try:
+            alignment = Alignment(policy)
+        except ValueError:
+            raise Invalid(f"unknown topologyManagerPolicy {shown(policy)}") from None
+    elif older := texts(raw, "topologyPolicies"):
+        alignment, pod_scope = read_policy(older[0])
+    scope = attributes.get("topologyManagerScope")
+    if scope not in (None, "", "container", "pod"):
+        raise Invalid(f"unknown topologyManagerScope {shown(scope)}")
+    return alignment, scope == "pod" if scope else pod_scope
+
+
+def _zone(raw: Json) -> Zone:
+    number = integer(text(raw, "name").removeprefix("node-"), "a zone's number", 0, MAX_ZONE_ID)
+    resources = {text(entry, "name"): entry for entry in objects(raw, "resources")}
+    capacity, allocatable, available = (
+        tuple((name, quantity(_first(resources[name], keys), name)) for name in sorted(resources))
+        for keys in (("capacity", "allocatable"), ("allocatable", "capacity"), ("available",))
+    )
+    # The report names neither sockets nor tenants. Whatever is missing from a zone is pinned there.
+    return Zone(number, 0, capacity, allocatable, available, occupied=available != allocatable)
+
+
+def _first(entry: Json, keys: tuple[str, ...]) -> object:
+    return next((entry[key] for key in keys if key in entry), None)

@@ -1,0 +1,95 @@
+"""Works out which tenants a kubelet's topology report already counts. It names none, and it lags.
+
+A tenant that is not *covered* is deducted from every zone that it might be in. That ends when:
+
+- a report arrives in which use has risen by enough to include it;
+- a report arrives `settle_seconds` or more after it was bound, whatever that shows; or
+- `settle_seconds` pass with no report. It then takes the place of a departed tenant that the
+  report still counts, or else is *settled*: deducted only from the zones predicted for it.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from policies.demand import CPU, MEMORY, Amounts
+from policies.node import Topology
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    since: float
+    resource: str
+    amount: int
+
+
+class Coverage:
+    def __init__(self, report: Topology, settle_seconds: float, clock: Callable[[], float]) -> None:
+        self._report = report
+        self._settle_seconds = settle_seconds
+        self._clock = clock
+        self._pending: dict[str, _Entry] = {}
+        self._covered: dict[str, _Entry] = {}
+        self._settled: set[str] = set()
+        self._departed: Counter[str] = Counter()
+
+    @property
+    def waiting(self) -> bool:
+        """Whether `settle` may yet change anything."""
+        return len(self._pending) > len(self._settled)
+
+    def topology(self) -> Topology:
+        reported = dict.fromkeys(self._covered, ())
+        return replace(self._report, reported=reported, settled=frozenset(self._settled))
+
+    def arrived(self, uid: str, pinned: Amounts) -> bool:
+        listed = {name for zone in self._report.zones for name, _ in zone.allocatable}
+        # Devices are the surest evidence, and memory the weakest.
+        evidence = sorted((r == MEMORY, r == CPU, r, n) for r, n in pinned if r in listed)
+        if not evidence or uid in self._pending or uid in self._covered:
+            return False
+        self._pending[uid] = _Entry(self._clock(), *evidence[0][2:])
+        return True
+
+    def left(self, uid: str) -> bool:
+        self._settled.discard(uid)
+        if entry := self._covered.pop(uid, None):
+            self._departed[entry.resource] += entry.amount
+        return bool(entry or self._pending.pop(uid, None))
+
+    def adopt(self) -> None:
+        """Cover the tenants that were there before the first report, as far as its use goes."""
+        self._cover(list(self._pending), sum(_use(self._report).values(), Counter()))
+
+    def reported(self, report: Topology) -> None:
+        before, after = _use(self._report), _use(report)
+        self._report = report
+        rise: Counter[str] = Counter()
+        for zone, use in after.items():
+            rise += use - before.get(zone, Counter())
+            self._departed -= before.get(zone, Counter()) - use
+        self._cover(list(self._pending), rise)
+        for uid in self._overdue():
+            self._cover([uid], Counter({self._pending[uid].resource: self._pending[uid].amount}))
+
+    def settle(self) -> bool:
+        overdue = [uid for uid in self._overdue() if uid not in self._settled]
+        self._settled.update(overdue)
+        self._cover(overdue, self._departed)
+        return bool(overdue)
+
+    def _overdue(self) -> list[str]:
+        latest = self._clock() - self._settle_seconds
+        return [uid for uid, entry in self._pending.items() if entry.since <= latest]
+
+    def _cover(self, uids: list[str], budget: Counter[str]) -> None:
+        for uid in uids:
+            entry = self._pending[uid]
+            if entry.amount <= budget[entry.resource]:
+                budget[entry.resource] -= entry.amount
+                self._covered[uid] = self._pending.pop(uid)
+                self._settled.discard(uid)
+
+
+def _use(report: Topology) -> dict[int, Counter[str]]:
+    return {z.id: Counter(dict(z.allocatable)) - Counter(dict(z.available)) for z in report.zones}

@@ -1,0 +1,89 @@
+"""Predicts the kubelet's topology manager, which kills any pod that it cannot align.
+
+It asks each resource for its *preferred* sets of zones: those with room, and no larger than the
+fewest zones that could hold the request on an empty node. A container is aligned on a set that
+every resource prefers, and gets the lowest such set. See `mergePermutation` in the kubelet's
+topologymanager package, and the hint generators of its CPU, memory and device managers.
+"""
+
+from collections.abc import Mapping
+from itertools import combinations
+
+from policies.constraints.binding import aligned, describe, fewest_zones
+from policies.constraints.fit import ZoneChoice
+from policies.demand import CPU, MEMORY, Pinned, ZoneDemand
+from policies.node import Alignment
+from policies.placement import Refusal
+from policies.zone_room import ZoneRoom, spread
+
+
+def admit(room: ZoneRoom, demand: ZoneDemand) -> Refusal | ZoneChoice:
+    if room.alignment is Alignment.NONE:
+        return ZoneChoice()
+    verdict = _align(room, (Pinned(demand.pinned_total),) if room.pod_scope else demand.pinned)
+    if isinstance(verdict, Refusal):
+        return ZoneChoice(misaligned=True) if room.alignment is Alignment.BEST_EFFORT else verdict
+    total = aligned(room, demand.pinned_total)
+    aligns_devices = bool(total.keys() - {CPU, MEMORY})
+    return ZoneChoice(verdict, total.get(CPU, 0), total.get(MEMORY, 0), aligns_devices)
+
+
+def _align(room: ZoneRoom, containers: tuple[Pinned, ...]) -> Refusal | tuple[int, ...]:
+    free = [dict(zone.free) for zone in room.zones]
+    reusable: list[dict[str, int]] = [{} for _ in free]
+    """What init containers have left behind. Later containers must take it."""
+    used: set[int] = set()
+    for container in containers:
+        need = aligned(room, container.amounts)
+        if not need:
+            continue
+        size = _preferred_size(room, need)
+        if isinstance(size, Refusal):
+            return size
+        forced = {
+            i for i, left in enumerate(reusable) if any(left.get(r) for r in need if r != MEMORY)
+        }
+        sets = [
+            zones
+            for zones in combinations(range(len(free)), size)
+            if forced.issubset(zones)
+            and all(sum(free[i].get(r, 0) for i in zones) >= n for r, n in need.items())
+        ]
+        if not sets:
+            where = "no NUMA zone has" if size == 1 else f"no {size} NUMA zones have"
+            return Refusal("numa_cannot_align", f"{where} {describe(need)} free ({_policy(room)})")
+        chosen = min(sets, key=lambda zones: zones[::-1])
+        used.update(room.zones[i].zone.id for i in chosen)
+
+        left = [dict(free[i]) for i in chosen]
+        spread(need, left)
+        for i, after in zip(chosen, left, strict=True):
+            for resource in need.keys() & after.keys():
+                taken, held = free[i][resource] - after[resource], reusable[i].get(resource, 0)
+                reusable[i][resource] = (
+                    max(held, taken) if container.transient else max(held - taken, 0)
+                )
+            if not container.transient:
+                free[i] = after
+    return tuple(sorted(used))
+
+
+def _preferred_size(room: ZoneRoom, need: Mapping[str, int]) -> int | Refusal:
+    sizes = set()
+    for resource, value in need.items():
+        # Only the memory manager leaves what is reserved out of this count.
+        zones = [z.zone.allocatable if resource == MEMORY else z.zone.capacity for z in room.zones]
+        sizes.add(fewest_zones(zones, {resource: value}) or 0)
+    if 0 in sizes or (room.alignment is Alignment.SINGLE_ZONE and sizes != {1}):
+        message = f"{describe(need)} is more than a NUMA zone can hold ({_policy(room)})"
+        return Refusal("numa_too_small", message, resolvable=False)
+    if len(sizes) > 1:
+        message = (
+            f"the parts of {describe(need)} need different numbers of NUMA zones ({_policy(room)})"
+        )
+        return Refusal("numa_uneven", message, resolvable=False)
+    return sizes.pop()
+
+
+def _policy(room: ZoneRoom) -> str:
+    return f"kubelet policy {room.alignment.value}"

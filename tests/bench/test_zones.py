@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from bench.sim.audit import audit
+from bench.sim.outcome import Seat
+from bench.traces.trace import gpu_node, gpu_pod, with_binding, with_zones
+from tests.bench.files import bench, write
+
+
+def bound(cores, zones, exclusive=False, gpu=None):
+    pod = with_binding(gpu_pod("p", 1000 * cores, 1, int(gpu is not None)), exclusive)
+    return pod, Seat("n", () if gpu is None else ((gpu,),), zones)
+
+
+FAULTS = {
+    "has no zone": [bound(1, ())],
+    "spans zones": [bound(1, (0, 1))],
+    "more zones than it needs": [bound(8, (0, 1), exclusive=True)],
+    "outside its pod's zones": [bound(1, (0,), gpu=1)],
+    "overfull": [bound(5, (0,)), bound(4, (0,))],
+    "are shared": [bound(1, (0,), exclusive=True), bound(1, (0,))],
+    "do not fit beside": [bound(1, (0,), exclusive=True), (gpu_pod("q", 9000, 1), Seat("n"))],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_zone_audit_finds(fault):
+    (violation,) = audit([with_zones(gpu_node("n", 16_000, 1024, 2, "T4"), 2)], FAULTS[fault])
+    assert fault in violation
+
+
+def test_an_augmented_trace_replays_cleanly_and_trips_a_blind_policy(tmp_path):
+    out = tmp_path / "numa"
+    options = [
+        "--zones",
+        2,
+        "--binding",
+        50,
+        "--exclusive",
+        25,
+        "--ratio",
+        1.5,
+        "--gpu-memory",
+        16384,
+    ]
+    bench("augment", *write(tmp_path), "--out", out, *options)
+    pods = (out / "pods.csv").read_text()
+    assert (pods.count("binding"), pods.count("exclusive")) == (2, 1)
+    files = ["--nodes", out / "nodes.csv", "--pods", out / "pods.csv", "--load", 900, "--json"]
+    assert json.loads(bench("replay", *files).stdout)["violations"] == []
+    assert json.loads(bench("replay", *files, "--numa-blind").stdout)["rejected_by_node"] > 0
