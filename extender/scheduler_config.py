@@ -6,7 +6,9 @@ from extender.objects.fields import Json
 DEFAULT_URL = "http://127.0.0.1:8888"
 
 
-def scheduler_config(url: str = DEFAULT_URL, name: str = "snugfit") -> Json:
+def scheduler_config(
+    url: str = DEFAULT_URL, name: str = "snugfit", tls: Json | None = None
+) -> Json:
     # These three score every pod on every node and would drown out the extender. The plugins that
     # score a pod's own preferences stay, and outrank it.
     drowning = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "ImageLocality")
@@ -39,6 +41,7 @@ def scheduler_config(url: str = DEFAULT_URL, name: str = "snugfit") -> Json:
                 "weight": 1,
                 "nodeCacheCapable": True,
                 "ignorable": False,
+                **({"enableHTTPS": True, "tlsConfig": tls} if tls else {}),
             }
         ],
     }

@@ -91,9 +91,9 @@ def replay(
     load = options.load_pct(load, in_order or timestamps, departures)
     settings = sim.Settings(policy, seed, load, mix, cpu_weight)
     analyses: list[Json] = []
+    step = trace.capacity_milli * (analyze_every or 0) / 100
 
     def during(judge: Analyser, arrived: int) -> None:
-        step = trace.capacity_milli * (analyze_every or 0) / 100
         if step and arrived >= step * (len(analyses) + 1):
             analyses.append(asdict(judge.analyse(Tag.INIT_SCHEDULE, arrived)))
 

@@ -1,5 +1,6 @@
 """Runs policies × traces × seeds on all cores. Each result is saved as it comes, to resume from."""
 
+import gc
 import hashlib
 import multiprocessing
 import signal
@@ -69,6 +70,7 @@ def _prepare(traces: Sequence[Trace], runner: Runner) -> None:
     global _worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     _worker = traces, runner
+    gc.freeze()  # Or each full collection would walk all the traces.
 
 
 def _work(job: Job) -> tuple[Job, Json]:

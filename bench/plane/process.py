@@ -32,13 +32,17 @@ class Process:
     ) -> None:
         self.command = [str(word) for word in command]
         self.log = log
-        self._ready = ready
+        self.ready = ready
         self._child: subprocess.Popen[bytes] | None = None
 
     @property
     def pid(self) -> int:
         assert self._child is not None
         return self._child.pid
+
+    @property
+    def exited(self) -> bool:
+        return self._child is not None and self._child.poll() is not None
 
     def spawn(self) -> None:
         with self.log.open("ab") as log:
@@ -52,9 +56,9 @@ class Process:
 
     async def until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while time.monotonic() < deadline and self._child and self._child.poll() is None:
+        while time.monotonic() < deadline and not self.exited:
             try:
-                if await self._ready():
+                if await self.ready():
                     return
             except (ApiError, aiohttp.ClientError, OSError):
                 pass

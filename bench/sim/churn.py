@@ -130,11 +130,20 @@ class _Floor:
     def _might_fit(self, demand: Demand, node: str) -> bool:
         """Spares the engine the hopeless."""
         room = self.engine.cluster.room(node)
-        if demand.cpu_milli > max(room.cpu_milli, 0):
+        if demand.cpu_milli > max(room.cpu_milli, 0) or demand.memory_bytes > max(
+            room.memory_bytes, 0
+        ):
             return False
-        request = demand.gpu and demand.gpu.requests[0]
-        return not request or request.count <= sum(
-            left.compute_milli >= request.compute_milli for left in room.devices
+        if not (gpu := demand.gpu):
+            return True
+        request = gpu.requests[0]
+        roomy = [
+            device
+            for device, left in zip(room.node.devices, room.devices, strict=True)
+            if left.compute_milli >= request.compute_milli
+        ]
+        return len(roomy) >= request.count and any(
+            gpu.models.accepts(offer.model) for device in roomy for offer in device.offers
         )
 
     def _start(self, visit: _Visit, now: float, node: str | None = None) -> bool:

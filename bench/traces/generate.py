@@ -21,16 +21,17 @@ _DEMO_PODS = (
 )
 
 
-def demo_trace(seed: int = 0) -> Trace:
-    """40 nodes with 232 GPUs, and a blend of inference, training and CPU-only pods."""
-    sizes = [(96, 512, 8)] * 22 + [(64, 256, 4)] * 10 + [(64, 256, 2)] * 8
-    nodes = [
+def demo_trace(nodes: int = 40) -> Trace:
+    """Nodes of three sizes, and a blend of inference, training and CPU-only pods."""
+    blend = [(96, 512, 8)] * 22 + [(64, 256, 4)] * 10 + [(64, 256, 2)] * 8
+    sizes = (blend[number * len(blend) // nodes] for number in range(nodes))
+    cluster = [
         gpu_node(f"node-{number:02}", 1000 * cores, gib * _GIB, gpus, "a100")
         for number, (cores, gib, gpus) in enumerate(sizes)
     ]
-    shapes = random.Random(seed).choices(_DEMO_PODS, [shape[0] for shape in _DEMO_PODS], k=1000)
+    shapes = random.Random(0).choices(_DEMO_PODS, [shape[0] for shape in _DEMO_PODS], k=1000)
     pods = [
         gpu_pod(f"pod-{number:03}", 1000 * cores, gib * _GIB, gpus, milli)
         for number, (_, cores, gib, gpus, milli) in enumerate(shapes)
     ]
-    return Trace("demo", nodes, pods)
+    return Trace("demo", cluster, pods)

@@ -8,8 +8,10 @@ import click
 
 from extender.commands import options
 from extender.config import load_config
+from extender.errors import UserError
 from extender.server import run
-from extender.server.address import Address
+from extender.server.address import Address, is_loopback
+from extender.server.tls import mutual_tls
 
 
 @click.command(epilog=options.example("snugfit serve --kubeconfig ~/.kube/config"))
@@ -30,14 +32,34 @@ from extender.server.address import Address
 )
 @options.config
 @click.option("--policy", type=options.POLICY, help="Overrides the config file.")
+@click.option("--tls-cert", type=options.FILE, help="The certificate for --listen.")
+@click.option("--tls-key", type=options.FILE, help="Its private key.")
+@click.option("--tls-client-ca", type=options.FILE, help="Only clients that it signed may call.")
+@click.option(
+    "--insecure", is_flag=True, help="Let anyone who can reach --listen bind pods, without TLS."
+)
 def serve(
     kubeconfig: Path | None,
     listen: Address,
     ops_listen: Address | None,
     config_file: Path | None,
     policy: str | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    tls_client_ca: Path | None,
+    insecure: bool,
 ) -> None:
     """Run the scheduler extender."""
     config = load_config(config_file, policy)
+    tls = None
+    if tls_cert and tls_key and tls_client_ca:
+        tls = mutual_tls(tls_cert, tls_key, tls_client_ca)
+    elif tls_cert or tls_key or tls_client_ca:
+        raise UserError("mutual TLS needs all of --tls-cert, --tls-key and --tls-client-ca")
+    elif not (insecure or is_loopback(listen.host)):
+        raise UserError(
+            f"anyone who reaches {listen} could bind pods; "
+            "give --tls-cert, --tls-key and --tls-client-ca, or --insecure"
+        )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    asyncio.run(run.serve(config, config_file, kubeconfig, listen, ops_listen))
+    asyncio.run(run.serve(config, config_file, kubeconfig, listen, ops_listen, tls))

@@ -7,6 +7,8 @@ from extender.kube.api import Api
 from extender.kube.mirror import Mirror
 from extender.state.store import Store
 
+_ALLOCATIONS_PER_COLLECTION = 20_000
+
 
 class Sync:
     def __init__(self, api: Api, store: Store) -> None:
@@ -25,6 +27,8 @@ class Sync:
         return "" if self.synced.is_set() else "it is starting"
 
     async def run(self) -> None:
+        # Parsed pages hold no cycles, and looking for them would take twice as long as parsing.
+        gc.disable()
         async with asyncio.TaskGroup() as tasks:
             for mirror in self.mirrors:
                 tasks.create_task(mirror.run())
@@ -33,8 +37,12 @@ class Sync:
                 for m in self.mirrors
             ):
                 await asyncio.sleep(0.02)
+                if any(m.error for m in self.mirrors if m.feed.essential):
+                    gc.enable()  # This may take a while, and errors do make cycles.
             self._store.open()
             gc.freeze()  # Or each full collection would walk every pod while a verb waits.
+            gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+            gc.enable()
             self.synced.set()
             while True:
                 await asyncio.sleep(self._store.config.resync_seconds)

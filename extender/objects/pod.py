@@ -1,5 +1,6 @@
 """A Pod object, as a demand and the few other facts that scheduling needs."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from extender.objects.requests import Requests, extract, read_requests
 from policies.demand import CPU, MEMORY, Demand
 from policies.node import MAX_ZONE_ID
 
+log = logging.getLogger(__name__)
+
 ZONES = "snugfit.io/numa-zones"
 
-_KEPT = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
+READ_ANNOTATIONS = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
 _CACHED_BYTES = 8192
 
 
@@ -69,7 +72,7 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
     metadata, spec, status = mapping(raw, "metadata"), mapping(raw, "spec"), mapping(raw, "status")
     annotations, node = mapping(metadata, "annotations"), text(spec, "nodeName")
     part = extract(spec, status)
-    part["annotations"] = {key: annotations[key] for key in annotations if key in _KEPT}
+    part["annotations"] = {key: annotations[key] for key in annotations if key in READ_ANNOTATIONS}
     part["selector"] = spec.get("nodeSelector")
     part["bound"], part["invalid"] = bool(node), invalid
     try:
@@ -96,6 +99,21 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
         daemon,
         not node and any(c.get("reason") == "Unschedulable" for c in objects(status, "conditions")),
     )
+
+
+def read_any_pod(raw: Json) -> Pod:
+    """A malformed pod still counts: who and where it is, with what it asks for marked invalid."""
+    try:
+        return read_pod(raw)
+    except Invalid as error:
+        metadata = mapping(raw, "metadata")
+        log.warning("pod %s cannot be read: %s", text(metadata, "name"), error)
+        outline = {
+            "metadata": {key: metadata.get(key) for key in ("uid", "namespace", "name")},
+            "spec": {"nodeName": mapping(raw, "spec").get("nodeName")},
+            "status": {"phase": mapping(raw, "status").get("phase")},
+        }
+        return read_pod(outline, invalid=str(error))
 
 
 @lru_cache(maxsize=8192)

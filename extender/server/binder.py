@@ -13,7 +13,7 @@ from contextlib import suppress
 from extender.errors import Invalid
 from extender.kube.api import Api, ApiError, pod_path
 from extender.objects.fields import Json
-from extender.objects.pod import Pod, read_pod
+from extender.objects.pod import Pod, read_any_pod, read_pod
 from extender.server.retry import touch
 from extender.server.verbs import objection
 from extender.server.wire import BindRequest
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 BIND_SECONDS = 4.5
 """Just inside kube-scheduler's default timeout."""
 _ATTEMPTS = 4
+_UNANSWERED = Refusal("unconfirmed", "the API server has not answered")
 _GONE = Refusal("pod_gone", "the pod has been deleted or replaced")
 
 
@@ -42,7 +43,7 @@ class Binder:
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         done, _ = await asyncio.wait([task], timeout=BIND_SECONDS)
-        return task.result() if done else Refusal("unconfirmed", "the API server has not answered")
+        return task.result() if done else _UNANSWERED
 
     async def finish(self, seconds: float) -> None:
         if self._running:
@@ -55,12 +56,15 @@ class Binder:
         pod = held.pod if held else self._ledger.pods.get(request.uid)
         if pod and (pod.namespace, pod.name) != (request.namespace, request.name):
             return _GONE
-        failure = None
+        failure = _UNANSWERED
         for _ in range(_ATTEMPTS):
             try:
                 pod = pod or await self._fetch(request)
                 if pod is None or pod.node:
                     return self._already_decided(request, pod)
+                await self._catch_up(request.node)
+                if time.monotonic() > deadline:
+                    break
                 hold = objection(pod, self._doubt()) or self._ledger.confirm(pod, request.node)
                 if isinstance(hold, Refusal):
                     self._release_unwritten(request.uid)
@@ -78,6 +82,20 @@ class Binder:
             pod = None
         self._release_unwritten(request.uid)
         return failure
+
+    async def _catch_up(self, name: str) -> None:
+        """A replica that has just become leader may not have seen the last one's Bindings yet."""
+        node = self._ledger.cluster.nodes.get(name)
+        if (
+            node
+            and (node.devices or node.topology)
+            and not (self._ledger.sole_binder or self._doubt())
+        ):
+            query = {"fieldSelector": f"spec.nodeName={name}"}
+            for raw in (await self._api.call("GET", "/api/v1/pods", query=query, seconds=2))[
+                "items"
+            ]:
+                self._ledger.expect(read_any_pod(raw))
 
     async def _write(self, hold: Hold, request: BindRequest, deadline: float) -> bool:
         """Whether the pod is now bound as held. Unless it is bound, the hold is back to HELD."""

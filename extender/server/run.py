@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import ssl
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -25,6 +26,7 @@ async def serve(
     kubeconfig: Path | None,
     listen: Address,
     ops_listen: Address | None,
+    tls: ssl.SSLContext | None = None,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -40,18 +42,22 @@ async def serve(
         stack.push_async_callback(service.binder.finish, BIND_SECONDS)
         if ops_listen:
             await _open(stack, make_app(service, verbs=False), ops_listen)
-        await _open(stack, make_app(service, verbs=True), listen)
+        await _open(stack, make_app(service, verbs=True), listen, tls)
         log.info("listening on %s with policy %s", listen, config.policy)
         await stop.wait()
     if not running.cancelled():
         running.result()
 
 
-async def _open(stack: AsyncExitStack, app: web.Application, address: Address) -> None:
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=BIND_SECONDS + 1)
+async def _open(
+    stack: AsyncExitStack, app: web.Application, address: Address, tls: ssl.SSLContext | None = None
+) -> None:
+    runner = web.AppRunner(
+        app, access_log=None, auto_decompress=False, shutdown_timeout=BIND_SECONDS + 1
+    )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     try:
-        await web.TCPSite(runner, address.host, address.port, backlog=1024).start()
+        await web.TCPSite(runner, address.host, address.port, ssl_context=tls, backlog=1024).start()
     except OSError as error:
         raise UserError(f"cannot listen on {address}: {error.strerror}") from None

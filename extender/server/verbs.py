@@ -1,6 +1,8 @@
 """filter and prioritize: decisions over the ledger, with nothing awaited."""
 
 from collections.abc import Callable
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from extender.server.retry import Retrier
 from extender.server.wire import Candidates, Filtered
 from extender.state.ledger import BINDING
 from extender.state.store import Store
+from policies.demand import Demand
+from policies.engine import Ranking
+from policies.kernel import Ints
 from policies.placement import Refusal
 
 NOT_READY = "not_ready"
@@ -24,47 +29,66 @@ def objection(pod: Pod, doubt: str) -> Refusal | None:
     return None
 
 
+class _Ranked(NamedTuple):
+    """filter's ranking, which stands if prioritize asks about the same nodes before any change."""
+
+    demand: Demand
+    revision: int
+    names: list[str]
+    ranking: Ranking
+
+
 class Verbs:
     def __init__(
         self, store: Store, doubt: Callable[[], str], retrier: Retrier, metrics: Metrics
     ) -> None:
         self._engine = store.engine
         self._ledger = store.ledger
+        self._winner_only = store.config.filter_winner_only
         self._doubt = doubt
         self._retrier = retrier
         self._metrics = metrics
+        self._ranked: _Ranked | None = None
 
     def filter(self, asked: Candidates) -> Filtered:
-        pod, demand = asked.pod, asked.pod.needs.demand
+        pod = asked.pod
         self._retrier.forget(pod.uid)
 
         # 1. Refuse outright what cannot be judged.
         if refusal := objection(pod, self._doubt()) or self._ledger.reopen(pod):
             self._metrics.refused(refusal)
             error = refusal.message if refusal.code in (NOT_READY, BINDING.code) else ""
-            return Filtered([], [(refusal, list(range(len(asked.names))))], error)
+            return Filtered(np.arange(0), [(refusal, np.arange(len(asked.names)))], error)
 
-        # 2. Apply the constraints.
+        # 2. Apply the constraints, and rank what passes while it is at hand.
         rows = self._engine.cluster.rows(asked.names)
-        fit = self._engine.fit(demand, rows)
-        passing = np.flatnonzero(fit.passing)
-        refused = [(refusal, positions.tolist()) for refusal, positions in fit.by_refusal()]
+        ranking = self._engine.rank(pod.needs.demand, rows)
+        passing, refused = ranking.positions, ranking.fit.by_refusal()
+        if self._winner_only and len(passing) and not asked.has_preferences:
+            passing = passing[[ranking.winner]]
 
         # 3. With one node left, no prioritize follows. With none, nothing may ever retry the pod.
         if len(passing) == 1:
-            self._ledger.hold(pod, self._engine.rank(demand, rows[passing]).placement())
-        elif not len(passing) and refused:
+            self._ledger.hold(pod, ranking.placement())
+        elif len(passing):
+            names = list(compress(asked.names, ranking.fit.passing.tolist()))
+            self._ranked = _Ranked(pod.needs.demand, self._engine.cluster.revision, names, ranking)
+        elif refused:
             self._retrier.remember(pod, asked.names, rows)
             self._metrics.refused(max(refused, key=lambda r: (r[0].resolvable, len(r[1])))[0])
-        return Filtered(passing.tolist(), refused)
+        return Filtered(passing, refused)
 
-    def prioritize(self, asked: Candidates) -> list[int]:
-        pod = asked.pod
+    def prioritize(self, asked: Candidates) -> Ints:
+        pod, cluster = asked.pod, self._engine.cluster
         scores = np.zeros(len(asked.names), np.int64)
-        if not (objection(pod, self._doubt()) or self._ledger.reopen(pod)):
-            ranking = self._engine.rank(pod.needs.demand, self._engine.cluster.rows(asked.names))
-            if len(ranking):
-                scores[ranking.positions] = ranking.scores()
-                self._ledger.hold(pod, ranking.placement())
-        listed: list[int] = scores.tolist()
-        return listed
+        if objection(pod, self._doubt()) or self._ledger.reopen(pod):
+            return scores
+        last, self._ranked = self._ranked, None
+        if last and last[:3] == (pod.needs.demand, cluster.revision, asked.names):
+            ranking, scores = last.ranking, last.ranking.scores()
+        elif len(ranking := self._engine.rank(pod.needs.demand, cluster.rows(asked.names))):
+            scores[ranking.positions] = ranking.scores()
+        else:
+            return scores
+        self._ledger.hold(pod, ranking.placement())
+        return scores

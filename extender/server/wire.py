@@ -3,11 +3,14 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import orjson
 
 from extender.errors import Invalid
 from extender.objects.fields import Json, mapping, objects, text, texts
 from extender.objects.pod import Pod, read_pod
+from policies.engine import TOP_SCORE
+from policies.kernel import Ints
 from policies.placement import Refusal
 
 MAX_BODY_BYTES = 256 << 20
@@ -26,6 +29,8 @@ class Candidates:
     names: list[str]
     nodes: list[Json] | None
     """The whole nodes, if the scheduler sent them, only to be sent back."""
+    has_preferences: bool
+    """The pod asks for something that one of kube-scheduler's own scores looks after."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +43,9 @@ class BindRequest:
 
 @dataclass(frozen=True, slots=True)
 class Filtered:
-    passing: list[int]
+    passing: Ints
     """Positions among the candidates."""
-    refused: list[tuple[Refusal, list[int]]]
+    refused: list[tuple[Refusal, Ints]]
     error: str = ""
     """Makes the scheduler try again soon, without waiting for the cluster to change."""
 
@@ -75,7 +80,15 @@ def read_candidates(body: Json) -> Candidates:
         raise Invalid("the body needs NodeNames or Nodes")
     if len(names) > MAX_NODES:
         raise Invalid(f"the body lists more than {MAX_NODES:,} nodes")
-    return Candidates(pod, names, nodes)
+    return Candidates(pod, names, nodes, _has_preferences(mapping(body["Pod"], "spec")))
+
+
+def _has_preferences(spec: Json) -> bool:
+    affinity, soft = mapping(spec, "affinity"), "preferredDuringSchedulingIgnoredDuringExecution"
+    spreads = objects(spec, "topologySpreadConstraints")
+    return any(mapping(affinity, kind).get(soft) for kind in affinity) or any(
+        spread.get("whenUnsatisfiable") == "ScheduleAnyway" for spread in spreads
+    )
 
 
 def read_subject(body: Json) -> Pod:
@@ -99,20 +112,35 @@ def read_bind(body: Json) -> BindRequest:
     return BindRequest(body["PodNamespace"], body["PodName"], body["PodUID"], body["Node"])
 
 
-def filter_reply(asked: Candidates, result: Filtered) -> Json:
-    name_at = asked.names.__getitem__
-    failed: dict[bool, dict[str, str]] = {True: {}, False: {}}
+def filter_reply(asked: Candidates, result: Filtered) -> bytes:
+    """Written by joins, which take a third of the time of a dict entry per node."""
+    names = np.fromiter(asked.names, object, len(asked.names))
+    failed: dict[bool, list[bytes]] = {True: [], False: []}
     for refusal, positions in result.refused:
-        failed[refusal.resolvable].update(dict.fromkeys(map(name_at, positions), refusal.message))
+        if len(positions):
+            reason = b":" + orjson.dumps(refusal.message)
+            listed = orjson.dumps(names[positions].tolist(), option=orjson.OPT_INDENT_2)
+            failed[refusal.resolvable].append(listed[1:-1].replace(b",\n", reason + b",") + reason)
     whole = asked.nodes
-    return {
-        "Nodes": None if whole is None else {"items": [whole[i] for i in result.passing]},
-        "NodeNames": list(map(name_at, result.passing)) if whole is None else None,
-        "FailedNodes": failed[True],
-        "FailedAndUnresolvableNodes": failed[False],
-        "Error": result.error,
-    }
+    return orjson.dumps(
+        {
+            "Nodes": None if whole is None else {"items": [whole[i] for i in result.passing]},
+            "NodeNames": names[result.passing].tolist() if whole is None else None,
+            "FailedNodes": orjson.Fragment(b"{%b}" % b",".join(failed[True])),
+            "FailedAndUnresolvableNodes": orjson.Fragment(b"{%b}" % b",".join(failed[False])),
+            "Error": result.error,
+        }
+    )
 
 
-def prioritize_reply(asked: Candidates, scores: list[int]) -> list[Json]:
-    return [{"Host": name, "Score": score} for name, score in zip(asked.names, scores, strict=True)]
+_ENDINGS = np.array([b',"Score":%d},{"Host":' % score for score in range(TOP_SCORE + 1)], object)
+
+
+def prioritize_reply(asked: Candidates, scores: Ints) -> bytes:
+    if not asked.names:
+        return b"[]"
+    parts = [b""] * (2 * len(scores))
+    # A line break cannot occur inside a JSON string, so it splits the names whatever they hold.
+    parts[::2] = orjson.dumps(asked.names, option=orjson.OPT_INDENT_2)[4:-2].split(b",\n  ")
+    parts[1::2] = _ENDINGS[scores].tolist()
+    return b'[{"Host":%b]' % b"".join(parts).removesuffix(b',{"Host":')

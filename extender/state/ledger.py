@@ -4,6 +4,7 @@ kube-scheduler asks about the next pod before it binds the last, so without hold
 be promised the same device. Nothing here awaits: a check and its update are one step.
 """
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -20,6 +21,7 @@ from policies.mix import WINDOW
 from policies.placement import Placement, Refusal, Tenant
 
 _REMEMBERED_UIDS = 20_000
+_ECHO_SECONDS = 3
 
 BINDING = Refusal("bind_in_progress", "an earlier bind of this pod is still being confirmed")
 NOT_WAITING = Refusal("not_waiting", "the pod is already bound, or gone", resolvable=False)
@@ -40,6 +42,8 @@ class Hold:
     placement: Placement
     expires: float
     stage: Stage = Stage.HELD
+    foreign: bool = False
+    """Someone else has bound the pod."""
 
 
 class Ledger:
@@ -62,6 +66,12 @@ class Ledger:
         self._hold_seconds = hold_seconds
         self._clock = clock
         self._gone: OrderedDict[str, None] = OrderedDict()
+        self._echoed = -math.inf
+
+    @property
+    def sole_binder(self) -> bool:
+        """The watch has just shown a Binding of ours, and so all those of any earlier leader."""
+        return self._clock() - self._echoed < _ECHO_SECONDS
 
     # What the API server says.
 
@@ -81,7 +91,9 @@ class Ledger:
         self.pods[pod.uid] = pod
 
         if pod.node:
-            self.holds.pop(pod.uid, None)
+            hold = self.holds.pop(pod.uid, None)
+            if hold and hold.stage is not Stage.HELD and not hold.foreign:
+                self._echoed = self._clock()
             return self._count(pod) or known != pod
         if known and known.node:
             self._uncount(pod.uid)
@@ -95,6 +107,15 @@ class Ledger:
         if len(self._gone) > _REMEMBERED_UIDS:
             self._gone.popitem(last=False)
         return self._uncount(uid) or known is not None
+
+    def expect(self, pod: Pod) -> None:
+        """Count a bound pod that the watch has yet to show."""
+        known, hold = self.pods.get(pod.uid), self.holds.get(pod.uid)
+        counted = (known and known.node) or (hold and hold.stage is not Stage.HELD)
+        if not (counted or pod.finished or pod.uid in self._gone):
+            tenant = read_tenant(pod, self.cluster.nodes.get(pod.node), self._usage)
+            self.holds[pod.uid] = Hold(pod, tenant.placement, math.inf, Stage.WRITTEN, foreign=True)
+            self.cluster.add(pod.uid, tenant)
 
     def is_gone(self, uid: str) -> bool:
         return uid in self._gone

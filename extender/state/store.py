@@ -1,18 +1,16 @@
 """The kinds of object that snugfit reads, and where each goes. Watches and snapshots both feed it."""
 
-import logging
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from extender.config import Config
-from extender.errors import Invalid
 from extender.objects import katalyst, kubelet
 from extender.objects.fields import Json, mapping, text
 from extender.objects.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.objects.node import read_node
-from extender.objects.pod import read_pod
+from extender.objects.pod import read_any_pod
 from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger, Stage
 from extender.state.ratios import Ratios
@@ -21,7 +19,6 @@ from policies.cluster import Cluster
 from policies.engine import Engine
 from policies.estimation import Estimator
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -137,20 +134,12 @@ class Store:
             "pods",
             ("/api/v1",),
             _uid,
-            self._apply_pod,
+            lambda raw, listed: ledger.observe(read_any_pod(raw), listed),
             ledger.forget,
             ledger.pods.keys,
             lambda: [uid for uid, hold in ledger.holds.items() if hold.stage is Stage.WRITTEN],
             selector="status.phase!=Succeeded,status.phase!=Failed",
         )
-
-    def _apply_pod(self, raw: Json, listed: bool) -> bool:
-        try:
-            pod = read_pod(raw)
-        except Invalid as error:
-            log.warning("pod %s cannot be read: %s", _name(raw), error)
-            pod = read_pod(_outline(raw), invalid=str(error))
-        return self.ledger.observe(pod, listed)
 
 
 def _keyed(
@@ -173,13 +162,3 @@ def _name(raw: Json) -> str:
 
 def _uid(raw: Json) -> str:
     return text(mapping(raw, "metadata"), "uid")
-
-
-def _outline(raw: Json) -> Json:
-    """Who and where a pod is, without what it asks for."""
-    metadata = mapping(raw, "metadata")
-    return {
-        "metadata": {key: metadata.get(key) for key in ("uid", "namespace", "name")},
-        "spec": {"nodeName": mapping(raw, "spec").get("nodeName")},
-        "status": {"phase": mapping(raw, "status").get("phase")},
-    }

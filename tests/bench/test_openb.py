@@ -1,6 +1,9 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bench.traces.openb import read_pods
+from extender.errors import UserError
 from tests.bench.files import NODES, PODS, bench, write
 
 SAVED_AS = {
@@ -41,3 +44,13 @@ def test_an_impossible_row_is_reported_by_line(tmp_path, files, why):
     result = bench("replay", *write(tmp_path, **files))
     assert result.exit_code == 1
     assert why in result.output
+
+
+@given(st.integers(0, len(PODS)), st.text(',;"\n\r\x00 .-e0a', max_size=4), st.integers(0, 3))
+def test_a_damaged_file_is_read_or_refused_by_line(tmp_path_factory, at, typed, deleted):
+    path = tmp_path_factory.getbasetemp() / "damaged.csv"
+    path.write_text(PODS[:at] + typed + PODS[at + deleted :])
+    try:
+        assert all(0 <= pod.gpu_milli <= 1000 * pod.demand.gpu_count for pod in read_pods(path))
+    except UserError as error:
+        assert "damaged.csv, line" in str(error)

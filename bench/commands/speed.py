@@ -1,0 +1,71 @@
+"""`snugfit-bench speed`."""
+
+from pathlib import Path
+
+import click
+
+from bench.commands import inputs, options
+from bench.plane.control_plane import control_plane
+from bench.speed.latency import latency
+from bench.speed.startup import startup
+from bench.speed.throughput import throughput
+from bench.traces.generate import demo_trace
+from extender.commands.options import as_json, example
+from extender.objects.fields import Json
+
+_MEASURES = ("throughput", "latency", "scale", "startup")
+_GENERATED_NODES = 1213
+
+
+@click.command(epilog=example("snugfit-bench speed latency --nodes nodes.csv --pods pods.csv"))
+@click.argument("measures", nargs=-1, type=click.Choice(_MEASURES))
+@inputs.nodes
+@inputs.pods
+@options.seed
+@click.option(
+    "--burst", type=click.IntRange(20), default=3000, show_default=True, help="Pods for throughput."
+)
+@click.option(
+    "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Of throughput."
+)
+@click.option(
+    "--startup-nodes",
+    type=click.IntRange(1, 20_000),
+    default=5000,
+    show_default=True,
+    help="Each has 30 pods.",
+)
+@as_json
+def speed(
+    measures: tuple[str, ...],
+    nodes: Path | None,
+    pods: Path | None,
+    seed: int,
+    burst: int,
+    rounds: int,
+    startup_nodes: int,
+    as_json: bool,
+) -> None:
+    """Measure what snugfit costs the scheduler. Run it on an idle machine.
+
+    With no measure named, it takes all four. With no files, it generates a cluster and its pods.
+    """
+    wanted = measures or _MEASURES
+    trace = inputs.one_trace(nodes, pods, None) if nodes or pods else demo_trace(_GENERATED_NODES)
+
+    async def measure() -> Json:
+        found: Json = {"nodes": len(trace.nodes)}
+        if "throughput" in wanted:
+            click.echo("Measuring throughput", err=True)
+            found["throughput"] = await throughput(trace, seed, burst, rounds)
+        if "latency" in wanted or "scale" in wanted:
+            click.echo("Measuring latency", err=True)
+            async with control_plane() as plane:
+                found["latency"] = await latency(plane, trace, seed, "scale" in wanted)
+        if "startup" in wanted:
+            click.echo("Measuring start-up", err=True)
+            async with control_plane() as plane:
+                found["startup"] = await startup(plane, startup_nodes)
+        return found
+
+    options.report(options.run(measure()), as_json)

@@ -1,0 +1,1 @@
+"""Faults injected on the real control plane while pods arrive."""

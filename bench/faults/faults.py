@@ -1,0 +1,158 @@
+"""The faults. Each returns once it has taken effect, without waiting for snugfit to recover."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from bench.faults.scene import RENDERING, Scene, metric, until
+from bench.plane.objects import NODES, PODS, current_version, delete_pod
+from extender.errors import UserError
+from extender.kube.api import ApiError
+
+
+async def sigkill(scene: Scene) -> None:
+    leader = await scene.leader()
+    await _during_a_bind(scene, lambda *_: asyncio.sleep(0))
+    await asyncio.sleep(scene.rng.uniform(0, 0.03))
+    leader.extender.kill()
+
+
+async def sigterm(scene: Scene) -> None:
+    leader = await scene.leader()
+    if status := await leader.extender.terminate():
+        raise UserError(f"snugfit exited with {status} on SIGTERM")
+
+
+async def leader_killed(scene: Scene) -> None:
+    leader = await scene.leader()
+    leader.scheduler.kill()
+    leader.extender.kill()
+
+
+async def handover_to_a_lagging_standby(scene: Scene) -> None:
+    """The lease is given up at once, while neither replica's watch shows the latest Bindings."""
+    leader = await scene.leader()
+    scene.proxy.hung = True
+    await asyncio.sleep(0.6)
+    await leader.scheduler.terminate()
+    await asyncio.sleep(1.5)
+    scene.proxy.hung = False
+
+
+async def api_server_restarted(scene: Scene) -> None:
+    scene.plane.apiserver.kill()
+    await scene.plane.apiserver.start()
+
+
+async def watch_cut(scene: Scene) -> None:
+    await _injected(scene, "cut watch", 3, scene.proxy.cut_watches)
+
+
+async def watch_hung_then_expired(scene: Scene) -> None:
+    leader = await scene.leader()
+    scene.proxy.hung = True
+
+    async def unready() -> bool:
+        return not await metric(leader.extender, "snugfit_ready")
+
+    await until(unready, "snugfit to notice a hung watch")
+    scene.proxy.expire_versions(await current_version(scene.api))
+    scene.proxy.hung = False
+    await _injected(scene, "410", 1)
+
+
+async def replies_of(status: int, scene: Scene) -> None:
+    scene.proxy.fail_with = status
+    await _injected(scene, str(status), 10)
+    scene.proxy.fail_with = 0
+
+
+async def token_rotated(scene: Scene) -> None:
+    scene.proxy.rotate_token()
+    await _injected(scene, "401", 1)
+
+
+async def reply_lost(scene: Scene) -> None:
+    scene.proxy.losing = True
+    await _injected(scene, "lost reply", 5)
+    scene.proxy.losing = False
+
+
+async def pod_deleted(scene: Scene) -> None:
+    await _during_a_bind(scene, lambda pod, _: delete_pod(scene.api, pod))
+
+
+async def pod_recreated(scene: Scene) -> None:
+    async def recreate(pod: str, _: str) -> None:
+        await delete_pod(scene.api, pod)
+        await scene.api.call("POST", PODS, scene.new_pod(pod))
+
+    await _during_a_bind(scene, recreate)
+
+
+async def node_deleted(scene: Scene) -> None:
+    """Another takes its place, so that pods keep finding room."""
+
+    async def swap(_: str, name: str) -> None:
+        await scene.api.call("DELETE", f"{NODES}/{name}")
+        scene.nodes[f"{name}-b"] = node = replace(scene.nodes[name], name=f"{name}-b")
+        await scene.api.call("POST", NODES, RENDERING.node(node))
+
+    await _during_a_bind(scene, swap)
+
+
+async def winner_overruled(scene: Scene) -> None:
+    scene.choosy = True
+    await asyncio.sleep(2)
+    scene.choosy = False
+
+
+FAULTS: dict[str, Callable[[Scene], Awaitable[None]]] = {
+    "sigkill": sigkill,
+    "sigterm": sigterm,
+    "leader-killed": leader_killed,
+    "lagging-standby": handover_to_a_lagging_standby,
+    "api-restart": api_server_restarted,
+    "watch-cut": watch_cut,
+    "watch-hung": watch_hung_then_expired,
+    "429": partial(replies_of, 429),
+    "500": partial(replies_of, 500),
+    "token-rotated": token_rotated,
+    "reply-lost": reply_lost,
+    "pod-deleted": pod_deleted,
+    "pod-recreated": pod_recreated,
+    "node-deleted": node_deleted,
+    "winner-overruled": winner_overruled,
+}
+
+
+async def _injected(
+    scene: Scene, kind: str, times: int, nudge: Callable[[], None] = lambda: None
+) -> None:
+    wanted = scene.proxy.injected[kind] + times
+
+    async def reached() -> bool:
+        nudge()
+        return scene.proxy.injected[kind] >= wanted
+
+    await until(reached, f"{kind} to be injected")
+
+
+async def _during_a_bind(scene: Scene, action: Callable[[str, str], Awaitable[object]]) -> None:
+    """After snugfit has checked a pod, and before the API server gets its Binding."""
+    done = False
+
+    async def hook(pod: str, node: str) -> None:
+        nonlocal done
+        with suppress(ApiError):  # The pod may just have left by itself. Then try the next.
+            await action(pod, node)
+            done = True
+        scene.proxy.before_binding = None if done else hook
+
+    async def finished() -> bool:
+        return done
+
+    scene.proxy.before_binding = hook
+    await until(finished, "a Binding")

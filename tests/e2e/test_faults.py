@@ -1,0 +1,112 @@
+import asyncio
+
+import pytest
+
+from bench.faults.faults import FAULTS
+from bench.faults.proxy import open_proxy
+from bench.faults.run import fault_run
+from bench.plane.objects import PODS, current_version
+from extender.config import Config
+from extender.kube.mirror import Mirror
+from extender.state.store import Store
+from tests.e2e.cluster import until
+from tests.extender.scheduling import free_milli
+from tests.manifests import INDEX, feed_of, node, pod, share, update
+
+
+@pytest.fixture
+async def proxy(cluster):
+    async with open_proxy(cluster.plane) as opened:
+        yield opened
+
+
+async def test_one_seed_of_every_fault():
+    run = await fault_run(0, list(FAULTS))
+    assert run["violations"] == []
+    assert run["binds_audited"] > 30
+
+
+async def test_a_deletion_during_a_silent_watch_is_not_missed(cluster, proxy):
+    """Field failures 2 and 13."""
+    await cluster.create(node("n", gpus=8), pod("old", share(1000, 8, "0-1-2-3-4-5-6-7"), on="n"))
+    await cluster.start({"stale_seconds": 3}, kubeconfig=proxy.kubeconfig)
+    await cluster.create(pod("new", share(1000, 8)))
+    await cluster.refusal_of("new")
+    proxy.hung = True
+    await cluster.until_metric("snugfit_ready", 0)
+    assert "is stale" in await cluster.http("/readyz")
+    await cluster.delete("old")
+    proxy.expire_versions(await current_version(cluster.api))
+    proxy.hung = False
+    assert await cluster.node_of("new") == "n"
+    assert await cluster.metric("snugfit_lists_total", resource="pods") >= 2
+
+
+async def test_a_new_leader_looks_before_it_binds(cluster, proxy):
+    await cluster.create(node("n", gpus=1), pod("p", share(600)))
+    await cluster.start({"stale_seconds": 60}, scheduler=False, kubeconfig=proxy.kubeconfig)
+    proxy.hung = True
+    await cluster.create(pod("by-the-last-leader", share(600, index=0), on="n"))
+    assert await cluster.bind(await cluster.pod("p"), "n") == "no GPU has 600 milli free"
+
+
+async def test_a_binding_whose_reply_is_lost_is_counted_once(cluster, proxy):
+    await cluster.create(node("n", gpus=2), *(pod(name, share(600)) for name in "abc"))
+    proxy.losing = True
+    await cluster.start(kubeconfig=proxy.kubeconfig)
+    assert sorted(raw["metadata"]["annotations"][INDEX] for raw in await cluster.settled()) == [
+        "0",
+        "1",
+    ]
+    await cluster.until_metric("snugfit_holds", 0)
+
+
+async def test_sigterm_finishes_a_bind(cluster, proxy):
+    await cluster.create(node("n", gpus=1), pod("p", share(600)))
+    await cluster.start(scheduler=False, kubeconfig=proxy.kubeconfig)
+    stopping = []
+
+    async def stop(*_):
+        stopping.append(asyncio.create_task(cluster.snugfit.terminate()))
+        await asyncio.sleep(1)
+
+    proxy.before_binding = stop
+    assert await cluster.bind(await cluster.pod("p"), "n") == ""
+    assert (await stopping[0], await cluster.node_of("p")) == (0, "n")
+
+
+async def test_pods_are_woken_when_a_hold_ends_but_not_all_at_once(cluster):
+    await cluster.create(node("n", gpus=1), pod("ghost", share(600), schedulerName="nobody"))
+    await cluster.start({"hold_seconds": 4})
+    await cluster.http("/filter", {"Pod": await cluster.pod("ghost"), "NodeNames": ["n"]})
+    await cluster.create(*(pod(f"w{n}", share(600)) for n in range(30)))
+    await until(lambda: cluster.metric("snugfit_binds_total", result="bound"), 15)
+    await asyncio.sleep(2)
+    assert 1 <= await cluster.metric("snugfit_retries_total") <= 8
+
+
+async def test_drift_is_repaired_and_counted(cluster):
+    await cluster.create(node("n", gpus=2), pod("real", share(600, index=0), on="n"))
+    store = Store(Config())
+    nodes, pods = (Mirror(cluster.api, feed_of(store, kind), 15) for kind in ("Node", "Pod"))
+    await nodes.list()
+    await pods.list()
+    await pods.compare()
+    assert pods.repairs == 0
+    store.ledger.forget((await cluster.api.get(f"{PODS}/real"))["metadata"]["uid"])
+    update(store, pod("phantom", share(300, index=1), on="n"))
+    await pods.compare()
+    assert (pods.repairs, free_milli(store)) == (2, [400, 1000])
+
+
+async def test_returning_only_the_winner_still_honours_a_preference(cluster):
+    await cluster.create(node("tight", gpus=1), node("wide", gpus=8))
+    await cluster.start({"filter_winner_only": True})
+    await cluster.create(pod("plain", share(500)))
+    assert await cluster.node_of("plain") == "tight"
+    assert await cluster.metric("snugfit_verb_seconds_count", verb="prioritize") == 0
+    rule = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["wide"]}
+    preferred = [{"weight": 1, "preference": {"matchExpressions": [rule]}}]
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+    await cluster.create(pod("choosy", share(500), affinity=affinity))
+    assert await cluster.node_of("choosy") == "wide"

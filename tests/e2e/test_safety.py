@@ -1,0 +1,98 @@
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+import yaml
+
+from bench.plane.objects import PODS
+from bench.plane.process import answers, free_port
+from extender.kube.api import ApiError
+from extender.objects.pod import READ_ANNOTATIONS
+from extender.scheduler_config import scheduler_config
+from tests import certificates
+from tests.e2e.cluster import until
+from tests.manifests import INDEX, container, node, pod, share
+
+POLICY = Path(__file__).parents[2] / "deploy/freeze-assignments.yaml"
+
+
+async def test_mutual_tls_with_the_real_scheduler_and_new_certificates(cluster, tmp_path):
+    await cluster.create(node("n", gpus=1))
+    ca, certificate, key = certificates.issue(tmp_path / "served")
+    ops = f"127.0.0.1:{free_port()}"
+    flags = ["--tls-client-ca", ca, "--tls-cert", certificate, "--tls-key", key]
+    snugfit = cluster.plane.extender(flags=[*flags, "--ops-listen", ops])
+    snugfit.ready = partial(answers, f"http://{ops}/readyz")
+    await snugfit.start()
+    url = snugfit.url.replace("http", "https")
+    files = {"caFile": str(ca), "certFile": str(certificate), "keyFile": str(key)}
+    await cluster.plane.start_scheduler(scheduler_config(url, tls=files))
+    await cluster.create(pod("p", share(500)))
+    assert await cluster.node_of("p") == "n"
+
+    async def admitted(context):
+        try:
+            async with (
+                aiohttp.ClientSession() as http,
+                http.get(f"{url}/healthz", ssl=context) as reply,
+            ):
+                return reply.ok
+        except aiohttp.ClientError:
+            return False
+
+    old = certificates.client(ca, certificate, key)
+    stranger = certificates.client(ca, *certificates.issue(tmp_path / "other")[1:])
+    assert [await admitted(c) for c in (old, certificates.client(ca), stranger)] == [
+        True,
+        False,
+        False,
+    ]
+    key.write_text("half written")
+    assert await admitted(old)
+    new = certificates.client(*certificates.issue(tmp_path / "served"))
+    old.load_verify_locations(ca)
+    assert [await admitted(new), await admitted(old)] == [True, False]
+    async with aiohttp.request("POST", f"http://{ops}/bind", json={}) as reply:
+        assert reply.status in (404, 405)
+
+
+async def test_the_admission_policy_freezes_all_that_the_ledger_reads(cluster):
+    async def edit(name, annotations):
+        try:
+            await cluster.api.call(
+                "PATCH", f"{PODS}/{name}", {"metadata": {"annotations": annotations}}
+            )
+        except ApiError as error:
+            return str(error)
+
+    group = "/apis/admissionregistration.k8s.io/v1"
+    paths = [f"{group}/validatingadmissionpolicies", f"{group}/validatingadmissionpolicybindings"]
+    try:
+        for path, raw in zip(paths, yaml.safe_load_all(POLICY.read_text()), strict=True):
+            await cluster.api.call("POST", path, raw)
+        await cluster.create(node("n", gpus=1), pod("bare", on="n"), pod("p", share(500)))
+        await cluster.start()
+        await cluster.node_of("p")
+        numbers = iter(range(1000))
+        await until(lambda: edit("bare", {"GPU_IDX": str(next(numbers))}))
+        assert f"{INDEX} cannot change" in await edit("p", {INDEX: None})
+        for key in READ_ANNOTATIONS:
+            assert f"{key} cannot change" in await edit("p", {key: "7"})
+        assert await edit("p", {"note": "anything else"}) is None
+    finally:
+        for path in paths:
+            await cluster.api.call("DELETE", path)
+
+
+async def test_no_log_or_metric_holds_a_pods_environment(cluster):
+    secret = [container(env=[{"name": "TOKEN", "value": "hunter2"}])]
+    await cluster.create(node("n", gpus=1))
+    await cluster.start()
+    await cluster.create(
+        *(pod(f"secretive-{m}", share(m), containers=secret) for m in (600, 700, "x"))
+    )
+    assert len(await cluster.settled()) == 1
+    assert await cluster.bind(await cluster.pod("secretive-x"), "n")
+    metrics = await cluster.http("/metrics")
+    assert "hunter2" not in cluster.snugfit.log.read_text() + metrics
+    assert "secretive" not in metrics
