@@ -1,6 +1,7 @@
 """numba's decorator with its types kept, and the array types that kernels exchange."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -22,4 +23,7 @@ def kernel(function: _F) -> _F:
     numba notices edits to a kernel's own file only. After editing a kernel that other files
     call, run `make clean`.
     """
-    return cast(_F, numba.njit(cache=True, error_model="numpy")(function))
+    compiled = numba.njit(error_model="numpy")(function)
+    with suppress(RuntimeError):  # Nowhere is writable, so each start compiles anew.
+        compiled.enable_caching()
+    return cast(_F, compiled)

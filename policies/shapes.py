@@ -73,9 +73,13 @@ def typical_pods(counts: Mapping[Demand, int]) -> dict[Demand, float]:
     merged: Counter[Demand] = Counter()
     for demand, count in counts.items():
         merged[published_shape(demand)] += count
-    wanted = TYPICAL_SHARE * merged.total()
+    return commonest(merged)
+
+
+def commonest(counts: Counter[Demand]) -> dict[Demand, float]:
+    wanted = TYPICAL_SHARE * counts.total()
     typical, covered = {}, 0
-    for shape, count in merged.most_common(MAX_TYPICAL):
+    for shape, count in counts.most_common(MAX_TYPICAL):
         if covered >= wanted:
             break
         typical[shape] = count

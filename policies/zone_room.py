@@ -18,6 +18,10 @@ class FreeZone(NamedTuple):
     """No tenant is bound to it."""
     exclusive: bool
 
+    @property
+    def state(self) -> str:
+        return "exclusive" if self.exclusive else "vacant" if self.vacant else "shared"
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ZoneRoom:

@@ -1,12 +1,15 @@
 """`snugfit-bench demo`."""
 
+import asyncio
+from contextlib import suppress
+
 import click
 from rich.console import Console
 from rich.table import Table
 
 from bench.commands import options
-from bench.plane.control_plane import control_plane
-from bench.plane.live import STOCK, live
+from bench.plane.control_plane import ControlPlane, control_plane
+from bench.plane.live import STOCK, Live, live
 from bench.plane.render import RENDERINGS
 from bench.sim.replay import Settings
 from bench.traces.generate import demo_trace
@@ -20,26 +23,35 @@ _LOAD_PCT = 100
 _REASONS_SHOWN = 4
 
 
-@click.command(epilog=example("snugfit-bench demo"))
+@click.command(epilog=example("snugfit-bench demo --stay"))
 @options.seed
-def demo(seed: int) -> None:
+@click.option("--stay", is_flag=True, help="Keep snugfit's web page up until Ctrl-C.")
+def demo(seed: int, stay: bool) -> None:
     """Schedule one small workload twice: with the stock scheduler, then with snugfit."""
-    options.run(_demo(seed))
+    options.run(_demo(seed, stay))
 
 
-async def _demo(seed: int) -> None:
+async def _demo(seed: int, stay: bool) -> None:
     trace = demo_trace()
     arrivals = stream(trace, seed, _LOAD_PCT)
     gpus = trace.capacity_milli // 1000
     click.echo(f"{len(arrivals)} pods ask for all {gpus} GPUs of {len(trace.nodes)} nodes.")
-    summaries = {}
-    for title, policy in (("stock scheduler", STOCK), ("snugfit", DEFAULT_POLICY)):
-        async with control_plane() as plane:
-            with options.progress(f"{title:<15}", len(arrivals)) as advance:
-                settings = Settings(policy, seed)
-                result = await live(plane, trace, arrivals, settings, RENDERINGS["cgpu"], advance)
-            summaries[title] = result.summary
-    _print(summaries)
+
+    async def schedule(plane: ControlPlane, title: str, policy: str) -> Live:
+        with options.progress(f"{title:<15}", len(arrivals)) as advance:
+            settings = Settings(policy, seed)
+            return await live(plane, trace, arrivals, settings, RENDERINGS["cgpu"], advance)
+
+    async with control_plane() as plane:
+        stock = await schedule(plane, "stock scheduler", STOCK)
+    async with control_plane() as plane:
+        ours = await schedule(plane, "snugfit", DEFAULT_POLICY)
+        _print({"stock scheduler": stock.summary, "snugfit": ours.summary})
+        if stay and ours.extender:
+            click.echo(f"\nThe page is at {ours.extender.url}/ until you press Ctrl-C.")
+            click.echo(f"Try also: snugfit status --kubeconfig {plane.kubeconfig}")
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
 
 
 def _print(summaries: dict[str, Json]) -> None:

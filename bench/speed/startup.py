@@ -11,8 +11,7 @@ from bench.speed.stub import start_stub
 from extender.errors import UserError
 from extender.kube.api import Api
 from extender.objects.fields import Json
-from policies.scoring import DEFAULT_POLICY
-from policies.warm_up import warm_up
+from extender.server.overview import compile_kernels
 
 _PODS_PER_NODE = 30
 
@@ -21,7 +20,7 @@ async def startup(plane: ControlPlane, nodes: int) -> Json:
     """The clock starts before the process does. Its kernels are compiled, as in the image."""
     if not Path("/proc/self/status").exists():
         raise UserError("the start-up measure reads memory from /proc, so it needs Linux")
-    warm_up(DEFAULT_POLICY)
+    compile_kernels()
     pods = (realistic_pod(number, nodes) for number in range(_PODS_PER_NODE * nodes))
     stub = await start_stub(plane, nodes=map(realistic_node, range(nodes)), pods=pods)
     kubeconfig = plane.write_kubeconfig({}, stub)

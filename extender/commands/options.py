@@ -1,14 +1,18 @@
 """Options and error handling that the commands share, `snugfit-bench`'s too."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import orjson
 
 from extender.errors import UserError
 from extender.kube.api import ApiError
+from extender.reports.text import printable
 from policies.scoring import POLICIES
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 POLICY = click.Choice(list(POLICIES))
@@ -24,7 +28,15 @@ snapshot = click.option(
     help="Read the output of `kubectl get nodes,pods -A -o json` (or yaml), not a cluster.",
 )
 config = click.option("--config", "config_file", type=FILE, help="snugfit's config file.")
+context = click.option("--context", help="The kubeconfig's context. [default: its current one]")
+namespace = click.option("-n", "--namespace", help="The pod's namespace. [default: any]")
+everything = click.option("--all", "everything", is_flag=True, help="Leave nothing out.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def cluster(command: _F) -> _F:
+    """The options that say which cluster to look at."""
+    return kubeconfig(context(snapshot(config(command))))
 
 
 class Commands(click.Group):
@@ -34,7 +46,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (UserError, ApiError) as error:
-            raise click.ClickException(" ".join(str(error).split())) from None
+            raise click.ClickException(printable(" ".join(str(error).split()))) from None
         except OSError as error:
             if not error.filename:
                 raise

@@ -6,25 +6,34 @@ import click
 
 from extender.commands import options
 from extender.config import load_config
+from extender.errors import UserError
 from extender.reports import status as report
+from extender.reports.status_text import status_text
 from extender.state.snapshot import open_cluster
 
 
-@click.command(epilog=options.example("snugfit status --json"))
-@options.kubeconfig
-@options.snapshot
-@options.config
+@click.command(epilog=options.example("snugfit status", "kubectl snugfit status --node gpu-7"))
+@options.cluster
+@click.option("--node", "names", multiple=True, help="Repeatable: show only these nodes.")
+@options.everything
 @options.as_json
 def status(
-    kubeconfig: Path | None, snapshot: Path | None, config_file: Path | None, as_json: bool
+    kubeconfig: Path | None,
+    context: str | None,
+    snapshot: Path | None,
+    config_file: Path | None,
+    names: tuple[str, ...],
+    everything: bool,
+    as_json: bool,
 ) -> None:
-    """Show devices, tenants and problems."""
-    store, _ = open_cluster(load_config(config_file), kubeconfig, snapshot)
+    """Show devices, tenants, fragmentation and problems."""
+    store, _ = open_cluster(load_config(config_file), kubeconfig, snapshot, context)
+    if unknown := set(names) - store.cluster.nodes.keys():
+        raise UserError(f"there is no node {min(unknown)}")
+    for name in store.cluster.nodes.keys() - names if names else ():
+        store.inventory.set_node(name, None)
     found = report.status(store)
     if as_json:
         options.print_json(found)
-        return
-    for node in found["nodes"]:
-        click.echo(f"{node['name']}: free milli {[d['free_milli'] for d in node['devices']]}")
-    for problem in found["problems"]:
-        click.echo(f"! {problem['node']}: {problem['subject']}: {problem['detail']}")
+    else:
+        click.echo(status_text(found, everything or bool(names)))

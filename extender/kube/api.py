@@ -39,7 +39,8 @@ class ApiError(Exception):
 class Api:
     _client: Any
 
-    def __init__(self, kubeconfig: Path | None) -> None:
+    def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
+        self._context = context
         self._kubeconfig = kubeconfig
         self._configuration = client.Configuration()
 
@@ -179,6 +180,7 @@ class Api:
         else:
             await credentials.load_kube_config(
                 str(self._kubeconfig or default),
+                context=self._context,
                 client_configuration=self._configuration,
                 persist_config=False,
             )

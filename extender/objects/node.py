@@ -1,18 +1,32 @@
 """A Node object, as the capacity that it states by itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from extender import dialects
 from extender.dialects.dialect import NodeView
 from extender.errors import Invalid
 from extender.objects import koordinator
-from extender.objects.fields import Json, integer, mapping, text, text_map
+from extender.objects.fields import Json, integer, mapping, objects, text, text_map
 from extender.objects.quantity import quantities
 from policies.demand import CPU, MEMORY
 from policies.node import MAX_DEVICES, MAX_ZONE_ID, Node
 
 GPU_ZONES = "snugfit.io/gpu-zones"
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
+
+    @classmethod
+    def read(cls, raw: Json) -> "Taint":
+        return cls(text(raw, "key"), text(raw, "value"), text(raw, "effect"))
+
+
+CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +36,9 @@ class NodeObject:
     labels: Mapping[str, str]
     ratio: float | None
     warnings: tuple[str, ...]
+    taints: tuple[Taint, ...] = ()
+    """Those that keep pods out."""
+    allocatable: Mapping[str, int] = field(default_factory=dict)
 
 
 def read_node(raw: Json) -> NodeObject:
@@ -33,6 +50,7 @@ def read_node(raw: Json) -> NodeObject:
         view = NodeView(
             allocatable, text_map(metadata, "labels"), text_map(metadata, "annotations")
         )
+        taints = _taints(mapping(raw, "spec"))
     except Invalid as error:
         return NodeObject(Node(name, 0, 0, unreadable=str(error)), {}, None, ())
 
@@ -55,7 +73,14 @@ def read_node(raw: Json) -> NodeObject:
     except Invalid as error:
         ratio = 1.0  # Its allocatable may be amplified already.
         warnings.append(str(error))
-    return NodeObject(node, view.labels, ratio, tuple(warnings))
+    return NodeObject(node, view.labels, ratio, tuple(warnings), taints, allocatable)
+
+
+def _taints(spec: Json) -> tuple[Taint, ...]:
+    taints = [CORDON] * bool(spec.get("unschedulable")) + [
+        *map(Taint.read, objects(spec, "taints"))
+    ]
+    return tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
 
 
 def _with_gpu_zones(node: Node, value: str) -> Node:

@@ -44,6 +44,8 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
         request = wire.read_bind(body)
         refusal = await service.binder.bind(request)
         service.metrics.binds.labels(refusal.code if refusal else "bound").inc()
+        tenant = service.store.cluster.tenant(request.uid)
+        service.decisions.bound(request.uid, tenant.placement if tenant else None, refusal)
         if refusal:
             log.warning("%s/%s was not bound: %s", request.namespace, request.name, refusal.message)
         return orjson.dumps({"Error": refusal.message if refusal else ""})

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from extender.kube.sync import Sync
+from extender.server.cluster_metrics import ClusterMetrics
 from extender.server.retry import Retrier
 from extender.state.ledger import Stage
 from extender.state.store import Store
@@ -44,6 +45,8 @@ class Metrics(Collector):
         for result in ("bound", "api_error"):
             self.binds.labels(result)
         ProcessCollector(namespace="snugfit", registry=registry)
+        self.cluster = ClusterMetrics()
+        registry.register(self.cluster)
         registry.register(self)
 
     def refused(self, refusal: Refusal) -> None:

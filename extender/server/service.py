@@ -9,11 +9,12 @@ from extender.errors import UserError
 from extender.kube.api import Api
 from extender.kube.sync import Sync
 from extender.server.binder import Binder
+from extender.server.decisions import Decisions
 from extender.server.metrics import Metrics
+from extender.server.overview import Overview, compile_kernels
 from extender.server.retry import Retrier
 from extender.server.verbs import Verbs
 from extender.state.store import Store
-from policies.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,9 @@ class Service:
         self.sync = Sync(api, store)
         self.retrier = Retrier(api, store)
         self.metrics = Metrics(store, self.sync, self.retrier, self.doubt)
-        self.verbs = Verbs(store, self.doubt, self.retrier, self.metrics)
+        self.overview = Overview(store)
+        self.decisions = Decisions()
+        self.verbs = Verbs(store, self.doubt, self.retrier, self.metrics, self.decisions)
         self.binder = Binder(api, store.ledger, self.doubt)
         self._config_file = config_file
         self._warm = False
@@ -38,7 +41,7 @@ class Service:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.sync.run())
-            await asyncio.to_thread(warm_up, self.store.config.policy)
+            await asyncio.to_thread(compile_kernels, self.store.config.policy)
             await self.sync.synced.wait()
             self.store.cluster.refresh()
             self.retrier.adopt()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from extender.objects.pod import Pod
+from extender.server.decisions import Decisions
 from extender.server.metrics import Metrics
 from extender.server.retry import Retrier
 from extender.server.wire import Candidates, Filtered
@@ -40,7 +41,12 @@ class _Ranked(NamedTuple):
 
 class Verbs:
     def __init__(
-        self, store: Store, doubt: Callable[[], str], retrier: Retrier, metrics: Metrics
+        self,
+        store: Store,
+        doubt: Callable[[], str],
+        retrier: Retrier,
+        metrics: Metrics,
+        decisions: Decisions,
     ) -> None:
         self._engine = store.engine
         self._ledger = store.ledger
@@ -48,6 +54,7 @@ class Verbs:
         self._doubt = doubt
         self._retrier = retrier
         self._metrics = metrics
+        self._decisions = decisions
         self._ranked: _Ranked | None = None
 
     def filter(self, asked: Candidates) -> Filtered:
@@ -58,19 +65,23 @@ class Verbs:
         if refusal := objection(pod, self._doubt()) or self._ledger.reopen(pod):
             self._metrics.refused(refusal)
             error = refusal.message if refusal.code in (NOT_READY, BINDING.code) else ""
-            return Filtered(np.arange(0), [(refusal, np.arange(len(asked.names)))], error)
+            everywhere = [(refusal, np.arange(len(asked.names)))]
+            self._decisions.filtered(pod, everywhere)
+            return Filtered(np.arange(0), everywhere, error)
 
         # 2. Apply the constraints, and rank what passes while it is at hand.
         rows = self._engine.cluster.rows(asked.names)
         ranking = self._engine.rank(pod.needs.demand, rows)
         passing, refused = ranking.positions, ranking.fit.by_refusal()
+        self._decisions.filtered(pod, refused)
         if self._winner_only and len(passing) and not asked.has_preferences:
             passing = passing[[ranking.winner]]
 
         # 3. With one node left, no prioritize follows. With none, nothing may ever retry the pod.
         if len(passing) == 1:
-            self._ledger.hold(pod, ranking.placement())
+            self._hold(pod, ranking)
         elif len(passing):
+            self._decisions.held(pod.uid, ranking)
             names = list(compress(asked.names, ranking.fit.passing.tolist()))
             self._ranked = _Ranked(pod.needs.demand, self._engine.cluster.revision, names, ranking)
         elif refused:
@@ -90,5 +101,9 @@ class Verbs:
             scores[ranking.positions] = ranking.scores()
         else:
             return scores
-        self._ledger.hold(pod, ranking.placement())
+        self._hold(pod, ranking)
         return scores
+
+    def _hold(self, pod: Pod, ranking: Ranking) -> None:
+        hold = self._ledger.hold(pod, ranking.placement())
+        self._decisions.held(pod.uid, ranking, hold.placement)

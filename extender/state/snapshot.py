@@ -27,7 +27,7 @@ def read_snapshot(path: Path) -> Snapshot:
             for raw in objects(document, "items") if "items" in document else [document]:
                 # kubectl names each item's kind. The API server names only the list's.
                 found[text(raw, "kind") or kind.removesuffix("List")].append(raw)
-                metadata = mapping(raw, "metadata")
+                raw["metadata"] = metadata = mapping(raw, "metadata")
                 metadata["uid"] = text(metadata, "uid") or _stand_in_uid(metadata)
     except Invalid as error:
         raise UserError(f"{path}: {error}") from None
@@ -62,12 +62,12 @@ def fill(store: Store, snapshot: Snapshot) -> Store:
 
 
 def open_cluster(
-    config: Config, kubeconfig: Path | None, file: Path | None
+    config: Config, kubeconfig: Path | None, file: Path | None, context: str | None = None
 ) -> tuple[Store, Snapshot]:
     store = Store(config)
 
     async def fetch() -> Snapshot:
-        async with Api(kubeconfig) as api:
+        async with Api(kubeconfig, context) as api:
             return await fetch_snapshot(api, store.feeds)
 
     if file and kubeconfig:
@@ -76,3 +76,20 @@ def open_cluster(
     if file and not snapshot.get("Node"):
         raise UserError(f"{file}: no Node in it; save `kubectl get nodes,pods -A -o json`")
     return fill(store, snapshot), snapshot
+
+
+def find_pod(pods: Iterable[Json], wanted: str, namespace: str | None) -> Json:
+    """By `namespace/name`, `pod/name` as kubectl prints it, or a name that only one pod has."""
+    prefix, _, name = wanted.rpartition("/")
+    namespace = namespace if prefix in ("", "pod", "pods") else prefix
+    named = {
+        text(raw["metadata"], "namespace") or "default": raw
+        for raw in pods
+        if raw["metadata"].get("name") == name
+    }
+    if namespace is None and len(named) > 1:
+        raise UserError(f"{name} is in {', '.join(sorted(named)[:5])}; say which with -n")
+    if found := named.get(namespace) if namespace else next(iter(named.values()), None):
+        return found
+    where = f" in namespace {namespace}" if namespace else ""
+    raise UserError(f"there is no waiting or running pod {name}{where}")

@@ -1,0 +1,71 @@
+groups:
+  - name: snugfit
+    rules:
+      - alert: SnugfitDown
+        expr: absent(snugfit_ready == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No snugfit replica is ready, so its pods are not being scheduled.
+          action: Check that the pods run. Their /readyz and their log give the cause.
+      - alert: SnugfitReplicaNotReady
+        expr: snugfit_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot trust its view of the cluster. If it leads, pods wait.
+          action: Read its /readyz, then check its rights and its connection to the API server.
+      - alert: SnugfitDeviceOvercommitted
+        expr: max(snugfit_problems{code="overcommitted"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The tenants of a GPU ask for more than it has.
+          action: Find it with `snugfit status`, and look for a second scheduler on its node.
+      - alert: SnugfitUnreadableObjects
+        expr: max by (code) (snugfit_problems{code=~"unreadable_.*|lost_device"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A node or an assignment cannot be accounted for, which may close its node.
+          action: Mend or delete the object that `snugfit status` names.
+      - alert: SnugfitBindErrors
+        expr: >-
+          sum(rate(snugfit_binds_total{result!~"bound|pod_gone"}[10m]))
+          > 0.1 * sum(rate(snugfit_binds_total[10m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: More than a tenth of binds fail.
+          action: Search the leader's log for "was not bound", which gives each cause.
+      - alert: SnugfitSlow
+        expr: >-
+          histogram_quantile(0.99,
+            sum by (le) (rate(snugfit_verb_seconds_bucket{verb=~"filter|prioritize"}[10m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One call in a hundred to filter or prioritize takes over 250 ms.
+          action: Give the extender a whole core, and check that nodeCacheCapable is set.
+      - alert: SnugfitLedgerDrift
+        expr: sum(increase(snugfit_drift_repairs_total[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A watch missed events, and the ledger had to be repaired.
+          action: Look for a proxy between snugfit and the API server that drops events.
+      - alert: SnugfitGpusStranded
+        expr: >-
+          sum(max by (model) (snugfit_gpus_stranded)) > 0.1 * sum(max by (model) (snugfit_gpus))
+          and max(snugfit_waiting_pods) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: Pods wait while over a tenth of all GPUs are idle but unusable.
+          action: Run `snugfit defrag` for a plan that recovers some.
+      - alert: SnugfitRatioModelBroken
+        expr: max(snugfit_ratio_model_broken) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Koordinator's CPU ratio model cannot be read, so the last good one applies.
+          action: Mend the ConfigMap slo-controller-config. The log names the key.

@@ -1,0 +1,34 @@
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  leaderElect: true
+  resourceName: snugfit
+clientConnection:
+  qps: 200
+  burst: 400
+percentageOfNodesToScore: 100
+profiles:
+- schedulerName: snugfit
+  plugins:
+    score:
+      disabled:
+      - name: NodeResourcesFit
+      - name: NodeResourcesBalancedAllocation
+      - name: ImageLocality
+  pluginConfig:
+  - name: PodTopologySpread
+    args:
+      defaultingType: List
+  - name: NodeResourcesFit
+    args:
+      ignoredResources:
+      - resource.katalyst.kubewharf.io/reclaimed_millicpu
+      - resource.katalyst.kubewharf.io/reclaimed_memory
+extenders:
+- urlPrefix: http://127.0.0.1:8888
+  filterVerb: filter
+  prioritizeVerb: prioritize
+  bindVerb: bind
+  weight: 1
+  nodeCacheCapable: true
+  ignorable: false

@@ -1,0 +1,46 @@
+{{- define "snugfit.name" -}}
+{{- ternary .Release.Name (printf "%s-snugfit" .Release.Name) (contains "snugfit" .Release.Name) | trunc 50 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "snugfit.selector" -}}
+app.kubernetes.io/name: snugfit
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "snugfit.labels" -}}
+{{ include "snugfit.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "snugfit.metadata" -}}
+name: {{ include "snugfit.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "snugfit.labels" . | nindent 2 }}
+{{- end -}}
+
+{{- define "snugfit.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "snugfit.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+{{- end -}}
+
+{{- define "snugfit.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end -}}
+
+{{/* The file is the output of `snugfit scheduler-config`, and a test keeps it so. */}}
+{{- define "snugfit.schedulerConfig" -}}
+{{- $config := .Files.Get "files/scheduler-config.yaml" | fromYaml -}}
+{{- $_ := set (first $config.profiles) "schedulerName" .Values.schedulerName -}}
+{{- $_ := set $config.leaderElection "resourceName" .Values.schedulerName -}}
+{{- $_ := set $config.leaderElection "resourceNamespace" .Release.Namespace -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{- define "snugfit.config" -}}
+{{- merge (dict "scheduler_name" .Values.schedulerName) .Values.config | toYaml -}}
+{{- end -}}

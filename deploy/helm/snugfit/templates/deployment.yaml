@@ -1,0 +1,84 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "snugfit.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{- include "snugfit.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "snugfit.labels" . | nindent 8 }}
+      annotations:
+        checksum/config: {{ include (print .Template.BasePath "/configmap.yaml") . | sha256sum }}
+        kubectl.kubernetes.io/default-container: snugfit
+    spec:
+      serviceAccountName: {{ include "snugfit.name" . }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "snugfit.selector" . | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: snugfit
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - serve
+            - --listen=127.0.0.1:8888
+            - --ops-listen=0.0.0.0:8080
+            - --config=/etc/snugfit/snugfit.yaml
+          env: {{ toJson .Values.env }}
+          ports:
+            - {name: ops, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: ops}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: ops}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: ops}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          securityContext: {{- include "snugfit.confined" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/snugfit, readOnly: true}
+            - {name: scratch, mountPath: /tmp}
+        - name: kube-scheduler
+          {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+          image: "{{ .Values.scheduler.image.repository }}:{{ .Values.scheduler.image.tag | default $version }}"
+          command: [kube-scheduler]
+          args:
+            - --config=/etc/snugfit/scheduler.yaml
+            - --secure-port=10259
+            - --authentication-skip-lookup=true
+          ports:
+            - {name: scheduler, containerPort: 10259}
+          livenessProbe:
+            httpGet: {path: /healthz, port: scheduler, scheme: HTTPS}
+            initialDelaySeconds: 15
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /healthz, port: scheduler, scheme: HTTPS}
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.scheduler.resources }}
+          securityContext: {{- include "snugfit.confined" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/snugfit, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: {{ include "snugfit.name" . }}}
+        - name: scratch
+          emptyDir: {sizeLimit: 64Mi}

@@ -1,0 +1,64 @@
+{{- $name := include "snugfit.name" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "snugfit.metadata" . | nindent 2 }}
+---
+# What the extender needs beyond kube-scheduler's own rights.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels: {{- include "snugfit.labels" . | nindent 4 }}
+rules:
+  # To wake a waiting pod by changing an annotation.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
+  - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+  {{- if .Values.config.reclaim }}
+  - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
+  {{- end }}
+{{- range $suffix, $role := dict "extender" $name "scheduler" "system:kube-scheduler" "volumes" "system:volume-scheduler" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-{{ $suffix }}
+  labels: {{- include "snugfit.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $role }}}
+{{ include "snugfit.subjects" $ }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "snugfit.metadata" . | nindent 2 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ quote .Values.schedulerName }}]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "snugfit.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+{{ include "snugfit.subjects" . }}
+{{- if .Values.koordinator.enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-ratios
+  namespace: koordinator-system
+  labels: {{- include "snugfit.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [slo-controller-config], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-ratios
+  namespace: koordinator-system
+  labels: {{- include "snugfit.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-ratios}
+{{ include "snugfit.subjects" . }}
+{{- end }}

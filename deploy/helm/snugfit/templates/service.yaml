@@ -1,0 +1,8 @@
+# The page and the metrics. The verbs never leave the pod.
+apiVersion: v1
+kind: Service
+metadata: {{- include "snugfit.metadata" . | nindent 2 }}
+spec:
+  selector: {{- include "snugfit.selector" . | nindent 4 }}
+  ports:
+    - {name: ops, port: 8080, targetPort: ops}

@@ -1,0 +1,46 @@
+# Pods opt in with spec.schedulerName. It also names the leader's lease.
+schedulerName: snugfit
+replicas: 2
+
+# Build it from the Dockerfile, and push it where the cluster can pull it.
+image:
+  repository: snugfit
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+resources:
+  requests: {cpu: 500m, memory: 512Mi}
+  limits: {memory: 2Gi}
+
+# snugfit's config file. See docs/configuration.md.
+config: {}
+# For the extender's container, such as PF_GPU_IDX.
+env: []
+
+scheduler:
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    tag: ""  # the cluster's own version
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+
+# Lets snugfit read Koordinator's CPU ratio model. Its namespace must exist.
+koordinator:
+  enabled: false
+
+# These two need the Prometheus operator.
+serviceMonitor:
+  enabled: false
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,79 @@
+"""`snugfit explain`."""
+
+from pathlib import Path
+
+import click
+
+from extender.commands import options
+from extender.config import load_config
+from extender.errors import Invalid, UserError
+from extender.objects.eligibility import read_eligibility
+from extender.objects.fields import Json, mapping
+from extender.objects.pod import read_pod
+from extender.objects.workloads import pod_of
+from extender.reports import explain as report
+from extender.reports.explain_text import explain_text
+from extender.state.snapshot import find_pod, open_cluster, read_snapshot
+
+
+@click.command(
+    epilog=options.example("snugfit explain training/bert-0", "snugfit explain -f deployment.yaml")
+)
+@click.argument("name", metavar="[POD]", required=False)
+@click.option(
+    "-f",
+    "--filename",
+    type=options.FILE,
+    help="A manifest: a Pod, Deployment, Job or the like. POD picks one of several.",
+)
+@options.namespace
+@options.cluster
+@options.everything
+@options.as_json
+def explain(
+    name: str | None,
+    filename: Path | None,
+    namespace: str | None,
+    kubeconfig: Path | None,
+    context: str | None,
+    snapshot: Path | None,
+    config_file: Path | None,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """Say why nodes refuse a pod, and how the others rank. Nothing is changed or held."""
+    if not (name or filename):
+        raise click.UsageError("name a pod, or give -f FILE")
+    try:
+        manifest = _from_manifest(filename, name, namespace) if filename else None
+        store, objects = open_cluster(load_config(config_file), kubeconfig, snapshot, context)
+        raw = manifest or find_pod(objects.get("Pod", []), name or "", namespace)
+        pod, eligibility = read_pod(raw), read_eligibility(mapping(raw, "spec"))
+    except Invalid as error:
+        raise UserError(f"{filename or name}: {error}") from None
+    if not manifest:
+        store.ledger.forget(pod.uid)
+    elif not pod.needs.invalid:
+        store.engine.mix.observe(pod.needs.demand)  # As the server would, on seeing it created.
+    found = report.explain(store, pod, eligibility)
+    if as_json:
+        options.print_json(found)
+    else:
+        click.echo(explain_text(found, everything))
+
+
+def _from_manifest(path: Path, name: str | None, namespace: str | None) -> Json:
+    everything = (raw for kind in read_snapshot(path).values() for raw in kind)
+    pods = list(filter(None, map(pod_of, everything)))
+    for raw in pods:
+        metadata = raw["metadata"]
+        metadata["name"] = metadata.get("name") or metadata.get("generateName") or "unnamed"
+        metadata["namespace"] = metadata.get("namespace") or namespace
+    if name:
+        return find_pod(pods, name, namespace)
+    if len(pods) > 1:
+        names = ", ".join(str(raw["metadata"]["name"]) for raw in pods[:5])
+        raise UserError(f"{path} holds {len(pods)} workloads; name one, such as {names}")
+    if not pods:
+        raise UserError(f"{path} holds no Pod and no workload with a pod template")
+    return pods[0]

@@ -1,0 +1,50 @@
+"""Plain text for a terminal. It does not wrap, so that grep and less work on it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from extender.objects.fields import Json
+from policies.constraints.host import cores
+
+
+def columns(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Nothing if there are no rows."""
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells if len(cells) > 1 else ():
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def printable(line: str) -> str:
+    """Users' text must not move the cursor or forge a line."""
+    return line if line.isprintable() else "".join(repr(c)[1:-1] for c in line)
+
+
+def paragraphs(*blocks: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, ("\n".join(map(printable, block)) for block in blocks)))
+
+
+def listed(values: Iterable[object], separator: str = ",") -> str:
+    return separator.join(map(str, values)) or "-"
+
+
+def gibibytes(memory_bytes: int) -> str:
+    return f"{memory_bytes / (1 << 30):.4g}Gi"
+
+
+def free_devices(devices: Iterable[Json]) -> str:
+    """Each device's free milli, and its free memory if it counts any."""
+    return listed(
+        (
+            "x"
+            if d["closed"]
+            else f"{d['free_milli']}" + f"/{d['free_memory']}" * bool(d["memory"])
+            for d in devices
+        ),
+        " ",
+    )
+
+
+def free_zones(zones: Iterable[Json]) -> str:
+    return listed(
+        ("x" if z["state"] == "exclusive" else cores(z["free_cpu_milli"] or 0) for z in zones), " "
+    )

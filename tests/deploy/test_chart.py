@@ -1,0 +1,54 @@
+import json
+from importlib.metadata import version
+
+import pytest
+import yaml
+
+from extender.config import Config
+from extender.scheduler_config import scheduler_config
+from policies.scoring import POLICIES
+from tests.programs import CHART, helm, rendered
+
+MONITORING = ("serviceMonitor.enabled=true", "alerts.enabled=true", "dashboard.enabled=true")
+
+
+def of_kind(objects, kind):
+    return [raw for raw in objects if raw["kind"] == kind]
+
+
+def test_it_lints():
+    result = helm("lint", "--strict", CHART, *(f"--set={setting}" for setting in MONITORING))
+    assert result.returncode == 0, result.stdout
+
+
+def test_its_scheduler_configuration_is_what_the_command_prints():
+    (config_map,) = of_kind(rendered("schedulerName=pool-a", namespace="gpu"), "ConfigMap")
+    expected = scheduler_config(name="pool-a")
+    expected["leaderElection"]["resourceNamespace"] = "gpu"
+    assert yaml.safe_load(config_map["data"]["scheduler.yaml"]) == expected
+    assert yaml.safe_load(config_map["data"]["snugfit.yaml"]) == {"scheduler_name": "pool-a"}
+
+
+def test_its_schema_and_version_follow_the_package():
+    keys = json.loads((CHART / "values.schema.json").read_text())["properties"]["config"]
+    assert {*keys["properties"], "scheduler_name"} == Config.model_fields.keys()
+    assert keys["properties"]["policy"]["enum"] == list(POLICIES)
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("snugfit")
+
+
+@pytest.mark.parametrize("setting", ["replicas=0", "replica=3", "config.policy=best"])
+def test_a_bad_value_is_refused(setting):
+    assert "schema" in helm("template", CHART, "--set", setting).stderr
+
+
+def test_monitoring_is_optional():
+    assert not of_kind(rendered(), "ServiceMonitor") + of_kind(rendered(), "PrometheusRule")
+    objects = rendered(*MONITORING)
+    (service,), (monitor,) = of_kind(objects, "Service"), of_kind(objects, "ServiceMonitor")
+    assert (
+        monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    )
+    (rules,) = of_kind(objects, "PrometheusRule")
+    assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    (dashboard,) = (m for m in of_kind(objects, "ConfigMap") if "snugfit.json" in m["data"])
+    assert json.loads(dashboard["data"]["snugfit.json"])["panels"]

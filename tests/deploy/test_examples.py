@@ -1,0 +1,24 @@
+import json
+
+import pytest
+
+from tests.extender.test_cli import snugfit
+from tests.manifests import CGPU, katalyst, kubelet, node, snapshot_file
+from tests.programs import ROOT
+
+NODES = {
+    "whole-gpus": [node("n", resources={"nvidia.com/gpu": 2})],
+    "gpu-milli": [node("n", gpus=1)],
+    "cgpu": [node("n", resources={CGPU: 100, f"{CGPU}_core": 100, f"{CGPU}_memory": 32})],
+    "numa-exclusive": [node("n"), katalyst("n")],
+    "numa-kubelet": [node("n"), kubelet("n")],
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/examples/*")), ids=lambda p: p.stem)
+def test_an_example_gets_its_devices_or_zones(tmp_path, path):
+    file = snapshot_file(tmp_path, *NODES[path.stem])
+    report = json.loads(snugfit("explain", "-f", path, "--snapshot", file, "--json").output)
+    (best,) = report["ranking"]
+    assert best["devices"] or best["zones"]
+    assert report["notes"] == []
