@@ -27,6 +27,13 @@ spec:
           "alibabacloud.com/gpu-card-model",
           "alibabacloud.com/gpu-index",
           "GPU_IDX",
+          "ALIYUN_COM_GPU_MEM_IDX",
+          "hami.io/vgpu-devices-allocated",
+          "nvidia.com/use-gputype",
+          "nvidia.com/nouse-gputype",
+          "nvidia.com/use-gpuuuid",
+          "nvidia.com/nouse-gpuuuid",
+          "nvidia.com/numa-bind",
           "katalyst.kubewharf.io/qos_level",
           "katalyst.kubewharf.io/memory_enhancement",
           "kubernetes.io/main-container-name"

@@ -1,5 +1,6 @@
 """The kube-scheduler profile under which snugfit's choice of node wins."""
 
+from extender.dialects import hami
 from extender.objects import katalyst
 from extender.objects.fields import Json
 
@@ -14,7 +15,7 @@ def scheduler_config(
     drowning = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "ImageLocality")
     # Nodes do not advertise these. `managedResources` could say so too, but would hide all other
     # pods from the extender.
-    unadvertised = [katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY]
+    unadvertised = [katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY, *hami.UNADVERTISED]
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",

@@ -189,3 +189,40 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+REGISTER = "hami.io/node-nvidia-register"
+ALLOCATED = "hami.io/vgpu-devices-allocated"
+LOCK = "hami.io/mutex.lock"
+
+
+def hami_node(name, *devices, annotations=None):
+    """Each device is its MiB, or the fields in which it differs from a healthy 16,000 MiB T4."""
+    usual = {
+        "count": 10,
+        "devmem": 16000,
+        "devcore": 100,
+        "type": "NVIDIA-Tesla T4",
+        "health": True,
+    }
+    entries = [
+        usual | {"id": f"GPU-{name}-{i}", "index": i} | (d if type(d) is dict else {"devmem": d})
+        for i, d in enumerate(devices)
+    ]
+    register = json.dumps([{key: value for key, value in e.items() if value} for e in entries])
+    offered = {"nvidia.com/gpu": sum(entry["count"] for entry in entries)}
+    return node(name, resources=offered, annotations={REGISTER: register, **(annotations or {})})
+
+
+def vgpu(memory=None, cores=None, count=1, percent=None):
+    stated = {"gpu": count, "gpumem": memory, "gpucores": cores, "gpumem-percentage": percent}
+    return {f"nvidia.com/{key}": value for key, value in stated.items() if value is not None}
+
+
+def gpushare_node(name, devices=2, each=15):
+    offered = {"aliyun.com/gpu-count": devices, "aliyun.com/gpu-mem": devices * each}
+    return node(name, resources=offered)
+
+
+def gpu_mem(amount):
+    return {"aliyun.com/gpu-mem": amount}

@@ -52,7 +52,10 @@ def live(
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
     settings = Settings(policy, seed, options.load_pct(load, in_order), cpu_weight=cpu_weight)
-    trace = inputs.one_trace(nodes, pods, None)
+    stated = inputs.one_trace(nodes, pods, None)
+    trace = RENDERINGS[dialect].adapt(stated)
+    if left_out := len(stated.pods) - len(trace.pods):
+        click.echo(f"Left out {left_out} pods that {dialect} cannot express.", err=True)
     arrivals = stream(trace, seed, settings.load_pct)
 
     async def run() -> runs.Live:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from bench.plane.agents import AgentError, Devices, TightestDevice
 from bench.plane.control_plane import ControlPlane, Extender, stock_profile
 from bench.plane.objects import (
     NODES,
@@ -26,7 +27,6 @@ from extender.errors import UserError
 from extender.kube.api import Api
 from extender.objects.fields import Json
 from extender.scheduler_config import scheduler_config
-from policies.node import Node
 
 STOCK = "stock"
 """In place of a policy: kube-scheduler with no extender."""
@@ -43,27 +43,28 @@ class Live:
     extender: Extender | None
 
 
-class TightestDevice:
-    """Stands in for the node under the stock scheduler, which picks no device."""
+class _Kubelets:
+    """Admits bound pods, through the dialect's agent or by the node's own choice of devices."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._free = {n.name: [[d.compute_milli, d.memory] for d in n.devices] for n in nodes}
-        self.given: dict[str, tuple[int, ...]] = {}
+    def __init__(self, api: Api, trace: Trace, rendering: Rendering, stock: bool) -> None:
+        self.violations: list[str] = []
+        self.given: dict[str, Devices] = {}
+        """Only where the node chooses."""
+        self._rendering = rendering
+        self._agent = rendering.agent(api) if rendering.agent else None
+        self._chooser = TightestDevice(trace.nodes) if stock or not rendering.indexed else None
 
-    def admit(self, name: str, pod: Arrival, node: str) -> bool:
-        if pod.demand.gpu is None:
-            return True
-        request, free = pod.demand.gpu.largest, self._free[node]
-        roomy = [
-            index
-            for index, (compute, memory) in enumerate(free)
-            if compute >= request.compute_milli and memory >= request.memory
-        ]
-        if len(roomy) < request.count:
-            return False
-        self.given[name] = tuple(sorted(roomy, key=free.__getitem__)[: request.count])
-        for index in self.given[name]:
-            free[index] = [free[index][0] - request.compute_milli, free[index][1] - request.memory]
+    async def admit(self, raw: Json, pod: Arrival) -> bool:
+        name, gpu = raw["metadata"]["name"], pod.demand.gpu
+        if gpu and self._chooser:
+            self.given[name] = self._chooser.admit(gpu.largest, raw["spec"]["nodeName"]) or ()
+            return bool(self.given[name])
+        if gpu and self._agent:
+            try:
+                if await self._agent.admit(raw) != (self._rendering.devices(raw),):
+                    raise AgentError("the agent gave it other GPUs than those on record")
+            except AgentError as error:
+                self.violations.append(f"{name}: {error}")
         return True
 
 
@@ -80,9 +81,8 @@ async def live(
     api = plane.api
     pods = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
     await create_all(api, NODES, map(rendering.node, trace.nodes))
-    agent = extender = None
+    kubelets, extender = _Kubelets(api, trace, rendering, settings.policy == STOCK), None
     if settings.policy == STOCK:
-        agent = TightestDevice(trace.nodes)
         await plane.start_scheduler(stock_profile())
     else:
         config = {
@@ -94,14 +94,15 @@ async def live(
         await plane.start_scheduler(scheduler_config(extender.url))
 
     started = time.perf_counter()
-    reasons = await _stream(api, pods, rendering, agent, advance)
+    reasons = await _stream(api, pods, rendering, kubelets, advance)
     seconds = time.perf_counter() - started
 
     seats = {}
     for raw in await api.items(PODS):
         name = raw["metadata"]["name"]
-        devices = agent.given.get(name, ()) if agent else rendering.devices(raw)
-        seats[name] = Seat(raw["spec"]["nodeName"], (devices,) if devices else ())
+        devices = rendering.devices(raw)
+        given = (devices,) if devices else kubelets.given.get(name, ())
+        seats[name] = Seat(raw["spec"]["nodeName"], given)
     outcomes = [(pod, seats.get(name)) for name, pod in pods.items()]
     summary = {
         "trace": trace.name,
@@ -111,7 +112,7 @@ async def live(
         "failed": reasons.pop(_NO_DEVICE, 0),
         "reasons": dict(reasons.most_common()),
         "seconds": round(seconds, 3),
-        "violations": audit(trace.nodes, outcomes, refusals=False),
+        "violations": kubelets.violations + audit(trace.nodes, outcomes, refusals=False),
     }
     return Live(summary, outcomes, extender)
 
@@ -120,7 +121,7 @@ async def _stream(
     api: Api,
     pods: dict[str, Arrival],
     rendering: Rendering,
-    agent: TightestDevice | None,
+    kubelets: _Kubelets,
     advance: Callable[[], None],
 ) -> Counter[str]:
     """Returns why pods were not placed."""
@@ -147,7 +148,7 @@ async def _stream(
             if name not in undecided or not (node or refusal_message(raw)):
                 continue
             undecided.remove(name)
-            if not node or (agent and not agent.admit(name, pods[name], node)):
+            if not node or not await kubelets.admit(raw, pods[name]):
                 reasons[_NO_DEVICE if node else _main_reason(refusal_message(raw))] += 1
                 await delete_pod(api, name)  # A failed pod frees its resources too.
             room.release()

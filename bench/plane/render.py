@@ -3,20 +3,45 @@
 The names are spelled out here, not imported, so that a slip in a dialect shows up in an audit.
 """
 
+import json
+import re
 from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import ClassVar
 
+from bench.plane.agents import Agent, GpushareAgent, HamiAgent
 from bench.plane.control_plane import SCHEDULER
-from bench.traces.trace import Arrival
+from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
 from extender.objects.fields import Json
 from policies.demand import WHOLE, GpuRequest
-from policies.node import Node
+from policies.node import Device, Node
 
 _MAX_PODS = 1000
 """Traces know no limit on a node's pods."""
+_DEVICE_MIB = 16_000
+"""For a dialect that needs memory, in a trace that has none."""
+_HAMI_TENANTS = 20
 
 
 class Rendering(ABC):
+    agent: ClassVar[type[Agent] | None] = None
+    """The stand-in for its node agent, if that does more than read an annotation."""
+    indexed: ClassVar[bool] = True
+
+    def adapt(self, trace: Trace) -> Trace:
+        """The trace as this dialect can state it. A pod still counts for what it first asked."""
+        nodes = [replace(n, devices=tuple(map(self._device, n.devices))) for n in trace.nodes]
+        smallest = min((device.memory for node in nodes for device in node.devices), default=0)
+        pods = []
+        for pod in trace.pods:
+            if not (gpu := pod.demand.gpu):
+                pods.append(pod)
+            elif request := self._request(replace(gpu.largest, transient=False), smallest):
+                demand = replace(pod.demand, gpu=replace(gpu, requests=(request,)))
+                pods.append(replace(pod, demand=demand))
+        return replace(trace, nodes=nodes, pods=pods)
+
     def node(self, node: Node) -> Json:
         resources = {"cpu": f"{node.cpu_milli}m", "memory": node.memory_bytes, "pods": _MAX_PODS}
         metadata: Json = {"name": node.name, "labels": {}, "annotations": {}}
@@ -49,6 +74,13 @@ class Rendering(ABC):
     @abstractmethod
     def devices(self, pod: Json) -> tuple[int, ...]:
         """What the node's agent would give a bound pod."""
+
+    def _device(self, device: Device) -> Device:
+        return device
+
+    def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest | None:
+        """None if it cannot be stated."""
+        return request
 
     @abstractmethod
     def _offer(self, node: Node, resources: Json, metadata: Json) -> None: ...
@@ -99,7 +131,108 @@ class Cgpu(Rendering):
         require_models(models, pod)
 
 
-RENDERINGS: dict[str, Rendering] = {"gpu-milli": GpuMilli(), "cgpu": Cgpu()}
+class Whole(Rendering):
+    """A share takes a whole device."""
+
+    indexed = False
+
+    def devices(self, pod: Json) -> tuple[int, ...]:
+        return ()
+
+    def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest:
+        return GpuRequest(request.count)
+
+    def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
+        resources["nvidia.com/gpu"] = len(node.devices)
+        label_model(node, metadata)
+
+    def _ask(self, request: GpuRequest, models: list[str], limits: Json, pod: Json) -> None:
+        limits["nvidia.com/gpu"] = str(request.count)
+        require_models(models, pod)
+
+
+class Gpushare(Rendering):
+    """It counts memory alone, and has no way to ask for several devices."""
+
+    agent = GpushareAgent
+
+    def devices(self, pod: Json) -> tuple[int, ...]:
+        return indexes(pod, "ALIYUN_COM_GPU_MEM_IDX", ",")
+
+    def _device(self, device: Device) -> Device:
+        return replace(device, memory=device.memory or _DEVICE_MIB)
+
+    def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest | None:
+        return GpuRequest(1, 0, _memory(request, device_memory)) if request.count == 1 else None
+
+    def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
+        resources["aliyun.com/gpu-count"] = len(node.devices)
+        resources["aliyun.com/gpu-mem"] = sum(device.memory for device in node.devices)
+        label_model(node, metadata)
+
+    def _ask(self, request: GpuRequest, models: list[str], limits: Json, pod: Json) -> None:
+        limits["aliyun.com/gpu-mem"] = str(request.memory)
+        require_models(models, pod)
+
+
+class Hami(Rendering):
+    agent = HamiAgent
+
+    def devices(self, pod: Json) -> tuple[int, ...]:
+        value = pod["metadata"].get("annotations", {}).get("hami.io/vgpu-devices-allocated", "")
+        return tuple(map(int, re.findall(r"-(\d+),NVIDIA,", value)))
+
+    def _device(self, device: Device) -> Device:
+        tenants = min(device.max_tenants, _HAMI_TENANTS)
+        return replace(device, memory=device.memory or _DEVICE_MIB, max_tenants=tenants)
+
+    def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest:
+        compute = -(-request.compute_milli // 10) * 10
+        return GpuRequest(request.count, compute, _memory(request, device_memory))
+
+    def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
+        resources["nvidia.com/gpu"] = sum(device.max_tenants for device in node.devices)
+        register = [
+            {
+                "id": f"GPU-{node.name}-{index}",
+                "index": index,
+                "count": device.max_tenants,
+                "devmem": device.memory,
+                "devcore": 100,
+                "type": self._type(device.model),
+                "health": True,
+            }
+            for index, device in enumerate(node.devices)
+        ]
+        metadata["annotations"]["hami.io/node-nvidia-register"] = json.dumps(register)
+
+    def _ask(self, request: GpuRequest, models: list[str], limits: Json, pod: Json) -> None:
+        limits["nvidia.com/gpu"] = str(request.count)
+        limits["nvidia.com/gpumem"] = str(request.memory)
+        limits["nvidia.com/gpucores"] = str(request.compute_milli // 10)
+        if models:
+            types = ",".join(map(self._type, models))
+            pod["metadata"]["annotations"]["nvidia.com/use-gputype"] = types
+
+    @staticmethod
+    def _type(model: str) -> str:
+        """Closed at both ends, because HAMi would find A10 in A100."""
+        return f"NVIDIA {model} GPU"
+
+
+RENDERINGS: dict[str, Rendering] = {
+    "gpu-milli": GpuMilli(),
+    "cgpu": Cgpu(),
+    "whole": Whole(),
+    "gpushare": Gpushare(),
+    "hami": Hami(),
+}
+
+
+def _memory(request: GpuRequest, device_memory: int) -> int:
+    """A pod that names no memory takes as much of it as of the compute."""
+    milli = 10 * request.memory_percent or request.compute_milli
+    return request.memory or milli * device_memory // WHOLE
 
 
 def indexes(pod: Json, annotation: str, separator: str) -> tuple[int, ...]:

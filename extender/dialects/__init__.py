@@ -1,31 +1,38 @@
 """GPU dialects. Each file owns one vendor's names, in both directions."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from itertools import zip_longest
+from typing import TypeVar
 
 from extender.dialects.cgpu import Cgpu
 from extender.dialects.dialect import GPUS, Dialect, NodeView, PodView, check_count, with_preset
 from extender.dialects.gpu_milli import GpuMilli
+from extender.dialects.gpushare import Gpushare
+from extender.dialects.hami import Hami
 from extender.dialects.whole import WholeGpus
 from extender.errors import Invalid
 from policies.demand import GpuDemand
 from policies.node import Device, Node
 
-DIALECTS: tuple[Dialect, ...] = (GpuMilli(), Cgpu(), WholeGpus())
+T = TypeVar("T")
+
+DIALECTS: tuple[Dialect, ...] = (Hami(), GpuMilli(), Cgpu(), Gpushare(), WholeGpus())
+"""Each comes before any that it supplants."""
 ANNOTATIONS = (GPUS, *(name for dialect in DIALECTS for name in dialect.annotations))
 
 
 def with_devices(node: Node, view: NodeView) -> Node:
     """Several dialects on one node are several names for the same devices."""
-    by_index = zip_longest(*(dialect.devices(view) for dialect in DIALECTS))
-    devices = tuple(reduce(_merge, filter(None, names)) for names in by_index)
+    spoken = _spoken(lambda dialect: dialect.devices(view))
+    devices = tuple(reduce(_merge, filter(None, names)) for names in zip_longest(*spoken.values()))
     check_count(len(devices), "the node")
-    return replace(node, devices=devices)
+    return replace(node, devices=devices, indexes_all=any(d.supplants for d in spoken))
 
 
 def read_demand(pod: PodView) -> GpuDemand | None:
-    demands = [gpu for dialect in DIALECTS if (gpu := dialect.demand(pod))]
+    demands = list(_spoken(lambda dialect: dialect.demand(pod)).values())
     if len(demands) > 1:
         raise Invalid(f"a pod may use one GPU dialect, not {demands[0].pool} and {demands[1].pool}")
     if not demands:
@@ -38,6 +45,14 @@ def read_demand(pod: PodView) -> GpuDemand | None:
 
 def serving(gpu: GpuDemand, node: Node) -> Dialect:
     return next(dialect for dialect in DIALECTS if dialect.serves(gpu, node))
+
+
+def _spoken(read: Callable[[Dialect], T | None]) -> dict[Dialect, T]:
+    found: dict[Dialect, T] = {}
+    for dialect in DIALECTS:
+        if not any(other.supplants is type(dialect) for other in found) and (said := read(dialect)):
+            found[dialect] = said
+    return found
 
 
 def _merge(one: Device, other: Device) -> Device:

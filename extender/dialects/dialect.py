@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import ClassVar
 
 from extender.errors import Invalid
@@ -22,6 +23,7 @@ class NodeView:
     allocatable: Mapping[str, int]
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
+    capacity: Mapping[str, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +34,24 @@ class PodView:
     bound: bool
 
 
+class Handover(Enum):
+    """What an agent needs in order to tell which pod the kubelet is asking about."""
+
+    FREE = auto()
+    IN_ORDER = auto()
+    """A node's pods are bound in the order in which their annotations were made."""
+    LOCKED = auto()
+    """One pod at a time, named in HAMi's lock on the node."""
+
+
 class Dialect(ABC):
     """The contract with one kind of node agent. Methods raise Invalid, naming the field."""
 
     annotations: ClassVar[tuple[str, ...]] = ()
     """The pod annotations that it reads."""
+    supplants: ClassVar[type["Dialect"] | None] = None
+    """A dialect whose names mean something else on this one's nodes and pods."""
+    handover: ClassVar[Handover] = Handover.FREE
 
     @abstractmethod
     def devices(self, node: NodeView) -> list[Device]:
@@ -58,6 +73,10 @@ class Dialect(ABC):
         self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         """The annotations that tell the agent of a placement."""
+
+    def labels(self, node: Node) -> dict[str, str]:
+        """For a pod that has been bound there. Nothing that starts the pod depends on them."""
+        return {}
 
 
 def read_indexes(value: str, name: str, separator: str, highest: int) -> tuple[int, ...]:

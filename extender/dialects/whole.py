@@ -32,7 +32,7 @@ class WholeGpus(Dialect):
         return whole_demand(pod, resources[0], Selector(frozenset([model] if model else [])))
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return not node.indexes(gpu)
+        return not gpu.indexed
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
         return ()

@@ -190,6 +190,10 @@ def pod_path(namespace: str, name: str) -> str:
     return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}"
 
 
+def node_path(name: str) -> str:
+    return f"/api/v1/nodes/{quote(name, safe='')}"
+
+
 async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
     message = f"the API server replied {response.status} {response.reason}"
     with suppress(orjson.JSONDecodeError, KeyError, TypeError):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from extender import dialects
+from extender.dialects import hami
 from extender.dialects.dialect import NodeView
 from extender.errors import Invalid
 from extender.objects import koordinator
@@ -39,6 +40,7 @@ class NodeObject:
     taints: tuple[Taint, ...] = ()
     """Those that keep pods out."""
     allocatable: Mapping[str, int] = field(default_factory=dict)
+    lock: str = ""
 
 
 def read_node(raw: Json) -> NodeObject:
@@ -46,10 +48,10 @@ def read_node(raw: Json) -> NodeObject:
     name = text(metadata, "name")
     try:
         status = mapping(raw, "status")
-        allocatable = quantities(status, "allocatable") or quantities(status, "capacity")
-        view = NodeView(
-            allocatable, text_map(metadata, "labels"), text_map(metadata, "annotations")
-        )
+        capacity = quantities(status, "capacity")
+        allocatable = quantities(status, "allocatable") or capacity
+        labels, annotations = text_map(metadata, "labels"), text_map(metadata, "annotations")
+        view = NodeView(allocatable, labels, annotations, capacity)
         taints = _taints(mapping(raw, "spec"))
     except Invalid as error:
         return NodeObject(Node(name, 0, 0, unreadable=str(error)), {}, None, ())
@@ -73,7 +75,8 @@ def read_node(raw: Json) -> NodeObject:
     except Invalid as error:
         ratio = 1.0  # Its allocatable may be amplified already.
         warnings.append(str(error))
-    return NodeObject(node, view.labels, ratio, tuple(warnings), taints, allocatable)
+    lock = annotations.get(hami.LOCK, "")
+    return NodeObject(node, labels, ratio, tuple(warnings), taints, allocatable, lock)
 
 
 def _taints(spec: Json) -> tuple[Taint, ...]:

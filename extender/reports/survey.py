@@ -67,7 +67,8 @@ class Surveyor:
         node = room.node
         devices = [
             Parts(WHOLE - milli, milli * wanted, milli * (not wanted))
-            for milli, wanted, _ in zip(idle, usable, node.devices, strict=False)
+            for free, wanted, _ in zip(idle, usable, node.devices, strict=False)
+            for milli in [min(free, WHOLE)]  # HAMi can register a device as more than it is.
         ]
         causes = filter(None, (node.unreadable, node.unreadable_gpus, node.unreadable_zones))
         warnings = self._store.inventory.warnings.get(node.name, ())

@@ -9,6 +9,7 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from extender.dialects import gpushare
 from extender.errors import Invalid
 from extender.objects.fields import Json
 from extender.server import wire
@@ -53,7 +54,11 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
     verbs: dict[str, Verb] = {"filter": filter_, "prioritize": prioritize, "bind": bind}
     one_large = asyncio.Lock()
     handlers = {name: _handler(service, name, verb, one_large) for name, verb in verbs.items()}
-    return [web.post(f"/{name}", handler) for name, handler in handlers.items()]
+    return [
+        web.post(f"{prefix}/{name}", handler)
+        for prefix in ("", gpushare.ROUTE_PREFIX)
+        for name, handler in handlers.items()
+    ]
 
 
 def _handler(service: Service, name: str, verb: Verb, one_large: asyncio.Lock) -> Handler:

@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from extender import dialects
 from extender.errors import Invalid
 from extender.kube.api import Api, ApiError, pod_path
 from extender.objects.fields import Json
 from extender.objects.pod import Pod, read_any_pod, read_pod
 from extender.server.retry import touch
+from extender.server.turns import Turns
 from extender.server.verbs import objection
 from extender.server.wire import BindRequest
 from extender.state.assignment import write_assignment
@@ -25,13 +27,16 @@ log = logging.getLogger(__name__)
 
 BIND_SECONDS = 4.5
 """Just inside kube-scheduler's default timeout."""
+_WRITE_SECONDS = 1
+"""What is kept for the write when a bind waits for its turn."""
 _ATTEMPTS = 4
 _UNANSWERED = Refusal("unconfirmed", "the API server has not answered")
 _GONE = Refusal("pod_gone", "the pod has been deleted or replaced")
 
 
 class Binder:
-    def __init__(self, api: Api, ledger: Ledger, doubt: Callable[[], str]) -> None:
+    def __init__(self, api: Api, ledger: Ledger, turns: Turns, doubt: Callable[[], str]) -> None:
+        self._turns = turns
         self._api = api
         self._ledger = ledger
         self._doubt = doubt
@@ -62,14 +67,18 @@ class Binder:
                 pod = pod or await self._fetch(request)
                 if pod is None or pod.node:
                     return self._already_decided(request, pod)
-                await self._catch_up(request.node)
-                if time.monotonic() > deadline:
-                    break
-                hold = objection(pod, self._doubt()) or self._ledger.confirm(pod, request.node)
-                if isinstance(hold, Refusal):
-                    self._release_unwritten(request.uid)
-                    return hold
-                if await self._write(hold, request, deadline):
+                async with self._turns.turn(pod, request.node, deadline - _WRITE_SECONDS) as busy:
+                    await self._catch_up(request.node)
+                    if time.monotonic() > deadline:
+                        break
+                    refusal = busy or objection(pod, self._doubt())
+                    hold = refusal or self._ledger.confirm(pod, request.node)
+                    if isinstance(hold, Refusal):
+                        self._release_unwritten(request.uid)
+                        return hold
+                    written = await self._write(hold, request, deadline)
+                if written:
+                    await self._label(pod, request.node)
                     return None
                 failure = Refusal("api_error", "the API server did not complete the Binding")
             except ApiError as error:
@@ -119,6 +128,16 @@ class Binder:
             landed = await self._settle(hold, request)
         hold.stage = Stage.WRITTEN if landed else Stage.HELD
         return landed == request.node
+
+    async def _label(self, pod: Pod, name: str) -> None:
+        """A Binding cannot carry labels in all versions of Kubernetes."""
+        node, gpu = self._ledger.cluster.nodes.get(name), pod.needs.demand.gpu
+        if node and gpu and (labels := dialects.serving(gpu, node).labels(node)):
+            patch = {"metadata": {"uid": pod.uid, "labels": labels}}
+            try:
+                await self._api.call("PATCH", pod_path(pod.namespace, pod.name), patch, seconds=0.5)
+            except ApiError as error:
+                log.warning("%s is bound, but was not labelled: %s", pod.full_name, error)
 
     async def _settle(self, hold: Hold, request: BindRequest) -> str:
         """The node that the pod is bound to, or nothing once the lost write can no longer land."""

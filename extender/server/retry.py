@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from extender.kube.api import Api, ApiError, pod_path
+from extender.objects.fields import Json
 from extender.objects.pod import Pod
 from extender.state.store import Store
 from policies.cluster import UNKNOWN
@@ -130,7 +131,9 @@ def _importance(pod: Pod) -> tuple[int, float]:
     return -pod.priority, pod.created
 
 
-async def touch(api: Api, pod: Pod) -> None:
-    """Change the pod, and nothing that matters about it."""
+async def touch(api: Api, pod: Pod) -> Json:
+    """Change the pod, and nothing that matters about it. Returns it as it then is."""
     metadata = {"uid": pod.uid, "annotations": {RETRY: f"{time.time():.3f}"}}
-    await api.call("PATCH", pod_path(pod.namespace, pod.name), {"metadata": metadata}, seconds=5)
+    return await api.call(
+        "PATCH", pod_path(pod.namespace, pod.name), {"metadata": metadata}, seconds=5
+    )

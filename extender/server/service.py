@@ -13,6 +13,7 @@ from extender.server.decisions import Decisions
 from extender.server.metrics import Metrics
 from extender.server.overview import Overview, compile_kernels
 from extender.server.retry import Retrier
+from extender.server.turns import Turns
 from extender.server.verbs import Verbs
 from extender.state.store import Store
 
@@ -29,8 +30,11 @@ class Service:
         self.metrics = Metrics(store, self.sync, self.retrier, self.doubt)
         self.overview = Overview(store)
         self.decisions = Decisions()
-        self.verbs = Verbs(store, self.doubt, self.retrier, self.metrics, self.decisions)
-        self.binder = Binder(api, store.ledger, self.doubt)
+        self.turns = Turns(api, store)
+        self.verbs = Verbs(
+            store, self.doubt, self.retrier, self.metrics, self.decisions, self.turns
+        )
+        self.binder = Binder(api, store.ledger, self.turns, self.doubt)
         self._config_file = config_file
         self._warm = False
 
@@ -47,6 +51,7 @@ class Service:
             self.retrier.adopt()
             self._warm = True
             tasks.create_task(self._wake_pods())
+            tasks.create_task(self.turns.sweep())
             if self.store.config.reclaim:
                 tasks.create_task(self._estimate_cpu())
             if self._config_file:

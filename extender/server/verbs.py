@@ -1,7 +1,6 @@
 """filter and prioritize: decisions over the ledger, with nothing awaited."""
 
-from collections.abc import Callable
-from itertools import compress
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +9,13 @@ from extender.objects.pod import Pod
 from extender.server.decisions import Decisions
 from extender.server.metrics import Metrics
 from extender.server.retry import Retrier
+from extender.server.turns import BUSY, Turns
 from extender.server.wire import Candidates, Filtered
 from extender.state.ledger import BINDING
 from extender.state.store import Store
 from policies.demand import Demand
 from policies.engine import Ranking
-from policies.kernel import Ints
+from policies.kernel import Bools, Ints
 from policies.placement import Refusal
 
 NOT_READY = "not_ready"
@@ -47,6 +47,7 @@ class Verbs:
         retrier: Retrier,
         metrics: Metrics,
         decisions: Decisions,
+        turns: Turns,
     ) -> None:
         self._engine = store.engine
         self._ledger = store.ledger
@@ -54,6 +55,7 @@ class Verbs:
         self._doubt = doubt
         self._retrier = retrier
         self._metrics = metrics
+        self._turns = turns
         self._decisions = decisions
         self._ranked: _Ranked | None = None
 
@@ -71,8 +73,7 @@ class Verbs:
 
         # 2. Apply the constraints, and rank what passes while it is at hand.
         rows = self._engine.cluster.rows(asked.names)
-        ranking = self._engine.rank(pod.needs.demand, rows)
-        passing, refused = ranking.positions, ranking.fit.by_refusal()
+        ranking, passing, refused = self._rank(pod, rows)
         self._decisions.filtered(pod, refused)
         if self._winner_only and len(passing) and not asked.has_preferences:
             passing = passing[[ranking.winner]]
@@ -82,7 +83,7 @@ class Verbs:
             self._hold(pod, ranking)
         elif len(passing):
             self._decisions.held(pod.uid, ranking)
-            names = list(compress(asked.names, ranking.fit.passing.tolist()))
+            names = list(map(asked.names.__getitem__, passing.tolist()))
             self._ranked = _Ranked(pod.needs.demand, self._engine.cluster.revision, names, ranking)
         elif refused:
             self._retrier.remember(pod, asked.names, rows)
@@ -103,6 +104,26 @@ class Verbs:
             return scores
         self._hold(pod, ranking)
         return scores
+
+    def _rank(self, pod: Pod, rows: Ints) -> tuple[Ranking, Ints, list[tuple[Refusal, Ints]]]:
+        """The ranking, the positions that pass, and the others by refusal."""
+        demand = pod.needs.demand
+        for refusal, avoided in self._detours(pod, rows):
+            kept = np.flatnonzero(~avoided)
+            if len(ranking := self._engine.rank(demand, rows[kept])):
+                refused = [(why, kept[positions]) for why, positions in ranking.fit.by_refusal()]
+                return (
+                    ranking,
+                    kept[ranking.positions],
+                    [*refused, (refusal, np.flatnonzero(avoided))],
+                )
+        ranking = self._engine.rank(demand, rows)
+        return ranking, ranking.positions, ranking.fit.by_refusal()
+
+    def _detours(self, pod: Pod, rows: Ints) -> Iterator[tuple[Refusal, Bools]]:
+        """Nodes to keep the pod from, but only if it fits another."""
+        if pod.needs.demand.gpu and (busy := self._turns.busy_nodes()):
+            yield BUSY, np.isin(rows, self._engine.cluster.rows(busy))
 
     def _hold(self, pod: Pod, ranking: Ranking) -> None:
         hold = self._ledger.hold(pod, ranking.placement())

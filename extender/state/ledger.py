@@ -117,6 +117,13 @@ class Ledger:
             self.holds[pod.uid] = Hold(pod, tenant.placement, math.inf, Stage.WRITTEN, foreign=True)
             self.cluster.add(pod.uid, tenant)
 
+    def may_be_on(self, uid: str, node: str) -> bool:
+        """The pod is bound there, or a Binding has been sent whose failure is not certain."""
+        hold, known = self.holds.get(uid), self.pods.get(uid)
+        if hold and hold.stage is not Stage.HELD:
+            return hold.placement.node == node
+        return known is not None and known.node == node
+
     def is_gone(self, uid: str) -> bool:
         return uid in self._gone
 

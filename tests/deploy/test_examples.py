@@ -3,13 +3,15 @@ import json
 import pytest
 
 from tests.extender.test_cli import snugfit
-from tests.manifests import CGPU, katalyst, kubelet, node, snapshot_file
+from tests.manifests import CGPU, gpushare_node, hami_node, katalyst, kubelet, node, snapshot_file
 from tests.programs import ROOT
 
 NODES = {
     "whole-gpus": [node("n", resources={"nvidia.com/gpu": 2})],
     "gpu-milli": [node("n", gpus=1)],
     "cgpu": [node("n", resources={CGPU: 100, f"{CGPU}_core": 100, f"{CGPU}_memory": 32})],
+    "gpushare": [gpushare_node("n")],
+    "hami": [hami_node("n", 16000)],
     "numa-exclusive": [node("n"), katalyst("n")],
     "numa-kubelet": [node("n"), kubelet("n")],
 }

@@ -24,6 +24,9 @@ scheduler:
   resources:
     requests: {cpu: 200m, memory: 256Mi}
 
+# Lets snugfit patch nodes, to take the lock that HAMi's agent needs.
+hami:
+  enabled: false
 # Lets snugfit read Koordinator's CPU ratio model. Its namespace must exist.
 koordinator:
   enabled: false

@@ -24,6 +24,10 @@ profiles:
       ignoredResources:
       - resource.katalyst.kubewharf.io/reclaimed_millicpu
       - resource.katalyst.kubewharf.io/reclaimed_memory
+      - nvidia.com/gpumem
+      - nvidia.com/gpumem-percentage
+      - nvidia.com/gpucores
+      - nvidia.com/priority
 extenders:
 - urlPrefix: http://127.0.0.1:8888
   filterVerb: filter

@@ -14,6 +14,9 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+  {{- if .Values.hami.enabled }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  {{- end }}
   {{- if .Values.config.reclaim }}
   - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
   {{- end }}

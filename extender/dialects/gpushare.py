@@ -1,0 +1,66 @@
+"""Aliyun's gpushare: a pod asks for memory alone, and gets it all on one device."""
+
+from collections.abc import Mapping
+
+from extender.dialects.dialect import (
+    Dialect,
+    Grants,
+    Handover,
+    NodeView,
+    PodView,
+    equal_shares,
+    join_indexes,
+    read_assigned,
+    repeated,
+    with_preset,
+)
+from extender.errors import Invalid
+from extender.objects.requests import Requests
+from policies.demand import GpuDemand, GpuRequest
+from policies.node import Device, Node, Offer
+from policies.placement import Placement
+
+COUNT = "aliyun.com/gpu-count"
+MEMORY = "aliyun.com/gpu-mem"
+MODEL = "aliyun.accelerator/nvidia_name"
+ROUTE_PREFIX = "/gpushare-scheduler"
+_PREFIX = "ALIYUN_COM_GPU_MEM_"
+INDEX = f"{_PREFIX}IDX"
+
+
+class Gpushare(Dialect):
+    annotations = (INDEX,)
+    # Told only an amount, the agent picks the pod of that size with the oldest ASSUME_TIME.
+    handover = Handover.IN_ORDER
+
+    def devices(self, node: NodeView) -> list[Device]:
+        # An unhealthy device lowers the allocatable memory, but makes no device smaller.
+        stated = {**node.allocatable, **node.capacity}
+        if not node.allocatable.get(MEMORY):
+            return []
+        if not (count := stated.get(COUNT)):
+            raise Invalid(f"it offers {MEMORY} without {COUNT}")
+        offers = frozenset({Offer(MEMORY, node.labels.get(MODEL, ""))})
+        return repeated(Device(offers, memory=stated[MEMORY] // count), count, COUNT)
+
+    def demand(self, pod: PodView) -> GpuDemand | None:
+        if not (memory := pod.requests.total.get(MEMORY)):
+            return None
+        return with_preset(GpuDemand(MEMORY, (GpuRequest(1, 0, memory),)), pod, INDEX, ",")
+
+    def serves(self, gpu: GpuDemand, node: Node) -> bool:
+        return gpu.pool == MEMORY
+
+    def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
+        return equal_shares(read_assigned(annotations, INDEX, ","), gpu, INDEX)
+
+    def write(
+        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+    ) -> dict[str, str]:
+        return {
+            INDEX: join_indexes(placement.devices),
+            f"{_PREFIX}POD": str(requests.total[MEMORY]),
+            f"{_PREFIX}DEV": str(node.devices[placement.devices[0]].memory),
+            f"{_PREFIX}ASSIGNED": "false",
+            f"{_PREFIX}ASSUME_TIME": str(round(now * 1e9)),
+        }

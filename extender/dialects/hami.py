@@ -1,0 +1,216 @@
+"""HAMi's NVIDIA devices: registered one by one on the node, and assigned by id to each container."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import orjson
+
+from extender.dialects.dialect import Dialect, Grants, Handover, NodeView, PodView, check_count
+from extender.dialects.whole import MODEL_LABELS, NVIDIA, WholeGpus
+from extender.errors import Invalid
+from extender.objects.fields import Json, integer, objects, shown, text
+from extender.objects.requests import Container, Requests
+from policies.demand import GpuDemand, GpuRequest, Selector
+from policies.node import MAX_DEVICES, MAX_ZONE_ID, Device, Node, Offer
+from policies.placement import Placement, Share
+
+REGISTER = "hami.io/node-nvidia-register"
+CORDON = "hami.io/device-cordon"
+LOCK = "hami.io/mutex.lock"
+
+MEMORY, PERCENT, CORES = "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores"
+UNADVERTISED = (MEMORY, PERCENT, CORES, "nvidia.com/priority")
+TYPES = ("nvidia.com/use-gputype", "nvidia.com/nouse-gputype")
+IDS = ("nvidia.com/use-gpuuuid", "nvidia.com/nouse-gpuuuid")
+NUMA_BIND = "nvidia.com/numa-bind"
+
+ALLOCATED = "hami.io/vgpu-devices-allocated"
+NODE = "hami.io/vgpu-node"
+PHASE, ALLOCATING = "hami.io/bind-phase", "allocating"
+
+POOL = "HAMi GPUs"
+_OLD_FIELDS = ("id", "count", "devmem", "devcore", "type", "numa", "health", "index", "mode")
+_TRUE = ("1", "t", "T", "true", "True", "TRUE")
+_FALSE = ("", "0", "f", "F", "false", "False", "FALSE")
+_MOST = 10_000
+_MOST_MIB = 1 << 32
+_LONGEST_LABEL = 63
+
+
+class Hami(Dialect):
+    """A pod that asks for nothing but `nvidia.com/gpu` is a whole-GPU pod, and fits plain nodes too."""
+
+    annotations = (*TYPES, *IDS, NUMA_BIND, ALLOCATED)
+    supplants = WholeGpus
+    handover = Handover.LOCKED
+
+    def devices(self, node: NodeView) -> list[Device]:
+        if REGISTER not in node.annotations:
+            return []
+        try:
+            entries = _register(node.annotations[REGISTER])
+            entries.sort(key=lambda entry: _field(entry, "index", 0, _MOST))
+            devices = [_device(entry, node) for entry in entries]
+        except Invalid as error:
+            raise Invalid(f"{REGISTER}: {error}") from None
+        if len({device.id for device in devices} - {""}) < len(devices):
+            raise Invalid(f"{REGISTER}: each GPU needs an id of its own")
+        if not devices and node.allocatable.get(NVIDIA):
+            raise Invalid(f"{REGISTER} lists no GPU")
+        return devices
+
+    def demand(self, pod: PodView) -> GpuDemand | None:
+        stated, containers = pod.annotations, pod.requests.containers
+        sizes = [name for name in (MEMORY, PERCENT, CORES) if name in pod.requests.total]
+        if not sizes and not any(stated.get(name) for name in (*TYPES, *IDS, NUMA_BIND)):
+            return None
+        for container in () if pod.bound else containers:
+            size = next((name for name in sizes if container.requests.get(name)), "")
+            if size and not container.requests.get(NVIDIA):
+                raise Invalid(f"container {shown(container.name)} has {size} without {NVIDIA}")
+        if (bind := stated.get(NUMA_BIND, "")) not in _TRUE + _FALSE:
+            raise Invalid(f'{NUMA_BIND} must be "true" or "false", not {shown(bind)}')
+        requests = tuple(_request(c) for c in containers if c.requests.get(NVIDIA))
+        check_count(sum(request.count for request in requests), NVIDIA)
+        models = _selector(stated, *TYPES, loose=True)
+        ids = _selector(stated, *IDS, loose=False)
+        return GpuDemand(POOL, requests, models, ids, one_zone=bind in _TRUE) if requests else None
+
+    def serves(self, gpu: GpuDemand, node: Node) -> bool:
+        return gpu.pool == POOL or (gpu.pool == NVIDIA and node.indexes_all)
+
+    def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
+        """The sizes are the annotation's: the scheduler that wrote it may have had other defaults."""
+        indexes = {device.id: index for index, device in enumerate(node.devices)}
+        entries = (_shares(entry, indexes) for entry in annotations.get(ALLOCATED, "").split(";"))
+        grants = list(filter(None, entries))
+        if not grants:
+            raise Invalid(f"it was bound without {ALLOCATED}")
+        # Older releases of HAMi leave init containers out.
+        skips = len(grants) < len(gpu.requests)
+        listed = [request for request in gpu.requests if not (skips and request.transient)]
+        if [request.count for request in listed] != list(map(len, grants)):
+            raise Invalid(f"{ALLOCATED} does not list the GPUs that its containers ask for")
+        return tuple(() if skips and r.transient else grants.pop(0) for r in gpu.requests)
+
+    def write(
+        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+    ) -> dict[str, str]:
+        grants, assignment = iter(placement.grants), ""
+        for container in requests.containers:
+            cores = container.requests.get(CORES, 0)
+            for share in next(grants) if container.requests.get(NVIDIA) else ():
+                assignment += f"{node.devices[share.device].id},NVIDIA,{share.memory},{cores}:"
+            assignment += ";"
+        return {
+            "hami.io/vgpu-devices-to-allocate": assignment,
+            ALLOCATED: assignment,
+            NODE: node.name,
+            "hami.io/vgpu-time": str(int(now)),
+            "hami.io/bind-time": str(int(now)),
+            PHASE: ALLOCATING,
+        }
+
+    def labels(self, node: Node) -> dict[str, str]:
+        """HAMi's monitor finds a node's pods by this."""
+        return {NODE: node.name} if len(node.name) <= _LONGEST_LABEL else {}
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLock:
+    """The value of LOCK, from which the agent learns whose containers it is starting."""
+
+    taken: float
+    namespace: str = ""
+    name: str = ""
+
+    @classmethod
+    def read(cls, value: str) -> "NodeLock":
+        """One that cannot be read is as good as expired. Old releases name no pod."""
+        time, *pod = value.split(",", 2)
+        try:
+            return cls(datetime.fromisoformat(time).timestamp(), *pod)
+        except (ValueError, OverflowError):
+            return cls(0)
+
+    def __str__(self) -> str:
+        time = datetime.fromtimestamp(self.taken, UTC)
+        return f"{time:%Y-%m-%dT%H:%M:%SZ},{self.namespace},{self.name}"
+
+
+def _register(value: str) -> list[Json]:
+    if value.lstrip().startswith("["):
+        try:
+            entries = objects({"it": orjson.loads(value)}, "it")
+        except orjson.JSONDecodeError:
+            raise Invalid("it is not valid JSON") from None
+    else:
+        rows = [entry.split(",") for entry in value.strip().split(":") if entry]
+        if any(len(row) not in (7, 9) for row in rows):
+            raise Invalid("each GPU must have 7 or 9 fields")
+        entries = [dict(zip(_OLD_FIELDS, row, strict=False)) for row in rows]
+    check_count(len(entries), "it")
+    return entries
+
+
+def _field(entry: Json, key: str, low: int, high: int) -> int:
+    """Zero is left out."""
+    value = entry.get(key, 0)
+    return integer(str(value) if type(value) in (int, str) else "", key, low, high)
+
+
+def _device(entry: Json, node: NodeView) -> Device:
+    model, name, mode = text(entry, "type"), text(entry, "id"), text(entry, "mode")
+    if set(name) & set(",:;"):
+        raise Invalid(f"the id {shown(name)} holds a separator")
+    # A register outlives its agent, but the kubelet then stops offering the devices.
+    healthy = entry.get("health") in (True, *_TRUE) and node.allocatable.get(NVIDIA)
+    faults = {
+        "unhealthy": not healthy,
+        "cordoned": name in _names(node.annotations.get(CORDON, "")),
+        f"in {shown(mode)} mode": mode not in ("", "hami-core", "mps"),
+    }
+    product = node.labels.get(MODEL_LABELS[NVIDIA], model)
+    return Device(
+        frozenset({Offer(POOL, model), Offer(NVIDIA, product)}),
+        10 * _field(entry, "devcore", 0, _MOST),
+        _field(entry, "devmem", 0, _MOST_MIB),
+        _field(entry, "count", 0, _MOST),
+        _field(entry, "numa", -1, MAX_ZONE_ID),
+        name,
+        next((fault for fault, applies in faults.items() if applies), ""),
+    )
+
+
+def _request(container: Container) -> GpuRequest:
+    memory, percent, cores = (container.requests.get(name, 0) for name in (MEMORY, PERCENT, CORES))
+    for name, value in ((PERCENT, percent), (CORES, cores)):
+        if value > 100:
+            raise Invalid(f"{name} must be from 0 to 100, not {value}")
+    part = 0 if memory else percent or 100
+    return GpuRequest(
+        container.requests[NVIDIA], 10 * cores, memory, part, container.role == "init"
+    )
+
+
+def _shares(entry: str, indexes: Mapping[str, int]) -> tuple[Share, ...]:
+    shares = []
+    for device in filter(None, entry.split(":", MAX_DEVICES)):
+        fields = device.split(",")
+        if len(fields) < 4:
+            raise Invalid(f"{ALLOCATED} must have id,type,memory,cores, not {shown(device)}")
+        # A MIG instance follows its GPU's id in brackets. An empty id stands for no GPU.
+        if name := fields[0].partition("[")[0]:
+            memory = integer(fields[2], f"memory in {ALLOCATED}", 0, _MOST_MIB)
+            cores = integer(fields[3], f"cores in {ALLOCATED}", 0, _MOST)
+            shares.append(Share(indexes.get(name, len(indexes)), 10 * cores, memory))
+    return tuple(shares)
+
+
+def _selector(stated: Mapping[str, str], use: str, no_use: str, loose: bool) -> Selector:
+    return Selector(_names(stated.get(use, "")), _names(stated.get(no_use, "")), loose)
+
+
+def _names(value: str) -> frozenset[str]:
+    return frozenset(filter(None, map(str.strip, value.split(","))))
