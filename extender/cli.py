@@ -2,6 +2,7 @@
 
 import click
 
+from extender.commands.defrag import defrag
 from extender.commands.explain import explain
 from extender.commands.options import Commands, example
 from extender.commands.scheduler_config import print_scheduler_config
@@ -11,7 +12,7 @@ from extender.commands.status import status
 
 @click.group(
     cls=Commands,
-    commands=[serve, print_scheduler_config, status, explain],
+    commands=[serve, print_scheduler_config, status, explain, defrag],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=example("snugfit status"),
 )

@@ -5,6 +5,9 @@ from extender.objects import katalyst
 from extender.objects.fields import Json
 
 DEFAULT_URL = "http://127.0.0.1:8888"
+UNADVERTISED = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY, *hami.UNADVERTISED)
+"""Resources that no node lists. `managedResources` could say so too, but would hide all other pods
+from the extender."""
 
 
 def scheduler_config(
@@ -13,9 +16,6 @@ def scheduler_config(
     # These three score every pod on every node and would drown out the extender. The plugins that
     # score a pod's own preferences stay, and outrank it.
     drowning = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "ImageLocality")
-    # Nodes do not advertise these. `managedResources` could say so too, but would hide all other
-    # pods from the extender.
-    unadvertised = [katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY, *hami.UNADVERTISED]
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
@@ -29,7 +29,7 @@ def scheduler_config(
                 "plugins": {"score": {"disabled": [{"name": plugin} for plugin in drowning]}},
                 "pluginConfig": [
                     {"name": "PodTopologySpread", "args": {"defaultingType": "List"}},
-                    {"name": "NodeResourcesFit", "args": {"ignoredResources": unadvertised}},
+                    {"name": "NodeResourcesFit", "args": {"ignoredResources": list(UNADVERTISED)}},
                 ],
             }
         ],
@@ -38,6 +38,7 @@ def scheduler_config(
                 "urlPrefix": url,
                 "filterVerb": "filter",
                 "prioritizeVerb": "prioritize",
+                "preemptVerb": "preempt",
                 "bindVerb": "bind",
                 "weight": 1,
                 "nodeCacheCapable": True,

@@ -85,9 +85,11 @@ class Engine:
     def fit(self, demand: Demand, rows: Ints | None = None) -> Fit:
         return constraints.check(self.cluster, demand, self._rows(rows))[0]
 
-    def rank(self, demand: Demand, rows: Ints | None = None) -> Ranking:
+    def rank(
+        self, demand: Demand, rows: Ints | None = None, barred: constraints.Barred | None = None
+    ) -> Ranking:
         fit, options = constraints.check(
-            self.cluster, demand, self._rows(rows), self.policy.picks_devices
+            self.cluster, demand, self._rows(rows), self.policy.picks_devices, barred
         )
         costs = self.policy.costs(options) if len(options) else np.empty(0)
         costs = costs + MISALIGNED_COST * options.sites["misaligned"] + SPLIT_COST * options.split

@@ -1,11 +1,11 @@
 """What a node offers, before any tenant is counted."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
-from policies.demand import WHOLE, Amounts, GpuDemand
+from policies.demand import WHOLE, Amounts, Demand, GpuDemand
 
 MAX_DEVICES = 256
 MAX_ZONES = 16
@@ -92,3 +92,10 @@ class Node:
     def indexes(self, gpu: GpuDemand) -> bool:
         """Whether snugfit, and not the node, picks this demand's devices here."""
         return gpu.indexed or self.indexes_all
+
+    def confine(self, demand: Demand, devices: tuple[int, ...]) -> Demand:
+        """The demand for these devices alone, unless the node is the one that picks."""
+        if not (demand.gpu and devices and self.indexes(demand.gpu)):
+            return demand
+        source = demand.gpu.preset_source or "the plan"
+        return replace(demand, gpu=replace(demand.gpu, preset=devices, preset_source=source))

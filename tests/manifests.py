@@ -226,3 +226,25 @@ def gpushare_node(name, devices=2, each=15):
 
 def gpu_mem(amount):
     return {"aliyun.com/gpu-mem": amount}
+
+
+def labelled(raw, **labels):
+    raw["metadata"]["labels"] = labels
+    return raw
+
+
+def owned(raw, kind="ReplicaSet"):
+    name = raw["metadata"]["name"]
+    owner = {"kind": kind, "name": name, "uid": f"owner-of-{name}", "controller": True}
+    raw["metadata"]["ownerReferences"] = [owner]
+    return raw
+
+
+def budget(app, allowed):
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": app, "namespace": "default"},
+        "spec": {"selector": {"matchLabels": {"app": app}}},
+        "status": {"disruptionsAllowed": allowed},
+    }

@@ -133,7 +133,7 @@ def _lines(figures: Json, indent: str = "") -> Iterator[str]:
             yield from _lines(value, f"{indent}  ")
         elif name == "analyses":
             for analysis in value:
-                yield from _lines({"analysis": analysis})
+                yield from _lines({"analysis": analysis}, indent)
         elif name == "violations" or not isinstance(value, list):
             text = len(value) if isinstance(value, list) else value
             yield f"{indent + name:<32} {f'{text:.2f}' if isinstance(text, float) else text}"

@@ -9,7 +9,8 @@ from bench.commands import inputs, options
 from bench.sim import replay as sim
 from bench.sim.blind import blind_replay
 from bench.sim.churn import churn
-from bench.sim.inflation import inflate
+from bench.sim.deschedule import METHODS, deschedule
+from bench.sim.inflation import DEFAULT_INFLATION_PCT, inflate
 from bench.sim.outcome import write_placements
 from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
@@ -58,6 +59,16 @@ from policies.scoring import DEFAULT_POLICY
     metavar="PCT",
     help="Afterwards, offer sampled pods worth this much of the GPUs, and analyse again.",
 )
+@click.option(
+    "--deschedule",
+    "methods",
+    type=click.Choice(METHODS),
+    multiple=True,
+    help="Repeatable. Afterwards, move pods this way, and measure the gain by inflation.",
+)
+@click.option(
+    "--max-moves", type=click.IntRange(0, 10_000), default=50, show_default=True, help="Of those."
+)
 @options.placements
 @as_json
 def replay(
@@ -77,6 +88,8 @@ def replay(
     analyze: bool,
     analyze_every: float | None,
     inflate_pct: float | None,
+    methods: tuple[str, ...],
+    max_moves: int,
     placements: Path | None,
     as_json: bool,
 ) -> None:
@@ -108,6 +121,12 @@ def replay(
     summary = result.summary
     if analyze or analyze_every or inflate_pct:
         summary |= _analyse(trace, result, analyses, seed, inflate_pct)
+    if methods:
+        pct = inflate_pct or DEFAULT_INFLATION_PCT
+        summary["deschedule"] = deschedule(result.engine, trace, methods, max_moves, seed, pct)
+        summary["violations"] += [
+            v for m in summary["deschedule"].values() for v in m["violations"]
+        ]
     options.report(summary, as_json)
 
 

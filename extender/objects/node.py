@@ -9,6 +9,7 @@ from extender.dialects import hami
 from extender.dialects.dialect import NodeView
 from extender.errors import Invalid
 from extender.objects import koordinator
+from extender.objects.claim import Claim, read_claims
 from extender.objects.fields import Json, integer, mapping, objects, text, text_map
 from extender.objects.quantity import quantities
 from policies.demand import CPU, MEMORY
@@ -41,6 +42,7 @@ class NodeObject:
     """Those that keep pods out."""
     allocatable: Mapping[str, int] = field(default_factory=dict)
     lock: str = ""
+    claims: Mapping[str, Claim] = field(default_factory=dict)
 
 
 def read_node(raw: Json) -> NodeObject:
@@ -75,8 +77,13 @@ def read_node(raw: Json) -> NodeObject:
     except Invalid as error:
         ratio = 1.0  # Its allocatable may be amplified already.
         warnings.append(str(error))
+    try:
+        claims = read_claims(annotations)
+    except Invalid as error:
+        claims = {}
+        warnings.append(str(error))
     lock = annotations.get(hami.LOCK, "")
-    return NodeObject(node, labels, ratio, tuple(warnings), taints, allocatable, lock)
+    return NodeObject(node, labels, ratio, tuple(warnings), taints, allocatable, lock, claims)
 
 
 def _taints(spec: Json) -> tuple[Taint, ...]:

@@ -61,6 +61,11 @@ class Pod:
     daemon: bool
     """It is on every node, or static: nobody chooses where it goes."""
     unschedulable: bool
+    nominated: str
+    """The node on which the scheduler has preempted for it."""
+    owner: str
+    """The UID of its controller."""
+    labels: Mapping[str, str]
 
     @property
     def full_name(self) -> str:
@@ -76,13 +81,16 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
     part["selector"] = spec.get("nodeSelector")
     part["bound"], part["invalid"] = bool(node), invalid
     try:
-        key = orjson.dumps(part)
+        key, labels = orjson.dumps(part), orjson.dumps(metadata.get("labels"))
     except orjson.JSONEncodeError as error:
-        raise Invalid(f"resources or annotations: {error}") from None
+        raise Invalid(f"resources, labels or annotations: {error}") from None
     namespace, name = text(metadata, "namespace") or "default", text(metadata, "name")
     daemon = "kubernetes.io/config.mirror" in annotations
+    controller = ""
     for owner in objects(metadata, "ownerReferences"):
         daemon |= owner.get("kind") == "DaemonSet"
+        if owner.get("controller") is True:
+            controller = sys.intern(text(owner, "uid") or f"{namespace}/{text(owner, 'name')}")
     return Pod(
         text(metadata, "uid") or f"{namespace}/{name}",
         sys.intern(namespace),
@@ -98,6 +106,9 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
         bool(metadata.get("deletionTimestamp")),
         daemon,
         not node and any(c.get("reason") == "Unschedulable" for c in objects(status, "conditions")),
+        "" if node else text(status, "nominatedNodeName"),
+        controller,
+        _labels(labels) if len(labels) <= _CACHED_BYTES else text_map(metadata, "labels"),
     )
 
 
@@ -119,6 +130,12 @@ def read_any_pod(raw: Json) -> Pod:
 @lru_cache(maxsize=8192)
 def _cached_needs(part: bytes) -> Needs:
     return _read_needs(orjson.loads(part))
+
+
+@lru_cache(maxsize=8192)
+def _labels(written: bytes) -> Mapping[str, str]:
+    """Replicas share one."""
+    return text_map({"labels": orjson.loads(written)}, "labels")
 
 
 def _read_needs(part: Json) -> Needs:

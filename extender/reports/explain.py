@@ -33,7 +33,7 @@ def explain(store: Store, pod: Pod, eligibility: Eligibility) -> Json:
             refused.setdefault(refusal, []).append(name)
         else:
             eligible.append(name)
-    ranking = store.engine.rank(demand, cluster.rows(eligible))
+    ranking = store.ledger.reservations.rank(pod, cluster.rows(eligible))
     for refusal, positions in ranking.fit.by_refusal():
         refused.setdefault(refusal, []).extend(eligible[position] for position in positions)
 

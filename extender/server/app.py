@@ -51,7 +51,17 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
             log.warning("%s/%s was not bound: %s", request.namespace, request.name, refusal.message)
         return orjson.dumps({"Error": refusal.message if refusal else ""})
 
-    verbs: dict[str, Verb] = {"filter": filter_, "prioritize": prioritize, "bind": bind}
+    async def preempt(body: Json) -> bytes:
+        return wire.preempt_reply(
+            service.verbs.preempt(wire.read_subject(body), wire.read_victims(body))
+        )
+
+    verbs: dict[str, Verb] = {
+        "filter": filter_,
+        "prioritize": prioritize,
+        "bind": bind,
+        "preempt": preempt,
+    }
     one_large = asyncio.Lock()
     handlers = {name: _handler(service, name, verb, one_large) for name, verb in verbs.items()}
     return [

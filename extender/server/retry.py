@@ -121,10 +121,13 @@ class Retrier:
         if not due:
             return []
         rows = np.concatenate([np.frombuffer(group.rows, np.int32), cluster.rows(group.unknown)])
-        nodes = int(self._store.engine.fit(group.demand, rows).passing.sum())
+        due.sort(key=_importance)
+        revision = cluster.revision  # A reservation moves it on, so that its end is noticed.
+        with ledger.reservations.kept_from(due[0]):
+            nodes = int(self._store.engine.fit(group.demand, rows).passing.sum())
         if not nodes:
-            self._checked[group] = cluster.revision
-        return sorted(due, key=_importance)[: _PODS_PER_NODE * nodes]
+            self._checked[group] = revision
+        return due[: _PODS_PER_NODE * nodes]
 
 
 def _importance(pod: Pod) -> tuple[int, float]:

@@ -1,6 +1,7 @@
-"""filter and prioritize: decisions over the ledger, with nothing awaited."""
+"""filter, prioritize and preempt: decisions over the ledger, with nothing awaited."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +9,15 @@ import numpy as np
 from extender.objects.pod import Pod
 from extender.server.decisions import Decisions
 from extender.server.metrics import Metrics
+from extender.server.preempt import preempt
 from extender.server.retry import Retrier
 from extender.server.turns import BUSY, Turns
-from extender.server.wire import Candidates, Filtered
+from extender.server.wire import Candidates, Filtered, Victims
 from extender.state.ledger import BINDING
 from extender.state.store import Store
 from policies.demand import Demand
 from policies.engine import Ranking
-from policies.kernel import Bools, Ints
+from policies.kernel import Ints
 from policies.placement import Refusal
 
 NOT_READY = "not_ready"
@@ -49,6 +51,7 @@ class Verbs:
         decisions: Decisions,
         turns: Turns,
     ) -> None:
+        self._store = store
         self._engine = store.engine
         self._ledger = store.ledger
         self._winner_only = store.config.filter_winner_only
@@ -73,7 +76,8 @@ class Verbs:
 
         # 2. Apply the constraints, and rank what passes while it is at hand.
         rows = self._engine.cluster.rows(asked.names)
-        ranking, passing, refused = self._rank(pod, rows)
+        ranking = self._rank(pod, rows)
+        passing, refused = ranking.positions, ranking.fit.by_refusal()
         self._decisions.filtered(pod, refused)
         if self._winner_only and len(passing) and not asked.has_preferences:
             passing = passing[[ranking.winner]]
@@ -83,7 +87,7 @@ class Verbs:
             self._hold(pod, ranking)
         elif len(passing):
             self._decisions.held(pod.uid, ranking)
-            names = list(map(asked.names.__getitem__, passing.tolist()))
+            names = list(compress(asked.names, ranking.fit.passing.tolist()))
             self._ranked = _Ranked(pod.needs.demand, self._engine.cluster.revision, names, ranking)
         elif refused:
             self._retrier.remember(pod, asked.names, rows)
@@ -98,32 +102,22 @@ class Verbs:
         last, self._ranked = self._ranked, None
         if last and last[:3] == (pod.needs.demand, cluster.revision, asked.names):
             ranking, scores = last.ranking, last.ranking.scores()
-        elif len(ranking := self._engine.rank(pod.needs.demand, cluster.rows(asked.names))):
+        elif len(ranking := self._rank(pod, cluster.rows(asked.names))):
             scores[ranking.positions] = ranking.scores()
         else:
             return scores
         self._hold(pod, ranking)
         return scores
 
-    def _rank(self, pod: Pod, rows: Ints) -> tuple[Ranking, Ints, list[tuple[Refusal, Ints]]]:
-        """The ranking, the positions that pass, and the others by refusal."""
-        demand = pod.needs.demand
-        for refusal, avoided in self._detours(pod, rows):
-            kept = np.flatnonzero(~avoided)
-            if len(ranking := self._engine.rank(demand, rows[kept])):
-                refused = [(why, kept[positions]) for why, positions in ranking.fit.by_refusal()]
-                return (
-                    ranking,
-                    kept[ranking.positions],
-                    [*refused, (refusal, np.flatnonzero(avoided))],
-                )
-        ranking = self._engine.rank(demand, rows)
-        return ranking, ranking.positions, ranking.fit.by_refusal()
+    def preempt(self, pod: Pod, proposed: dict[str, Victims]) -> dict[str, Victims]:
+        if objection(pod, self._doubt()) or self._ledger.reopen(pod):
+            return {}
+        return preempt(self._store, pod, proposed)
 
-    def _detours(self, pod: Pod, rows: Ints) -> Iterator[tuple[Refusal, Bools]]:
-        """Nodes to keep the pod from, but only if it fits another."""
-        if pod.needs.demand.gpu and (busy := self._turns.busy_nodes()):
-            yield BUSY, np.isin(rows, self._engine.cluster.rows(busy))
+    def _rank(self, pod: Pod, rows: Ints) -> Ranking:
+        busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()
+        avoid = (np.isin(rows, self._engine.cluster.rows(busy)), BUSY) if busy else None
+        return self._ledger.reservations.rank(pod, rows, avoid)
 
     def _hold(self, pod: Pod, ranking: Ranking) -> None:
         hold = self._ledger.hold(pod, ranking.placement())

@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 
 from extender.errors import Invalid
-from extender.objects.fields import Json, mapping, objects, text, texts
+from extender.objects.fields import Json, mapping, number, objects, text, texts
 from extender.objects.pod import Pod, read_pod
 from policies.engine import TOP_SCORE
 from policies.kernel import Ints
@@ -17,6 +17,7 @@ MAX_BODY_BYTES = 256 << 20
 MAX_VALUES = 8_000_000
 """Parsed JSON takes up to 100 bytes a value, so the size alone would not bound memory."""
 MAX_NODES = 100_000
+MAX_VICTIMS = 2000
 
 _OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 
@@ -42,6 +43,13 @@ class BindRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class Victims:
+    uids: tuple[str, ...]
+    violations: int
+    """Of disruption budgets."""
+
+
+@dataclass(frozen=True, slots=True)
 class Filtered:
     passing: Ints
     """Positions among the candidates."""
@@ -59,13 +67,27 @@ def read_body(body: bytes) -> Json:
         raise Invalid(f"the body is not JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise Invalid("the body must be a JSON object")
-    # Go matches field names in any letter case, and old schedulers wrote them in camel case.
-    return {_FIELDS.get(key.lower(), ""): value for key, value in parsed.items()}
+    return _canonical(parsed)
 
 
+def _canonical(struct: Json) -> Json:
+    """Go matches field names in any letter case, and old schedulers wrote them in camel case."""
+    return {_FIELDS.get(key.lower(), ""): value for key, value in struct.items()}
+
+
+_VICTIM_FIELDS = ("NodeNameToMetaVictims", "NodeNameToVictims", "Pods", "NumPDBViolations", "UID")
 _FIELDS = {
     name.lower(): name
-    for name in ("Pod", "Nodes", "NodeNames", "PodName", "PodNamespace", "PodUID", "Node")
+    for name in (
+        "Pod",
+        "Nodes",
+        "NodeNames",
+        "PodName",
+        "PodNamespace",
+        "PodUID",
+        "Node",
+        *_VICTIM_FIELDS,
+    )
 }
 
 
@@ -110,6 +132,32 @@ def read_bind(body: Json) -> BindRequest:
     if not text(body, "PodUID"):
         raise Invalid("the body needs a PodUID")
     return BindRequest(body["PodNamespace"], body["PodName"], body["PodUID"], body["Node"])
+
+
+def read_victims(body: Json) -> dict[str, Victims]:
+    """By node. The victims come as whole pods or as UIDs, and there may be none."""
+    forms = [form for form in _VICTIM_FIELDS[:2] if body.get(form) is not None]
+    if not forms:
+        raise Invalid("the body needs NodeNameToMetaVictims or NodeNameToVictims")
+    proposed = {}
+    for form in forms:
+        for name in mapping(body, form):
+            entry = _canonical(mapping(body[form], name))
+            uids = [
+                text(_canonical(mapping(p, "metadata") or p), "UID") for p in objects(entry, "Pods")
+            ]
+            if not all(uids) or len(uids) > MAX_VICTIMS:
+                raise Invalid(f"a node may have up to {MAX_VICTIMS} victims, each with a UID")
+            proposed[name] = Victims(tuple(dict.fromkeys(uids)), number(entry, "NumPDBViolations"))
+    return proposed
+
+
+def preempt_reply(kept: dict[str, Victims]) -> bytes:
+    nodes = {
+        name: {"Pods": [{"UID": uid} for uid in some.uids], "NumPDBViolations": some.violations}
+        for name, some in kept.items()
+    }
+    return orjson.dumps({"NodeNameToMetaVictims": nodes})
 
 
 def filter_reply(asked: Candidates, result: Filtered) -> bytes:

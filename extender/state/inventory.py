@@ -1,11 +1,12 @@
 """Joins the objects that describe a node into the one value that the engine knows."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
 from extender.errors import Invalid
+from extender.objects.claim import Claim
 from extender.objects.katalyst import KatalystReport
 from extender.objects.kubelet import KubeletReport
 from extender.objects.node import NodeObject
@@ -30,6 +31,7 @@ class Inventory:
         self.nodes: dict[str, NodeObject] = {}
         self.katalyst: dict[str, KatalystReport] = {}
         self.kubelet: dict[str, KubeletReport] = {}
+        self.claimed: dict[str, Mapping[str, Claim]] = {}
         self.warnings: dict[str, tuple[str, ...]] = {}
         """By node: what was ignored because it could not be read."""
         self.bound: Callable[[str], list[tuple[str, Amounts]]] | None = None
@@ -41,6 +43,9 @@ class Inventory:
         """By node: pods that are gone but still in its Katalyst report."""
 
     def set_node(self, name: str, node: NodeObject | None) -> bool:
+        self.claimed.pop(name, None)
+        if node and node.claims:
+            self.claimed[name] = node.claims
         return self._store(self.nodes, name, node)
 
     def set_katalyst(self, name: str, report: KatalystReport | None) -> bool:

@@ -14,6 +14,7 @@ from enum import Enum
 from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
 from extender.state.inventory import Inventory
+from extender.state.reservations import Reservations
 from extender.state.usage import Usage
 from policies.demand import Amounts
 from policies.engine import Engine
@@ -59,6 +60,7 @@ class Ledger:
         self.cluster = engine.cluster
         self.pods: dict[str, Pod] = {}
         self.holds: dict[str, Hold] = {}
+        self.reservations = Reservations(engine, inventory, self.pods)
         self.learning = False
         """Off until the first list has been put in order of age by `start_learning`."""
         self._inventory = inventory
@@ -89,6 +91,9 @@ class Ledger:
         if known and known.node and known.node == pod.node:
             pod = self._as_first_bound(known, pod)
         self.pods[pod.uid] = pod
+        self.reservations.nominated.pop(pod.uid, None)
+        if pod.nominated:
+            self.reservations.nominated[pod.uid] = pod
 
         if pod.node:
             hold = self.holds.pop(pod.uid, None)
@@ -103,6 +108,7 @@ class Ledger:
         """The pod is deleted or has finished."""
         known = self.pods.pop(uid, None)
         self.holds.pop(uid, None)
+        self.reservations.nominated.pop(uid, None)
         self._gone[uid] = None
         if len(self._gone) > _REMEMBERED_UIDS:
             self._gone.popitem(last=False)
@@ -171,7 +177,7 @@ class Ledger:
         """Check again on the node that the scheduler chose, and move the hold there for the write."""
         if refusal := self.reopen(pod):
             return refusal
-        ranking = self.engine.rank(pod.needs.demand, self.cluster.rows([node]))
+        ranking = self.reservations.rank(pod, self.cluster.rows([node]))
         return ranking.fit.refusal(0) or self.hold(pod, ranking.placement(), Stage.WRITING)
 
     def release(self, uid: str) -> None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from extender.config import Config
 from extender.objects import katalyst, kubelet
+from extender.objects.budget import Budgets
 from extender.objects.fields import Json, mapping, text
 from extender.objects.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.objects.node import read_node
@@ -14,7 +15,7 @@ from extender.objects.pod import read_any_pod
 from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger, Stage
 from extender.state.ratios import Ratios
-from extender.state.usage import Usage, sample_key
+from extender.state.usage import Usage
 from policies.cluster import Cluster
 from policies.engine import Engine
 from policies.estimation import Estimator
@@ -62,7 +63,9 @@ class Store:
         self.inventory = Inventory(self.cluster, self.ratios, config.topology_settle_seconds, clock)
         self.ledger = Ledger(self.engine, self.inventory, self.usage, config.hold_seconds, clock)
         usage = [self._usage_feed()] if config.reclaim else []
-        self.feeds = (*self._node_feeds(), self._config_map_feed(), *usage, self._pod_feed())
+        self.budgets = Budgets()
+        optional = (self._config_map_feed(), self._budget_feed(), *usage)
+        self.feeds = (*self._node_feeds(), *optional, self._pod_feed())
 
     def open(self) -> None:
         """Call once every feed has been listed."""
@@ -120,10 +123,15 @@ class Store:
         feed = _keyed("ConfigMap", "configmaps", apis, _name, put, self.ratios.config_map)
         return replace(feed, selector=f"metadata.name={CONFIG_MAP}", essential=False)
 
+    def _budget_feed(self) -> Feed:
+        kind, apis, budgets = "PodDisruptionBudget", ("/apis/policy/v1",), self.budgets
+        feed = _keyed(kind, "poddisruptionbudgets", apis, _full_name, budgets.set, budgets.by_name)
+        return replace(feed, essential=False)
+
     def _usage_feed(self) -> Feed:
         apis = ("/apis/metrics.k8s.io/v1beta1",)
         feed = _keyed(
-            "PodMetrics", "pods", apis, sample_key, self.usage.set_sample, self.usage.samples
+            "PodMetrics", "pods", apis, _full_name, self.usage.set_sample, self.usage.samples
         )
         return replace(feed, essential=False, poll_seconds=self.config.usage_seconds)
 
@@ -158,6 +166,10 @@ def _keyed(
 
 def _name(raw: Json) -> str:
     return text(mapping(raw, "metadata"), "name")
+
+
+def _full_name(raw: Json) -> str:
+    return f"{text(mapping(raw, 'metadata'), 'namespace') or 'default'}/{_name(raw)}"
 
 
 def _uid(raw: Json) -> str:

@@ -25,11 +25,6 @@ class Sample:
     """By container."""
 
 
-def sample_key(raw: Json) -> str:
-    metadata = mapping(raw, "metadata")
-    return f"{text(metadata, 'namespace')}/{text(metadata, 'name')}"
-
-
 class Usage:
     def __init__(self, estimator: Estimator) -> None:
         self.estimator = estimator

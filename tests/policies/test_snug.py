@@ -141,7 +141,7 @@ def test_the_work_per_state_is_bounded_when_every_pod_differs():
             wants(rng.uniform(1, 30), rng.randint(1, 1000), host_memory=rng.randint(1, GIB))
         )
     expected = forecast(engine.mix, engine.cluster)
-    assert draw_sequences(expected, engine.cluster)[0].size <= OFFERS
+    assert draw_sequences(expected, engine.cluster, OFFERS)[0].size <= OFFERS
     assert len(Scarcity(expected)) <= 24
 
 

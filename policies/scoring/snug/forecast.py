@@ -61,7 +61,7 @@ def forecast(mix: Mix, cluster: Cluster) -> Forecast:
     return Forecast(pods, access, accepts, milli)
 
 
-def draw_sequences(expected: Forecast, cluster: Cluster) -> tuple[Records, Ints]:
+def draw_sequences(expected: Forecast, cluster: Cluster, offers: int) -> tuple[Records, Ints]:
     """[sequence, step]: pods and their access. Together they hold each shape in due proportion."""
     pods, table = expected.pods, cluster.table
     wants_gpu = pods["count"] > 0
@@ -75,7 +75,7 @@ def draw_sequences(expected: Forecast, cluster: Cluster) -> tuple[Records, Ints]
 
     largest = WHOLE * table.nodes["device_count"].max()
     steps = int(np.clip(_OVERSUPPLY * largest / expected.milli[wants_gpu].mean(), *_STEPS))
-    shape = (OFFERS // steps, steps)
+    shape = (offers // steps, steps)
     by_size = np.lexsort((pods["cpu"], expected.milli))
     cumulative = np.cumsum(weights[by_size])
     drawn = by_size[np.searchsorted(cumulative, _quantiles(shape) * cumulative[-1])]

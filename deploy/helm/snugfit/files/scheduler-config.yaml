@@ -32,6 +32,7 @@ extenders:
 - urlPrefix: http://127.0.0.1:8888
   filterVerb: filter
   prioritizeVerb: prioritize
+  preemptVerb: preempt
   bindVerb: bind
   weight: 1
   nodeCacheCapable: true

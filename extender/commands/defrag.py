@@ -1,0 +1,98 @@
+"""`snugfit defrag`."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+import click
+
+from extender.commands import options
+from extender.config import Config, load_config
+from extender.defrag.apply import Applier
+from extender.defrag.plan import Plan, default_schedulers, make_plan
+from extender.defrag.text import no_plan, plan_text
+from extender.errors import Invalid, UserError
+from extender.kube.api import Api, ApiError
+from extender.state.snapshot import find_pod, open_cluster
+
+
+@click.command(
+    epilog=options.example("snugfit defrag --max-moves 20", "snugfit defrag --for ml/big-0 --apply")
+)
+@click.option("--for", "name", metavar="POD", help="Find the fewest moves that let this pod fit.")
+@options.namespace
+@click.option("--max-moves", type=click.IntRange(0, 1000), default=10, show_default=True)
+@click.option("--apply", is_flag=True, help="Evict the pods. Without it, nothing is changed.")
+@click.option(
+    "--anyway", is_flag=True, help="Apply although a constraint of POD could not be evaluated."
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86_400),
+    default=120,
+    show_default=True,
+    help="Seconds to wait for each replacement.",
+)
+@click.option(
+    "--scheduler",
+    "schedulers",
+    multiple=True,
+    help="Repeatable: the schedulers that call snugfit. Only their pods move. [default: snugfit]",
+)
+@options.cluster
+@options.as_json
+def defrag(
+    name: str | None,
+    namespace: str | None,
+    max_moves: int,
+    apply: bool,
+    anyway: bool,
+    timeout: int,
+    schedulers: tuple[str, ...],
+    kubeconfig: Path | None,
+    context: str | None,
+    snapshot: Path | None,
+    config_file: Path | None,
+    as_json: bool,
+) -> None:
+    """Plan moves that gather scattered GPUs, for one waiting pod or for the cluster."""
+    if apply and snapshot:
+        raise click.UsageError("--apply needs a cluster, not --snapshot")
+    config = load_config(config_file)
+    store, objects = open_cluster(config, kubeconfig, snapshot, context)
+    waiting = None
+    if name:
+        uid = find_pod(objects.get("Pod", []), name, namespace)["metadata"]["uid"]
+        if not (waiting := store.ledger.pods.get(uid)):
+            raise UserError(f"{name} has finished")
+    try:
+        plan = make_plan(
+            store, objects, waiting, schedulers or default_schedulers(store, waiting), max_moves
+        )
+    except Invalid as error:
+        raise UserError(f"{name}: {error}") from None
+    if "PodDisruptionBudget" not in objects and plan.moves:
+        if apply:
+            raise UserError("cannot list poddisruptionbudgets, so nothing was evicted")
+        click.echo("No disruption budget was read. A snapshot needs `pdb` in its list.", err=True)
+    if as_json:
+        options.print_json(plan.report)
+    else:
+        click.echo(plan_text(plan.report))
+    if not apply:
+        return
+    if waiting and not plan.seat:
+        raise UserError(no_plan(plan.report))
+    if waiting and plan.moves and plan.report["for"]["not_evaluated"] and not anyway:
+        raise UserError(f"{name} may not be allowed on that node; if it is, add --anyway")
+    asyncio.run(_apply(Api(kubeconfig, context), config, plan, timeout, as_json))
+
+
+async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bool) -> None:
+    async with api:
+        applier = Applier(api, config, plan, seconds, partial(click.echo, err=quiet))
+        try:
+            await applier.run()
+        except (UserError, ApiError) as error:
+            done = f"{len(applier.evicted)} of {len(plan.moves)}"
+            raise UserError(f"stopped after {done} evictions: {error}") from None

@@ -1,0 +1,157 @@
+"""Carries a plan out through the Eviction API, one move at a time."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from extender.config import Config
+from extender.defrag.plan import Plan, check
+from extender.errors import UserError
+from extender.kube.api import Api, ApiError, node_path, pod_path
+from extender.objects.claim import EXPECTED, RESERVED, Claim
+from extender.objects.fields import Json, mapping, objects
+from extender.objects.pod import Pod, read_any_pod
+from extender.server.retry import touch
+from extender.state.snapshot import fetch_snapshot, fill
+from extender.state.store import Store
+from policies.placement import Placement
+
+T = TypeVar("T")
+
+_NOTICE_SECONDS = 1
+"""For the extenders' watches to show a claim."""
+_POLL_SECONDS = 0.5
+
+
+class Applier:
+    def __init__(
+        self, api: Api, config: Config, plan: Plan, seconds: float, say: Callable[[str], None]
+    ) -> None:
+        """`seconds` bounds each wait."""
+        self.evicted: list[str] = []
+        self._api, self._config, self._plan = api, config, plan
+        self._seconds, self._say = seconds, say
+        self._claimed: set[tuple[str, str]] = set()
+        self._starting: dict[str, Pod] = {}
+        """By controller: the replacement of a pod that was ready."""
+
+    async def run(self) -> None:
+        """Raises UserError or ApiError where the cluster departs from the plan."""
+        plan = self._plan
+        try:
+            for number in range(len(plan.moves)):
+                if not await self._step(number):
+                    break
+            if plan.waiting and plan.seat:
+                await self._seat(plan.waiting)
+        finally:
+            for node, annotation in list(self._claimed):
+                with suppress(ApiError):  # It expires anyway.
+                    await self._unclaim(node, annotation)
+
+    async def _step(self, number: int) -> bool:
+        """Returns whether the move was still needed."""
+        plan, move = self._plan, self._plan.moves[number]
+
+        # 1. Never leave a controller two ready pods short.
+        if earlier := self._starting.pop(plan.owners[move.key], None):
+            await self._until(lambda: self._is_ready(earlier), f"{earlier.full_name} is not ready")
+
+        # 2. Check the rest of the plan against the cluster as it is now.
+        store = Store(self._config)
+        snapshot = await fetch_snapshot(self._api, store.feeds)
+        pods = fill(store, snapshot).ledger.pods
+        if plan.waiting and plan.waiting.uid in pods and pods[plan.waiting.uid].node:
+            return False
+        for node, claims in store.inventory.claimed.items():
+            if any(
+                c.until > time.time() and (node, a) not in self._claimed for a, c in claims.items()
+            ):
+                raise UserError(f"another defragmentation is under way on {node}")
+        check(plan, plan.moves[number:], store, snapshot)
+
+        # 3. Keep the room for the waiting pod, and direct the replacement.
+        pod = pods[move.key]
+        if plan.waiting and plan.seat:
+            await self._claim(RESERVED, plan.waiting.uid, plan.seat)
+        await self._claim(EXPECTED, pod.owner, move.to)
+        await asyncio.sleep(_NOTICE_SECONDS)
+
+        # 4. Evict, and wait for the one pod to go and the other to come.
+        was_ready = await self._is_ready(pod)
+        await self._evict(pod)
+        self._say(f"{number + 1}/{len(plan.moves)}: evicted {pod.full_name} from {pod.node}")
+        bound_before = {uid for uid, known in pods.items() if known.node}
+        new = await self._until(
+            lambda: self._replacement(pod, bound_before),
+            f"{pod.full_name} has not gone and been replaced by a bound pod",
+        )
+        await self._unclaim(move.to.node, EXPECTED)
+        if new.node != move.to.node:
+            raise UserError(f"{new.full_name} went to {new.node}, not {move.to.node} as planned")
+        self._say(f"{number + 1}/{len(plan.moves)}: {new.full_name} is bound to {new.node}")
+        if was_ready:
+            self._starting[pod.owner] = new
+        return True
+
+    async def _evict(self, pod: Pod) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": pod.namespace, "name": pod.name},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        try:
+            await self._api.call("POST", f"{pod_path(pod.namespace, pod.name)}/eviction", eviction)
+        except ApiError as error:
+            raise UserError(f"evicting {pod.full_name} failed: {error}") from None
+        self.evicted.append(pod.full_name)
+
+    async def _replacement(self, old: Pod, bound_before: set[str]) -> Pod | None:
+        listed = await self._api.items(pod_path(old.namespace, "").rstrip("/"))
+        family = [p for p in map(read_any_pod, listed) if p.owner == old.owner and not p.finished]
+        if any(pod.uid == old.uid for pod in family):
+            return None
+        return next((pod for pod in family if pod.node and pod.uid not in bound_before), None)
+
+    async def _seat(self, waiting: Pod) -> None:
+        async def node() -> str:
+            raw = await self._api.get(pod_path(waiting.namespace, waiting.name))
+            if raw is None or (pod := read_any_pod(raw)).uid != waiting.uid:
+                raise UserError(f"{waiting.full_name} is gone")
+            return pod.node
+
+        if not await node():
+            await touch(self._api, waiting)
+        where = await self._until(node, f"{waiting.full_name} is not bound")
+        self._say(f"{waiting.full_name} is bound to {where}")
+
+    async def _is_ready(self, pod: Pod) -> bool:
+        raw = await self._api.get(pod_path(pod.namespace, pod.name)) or {}
+        conditions = objects(mapping(raw, "status"), "conditions")
+        return any((c.get("type"), c.get("status")) == ("Ready", "True") for c in conditions)
+
+    async def _until(self, probe: Callable[[], Awaitable[T | None]], otherwise: str) -> T:
+        deadline = time.monotonic() + self._seconds
+        while not (result := await probe()):
+            if time.monotonic() > deadline:
+                raise UserError(f"after {self._seconds:g} s, {otherwise}")
+            await asyncio.sleep(_POLL_SECONDS)
+        return result
+
+    async def _claim(self, annotation: str, uid: str, where: Placement) -> None:
+        # Two waits can pass before the next step renews it.
+        until = int(time.time() + 2 * self._seconds + 60)
+        self._claimed.add((where.node, annotation))
+        await self._annotate(
+            where.node, {annotation: str(Claim(uid, where.devices, where.zones, until))}
+        )
+
+    async def _unclaim(self, node: str, annotation: str) -> None:
+        await self._annotate(node, {annotation: None})
+        self._claimed.discard((node, annotation))
+
+    async def _annotate(self, node: str, annotations: Json) -> None:
+        await self._api.call("PATCH", node_path(node), {"metadata": {"annotations": annotations}})

@@ -1,0 +1,127 @@
+"""A plan for one snapshot of a cluster, and whether it still holds for a later one."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from extender.defrag.rules import Movability
+from extender.errors import UserError
+from extender.objects.fields import Json
+from extender.objects.pod import Pod
+from extender.reports.shapes import describe_shape
+from extender.state.snapshot import Snapshot
+from extender.state.store import Store
+from policies.analysis.report import Analyser
+from policies.defrag.board import Board, Move
+from policies.defrag.for_pod import make_room
+from policies.defrag.recover import recover
+from policies.placement import Placement
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    moves: list[Move]
+    waiting: Pod | None
+    seat: Placement | None
+    """The waiting pod's, if the plan gives it one."""
+    owners: Mapping[str, str]
+    """By moved pod: its controller."""
+    schedulers: Collection[str]
+    report: Json
+
+
+def default_schedulers(store: Store, waiting: Pod | None) -> set[str]:
+    """If no pod names snugfit's profile, the extender must be attached to the default one."""
+    ours = store.config.scheduler_name
+    named = any(pod.scheduler == ours for pod in store.ledger.pods.values())
+    return {
+        ours if named or waiting else "default-scheduler",
+        *([waiting.scheduler] if waiting else []),
+    }
+
+
+def make_plan(
+    store: Store,
+    snapshot: Snapshot,
+    waiting: Pod | None,
+    schedulers: Collection[str],
+    max_moves: int,
+) -> Plan:
+    if waiting and waiting.needs.invalid:
+        raise UserError(f"{waiting.full_name}: {waiting.needs.invalid}")
+    if waiting and waiting.node:
+        raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
+    movability = Movability(store, snapshot, schedulers)
+    rules, seat, exhaustive = movability.rules(waiting), None, True
+    with store.ledger.reservations.kept_from(waiting):
+        if waiting:
+            room = make_room(store.engine, rules, waiting.uid, waiting.needs.demand, max_moves)
+            moves, seat, exhaustive = room.moves, room.placement, room.exhaustive
+        else:
+            moves = recover(store.engine, rules, max_moves)
+
+    after = Board(store.engine, rules)
+    judge = Analyser(after.cluster, store.engine.mix.counts)
+    before = judge.fragmentation()
+    for move in moves:
+        after.seat(move.key, after.lift(move.key), move.to)
+
+    def gpus(placement: Placement, pod: Pod) -> list[int]:
+        gpu = pod.needs.demand.gpu
+        return (
+            list(placement.devices)
+            if gpu and store.cluster.nodes[placement.node].indexes(gpu)
+            else []
+        )
+
+    pods = store.ledger.pods
+    report = {
+        "moves": [
+            {
+                "pod": move.tenant.name,
+                "from": move.tenant.placement.node,
+                "to": move.to.node,
+                "from_gpus": gpus(move.tenant.placement, pods[move.key]),
+                "to_gpus": gpus(move.to, pods[move.key]),
+                "shape": describe_shape(move.tenant.demand),
+            }
+            for move in moves
+        ],
+        "for": waiting
+        and {
+            "pod": waiting.full_name,
+            "node": seat and seat.node,
+            "exhaustive": exhaustive,
+            "not_evaluated": movability.unevaluated(waiting),
+        },
+        "max_moves": max_moves,
+        "fragmentation": {"before": asdict(before), "after": asdict(judge.fragmentation())},
+        "staying": movability.pinned,
+        "budgets": {
+            name: rules.allowances[name] for m in rules.mobility.values() for name in m.budgets
+        },
+    }
+    return Plan(moves, waiting, seat, {m.key: pods[m.key].owner for m in moves}, schedulers, report)
+
+
+def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -> None:
+    """Raises UserError, with what has changed, unless `moves` can all still be made and do their job."""
+    waiting = plan.waiting and store.ledger.pods.get(plan.waiting.uid)
+    if plan.waiting and not waiting:
+        raise UserError(f"{plan.waiting.full_name} is gone")
+    movability = Movability(store, snapshot, plan.schedulers)
+    rules = movability.rules(waiting)
+    with store.ledger.reservations.kept_from(waiting):
+        board = Board(store.engine, rules)
+    for move in moves:
+        name, tenant = move.tenant.name, board.cluster.tenant(move.key)
+        if tenant is None:
+            raise UserError(f"{name} is gone")
+        for reason, names in movability.pinned.items():
+            if name in names:
+                raise UserError(f"{name} must now stay put: {reason}")
+        if not board.may_lift([move.key]):
+            raise UserError(f"a disruption budget no longer lets {name} move")
+        if not board.play(move):
+            raise UserError(f"{move.to.node} no longer has room for {name}")
+    if waiting and plan.seat and not board.takes(waiting.uid, waiting.needs.demand, plan.seat):
+        raise UserError(f"the moves would no longer make room for {waiting.full_name}")

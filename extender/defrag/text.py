@@ -1,0 +1,55 @@
+"""A plan for a terminal."""
+
+from collections.abc import Iterator
+
+from extender.objects.fields import Json
+from extender.reports.text import columns, listed, paragraphs
+
+
+def plan_text(report: Json) -> str:
+    moves = [
+        (m["pod"], _place(m["from"], m["from_gpus"]), _place(m["to"], m["to_gpus"]), m["shape"])
+        for m in report["moves"]
+    ]
+    staying = sorted(report["staying"].items(), key=lambda entry: -len(entry[1]))
+    return paragraphs(
+        columns(("MOVE", "FROM", "TO", "SHAPE"), moves),
+        _outcome(report),
+        columns(("STAY PUT", "SUCH AS", "BECAUSE"), [(len(p), p[0], why) for why, p in staying]),
+    )
+
+
+def no_plan(report: Json) -> str:
+    wanted = report["for"]
+    cut_short = [] if wanted["exhaustive"] else ["the search reached its limit"]
+    budgets = [why for why in report["staying"] if "budget" in why]
+    budgets += [f"the disruption budget {k} allows {n}" for k, n in report["budgets"].items()]
+    line = f"No plan of up to {report['max_moves']} moves lets {wanted['pod']} fit"
+    return "; ".join([line, *cut_short, *budgets[:3]])
+
+
+def _outcome(report: Json) -> Iterator[str]:
+    moves, wanted = report["moves"], report["for"]
+    if wanted and not wanted["node"]:
+        yield f"{no_plan(report)}."
+    elif wanted:
+        when = f"after {len(moves)} move(s)" if moves else "already"
+        yield f"{wanted['pod']} fits on {wanted['node']} {when}."
+    elif not moves:
+        yield "No move would recover any GPU worth a restart."
+    if wanted and wanted["not_evaluated"]:
+        yield f"Not evaluated for it: {', '.join(wanted['not_evaluated'])}."
+    before, after = (_fragmented(report["fragmentation"][when]) for when in ("before", "after"))
+    yield (
+        f"Fragmented GPUs: {before} before, {after} after."
+        if moves
+        else f"Fragmented GPUs: {before}."
+    )
+
+
+def _fragmented(figures: Json) -> str:
+    return f"{figures['fragmented_milli'] / 1000:.2f} ({figures['ratio_pct']:.0f}% of idle)"
+
+
+def _place(node: str, gpus: list[int]) -> str:
+    return f"{node} GPU {listed(gpus)}" if gpus else node

@@ -1,0 +1,62 @@
+"""A PodDisruptionBudget: which pods it covers, and how many more of them may go."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from extender.errors import Invalid
+from extender.objects.fields import Json, mapping, number, text
+from extender.objects.pod import Pod
+from extender.objects.selectors import LabelSelector, read_selector
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    namespace: str
+    selector: LabelSelector
+    allowed: int
+    disrupted: frozenset[str]
+    """Pods whose going `allowed` has counted already."""
+
+
+class Budgets:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Budget] = {}
+
+    def set(self, name: str, raw: Json | None) -> bool:
+        before = self.by_name.pop(name, None)
+        if raw is not None:
+            self.by_name[name] = _read_budget(raw)
+        return self.by_name.get(name) != before
+
+    def covering(self, pod: Pod) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, budget in self.by_name.items()
+            if budget.namespace == pod.namespace
+            and pod.name not in budget.disrupted
+            and budget.selector.matches(pod.labels)
+        )
+
+    def violations(self, victims: Iterable[tuple[str, ...]]) -> int:
+        """How many victims go beyond a budget, given the budgets that cover each."""
+        spent: Counter[str] = Counter()
+        count = 0
+        for names in victims:
+            spent.update(names)
+            count += any(spent[name] > self.by_name[name].allowed for name in names)
+        return count
+
+
+def _read_budget(raw: Json) -> Budget:
+    """One that cannot be read protects its whole namespace."""
+    namespace = text(mapping(raw, "metadata"), "namespace") or "default"
+    try:
+        spec, status = mapping(raw, "spec"), mapping(raw, "status")
+        selector = None if spec.get("selector") is None else mapping(spec, "selector")
+        disrupted = frozenset(mapping(status, "disruptedPods"))
+        return Budget(
+            namespace, read_selector(selector), number(status, "disruptionsAllowed"), disrupted
+        )
+    except Invalid:
+        return Budget(namespace, LabelSelector(()), 0, frozenset())

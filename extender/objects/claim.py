@@ -1,0 +1,43 @@
+"""What `defrag --apply` tells the running extenders: node annotations that expire by themselves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import orjson
+
+from extender.dialects.dialect import join_indexes, read_indexes
+from extender.objects.fields import embedded, number, text
+from policies.node import MAX_DEVICES, MAX_ZONE_ID
+
+RESERVED = "snugfit.io/reserved-for"
+"""Room on this node is kept for the pod with this UID."""
+EXPECTED = "snugfit.io/expects"
+"""New pods of the controller with this UID go here, if they fit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    uid: str
+    devices: tuple[int, ...]
+    zones: tuple[int, ...]
+    until: int
+    """Unix seconds."""
+
+    def __str__(self) -> str:
+        where = {"gpus": join_indexes(self.devices), "zones": join_indexes(self.zones)}
+        return orjson.dumps({"uid": self.uid, **where, "until": self.until}).decode()
+
+
+def read_claims(annotations: Mapping[str, str]) -> dict[str, Claim]:
+    """By annotation."""
+    return {
+        name: Claim(
+            text(raw, "uid"),
+            read_indexes(text(raw, "gpus"), name, ",", MAX_DEVICES - 1),
+            read_indexes(text(raw, "zones"), name, ",", MAX_ZONE_ID),
+            number(raw, "until"),
+        )
+        for name in (RESERVED, EXPECTED)
+        if name in annotations
+        for raw in [embedded(annotations[name], name)]
+    }

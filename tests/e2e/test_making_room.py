@@ -1,0 +1,206 @@
+import asyncio
+import sys
+from contextlib import suppress
+
+import pytest
+
+from bench.plane.objects import NODES, PODS, delete_all
+from extender.kube.api import ApiError
+from tests.e2e.cluster import until
+from tests.manifests import CGPU, INDEX, budget, labelled, node, pod, share
+
+APPS = "/apis/apps/v1/namespaces/default"
+BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+PRIORITIES = "/apis/scheduling.k8s.io/v1/priorityclasses"
+
+
+@pytest.fixture
+async def workloads(cluster):
+    """Controllers, and as much of a kubelet as makes bound pods ready."""
+
+    async def kubelet():
+        ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        while True:
+            for raw in await cluster.api.items(PODS):
+                if raw["spec"].get("nodeName") and raw["status"]["phase"] == "Pending":
+                    with suppress(ApiError):
+                        path = f"{PODS}/{raw['metadata']['name']}/status"
+                        await cluster.api.call("PATCH", path, {"status": ready})
+            await asyncio.sleep(0.2)
+
+    async def deploy(name, template):
+        template["spec"]["terminationGracePeriodSeconds"] = 0
+        template["metadata"] = {"annotations": template["metadata"]["annotations"]}
+        labelled(template, app=name, tier="all")
+        spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+        await cluster.api.call(
+            "POST", f"{APPS}/deployments", {"metadata": {"name": name}, "spec": spec}
+        )
+
+    controllers = await cluster.plane.start_controllers("deployment", "replicaset", "disruption")
+    running = asyncio.create_task(kubelet())
+    yield deploy
+    running.cancel()
+    controllers.kill()
+    for path in (f"{APPS}/deployments", f"{APPS}/replicasets", BUDGETS):
+        await delete_all(cluster.api, path)
+
+
+async def defrag(cluster, *words):
+    child = await asyncio.create_subprocess_exec(
+        *(
+            sys.executable,
+            "-m",
+            "extender",
+            "defrag",
+            "--kubeconfig",
+            cluster.plane.kubeconfig,
+            *words,
+        ),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+    )
+    printed, _ = await child.communicate()
+    return child.returncode, printed.decode()
+
+
+async def bound(cluster, count):
+    async def reached():
+        pods = {
+            p["metadata"]["name"]: p["spec"].get("nodeName") for p in await cluster.api.items(PODS)
+        }
+        return sum(map(bool, pods.values())) == count and pods
+
+    return await until(reached)
+
+
+async def scatter(cluster, deploy, asking):
+    """4+2+1, 4+2 and 4+2+1 GPUs on three nodes of eight, and a 4-GPU pod that waits."""
+    await cluster.start()
+    count = 0
+    for name, sizes in {"a": (4, 2, 1), "b": (4, 2), "c": (4, 2, 1)}.items():
+        await cluster.create(asking.node(name))
+        for size in sizes:
+            await deploy(f"{name}{size}", asking.pod("", size))
+        await bound(cluster, count := count + len(sizes))
+        await cluster.api.call("PATCH", f"{NODES}/{name}", {"spec": {"unschedulable": True}})
+    for name in "abc":
+        await cluster.api.call("PATCH", f"{NODES}/{name}", {"spec": {"unschedulable": False}})
+    await cluster.create(asking.pod("big", 4))
+    await cluster.refusal_of("big")
+    return await bound(cluster, 8)
+
+
+class Whole:
+    def node(name):
+        return node(name, resources={"nvidia.com/gpu": 8})
+
+    def pod(name, gpus):
+        return pod(name, limits={"nvidia.com/gpu": gpus})
+
+
+class Indexed:
+    def node(name):
+        return node(name, gpus=8)
+
+    def pod(name, gpus):
+        return pod(name, share(1000, count=gpus))
+
+
+@pytest.mark.parametrize("asking", [Whole, Indexed])
+async def test_defrag_gathers_four_gpus_unless_a_budget_forbids_it(cluster, workloads, asking):
+    before = await scatter(cluster, workloads, asking)
+    status, printed = await defrag(cluster, "--for", "big")
+    assert (status, "after 2 move(s)" in printed) == (0, True)
+
+    strict = budget("all", 0)
+    strict["spec"] = {"maxUnavailable": 0, "selector": {"matchLabels": {"tier": "all"}}}
+    await cluster.api.call("POST", BUDGETS, strict)
+    status, printed = await defrag(cluster, "--for", "big", "--apply")
+    assert status == 1
+    assert "disruption budget default/all allows no disruption" in printed.splitlines()[-1]
+    assert await bound(cluster, 8) == before
+
+    await delete_all(cluster.api, BUDGETS)
+    status, printed = await defrag(cluster, "--for", "big", "--apply")
+    assert status == 0, printed
+    after = await bound(cluster, 9)
+    assert (len(after), len(before.keys() - after.keys())) == (9, 2)
+    for raw in await cluster.api.items(NODES):
+        assert not raw["metadata"].get("annotations")
+
+
+async def test_apply_stops_when_the_cluster_departs_from_the_plan(cluster, workloads):
+    before = await scatter(cluster, workloads, Indexed)
+    applying = asyncio.create_task(defrag(cluster, "--for", "big", "--apply"))
+
+    async def claimed():
+        return any(raw["metadata"].get("annotations") for raw in await cluster.api.items(NODES))
+
+    await until(claimed)
+    for name in before:
+        opt_out = {"metadata": {"annotations": {"snugfit.io/movable": "false"}}}
+        with suppress(ApiError):
+            await cluster.api.call("PATCH", f"{PODS}/{name}", opt_out)
+    status, printed = await applying
+    assert status == 1
+    assert "stopped after 1 of 2 evictions" in printed
+    assert "must now stay put" in printed
+    assert not await claimed()
+
+
+async def test_apply_moves_a_share_to_the_other_device_of_its_node(cluster, workloads):
+    """Field failure 1."""
+    fixed = [pod(f"t{i}", share(milli, index=i), on="n") for i, milli in enumerate((400, 600))]
+    blocker = pod("blocker", share(400, index=1), on="n")
+    await cluster.create(node("n", gpus=2), *fixed, blocker)
+    await cluster.start()
+    await workloads("small", pod("", share(200)))
+    await bound(cluster, 4)
+    await cluster.delete("blocker")
+    await cluster.create(pod("wide", share(600)))
+    await cluster.refusal_of("wide", "split across GPUs")
+    status, printed = await defrag(cluster, "--for", "wide", "--apply")
+    assert status == 0, printed
+    assert (await cluster.pod("wide"))["metadata"]["annotations"][INDEX] == "0"
+
+
+@pytest.mark.parametrize("rest", ["middle", "high"])
+async def test_preemption_frees_one_device_or_evicts_nobody(cluster, rest):
+    """Field failure 12. By totals, the two 30% pods of lowest priority would do."""
+    for name, value in {"middle": 5, "high": 10}.items():
+        if not await cluster.api.get(f"{PRIORITIES}/{name}"):
+            await cluster.api.call("POST", PRIORITIES, {"metadata": {"name": name}, "value": value})
+
+    def cgpu(name, core, index=None, **spec):
+        stated = {} if index is None else {"GPU_IDX": str(index)}
+        on = None if index is None else "n"
+        return pod(name, stated, on, limits={CGPU: 1, f"{CGPU}_core": core}, **spec)
+
+    await cluster.create(
+        node("n", resources={CGPU: 200, f"{CGPU}_core": 200}),
+        *(cgpu(f"low{i}", 30, i) for i in (0, 1)),
+        cgpu("rest0", 70, 0, priorityClassName="high"),
+        cgpu("rest1", 70, 1, priorityClassName=rest),
+    )
+    await cluster.start()
+    await cluster.create(cgpu("wanted", 60, priorityClassName="high"))
+
+    async def terminating():
+        pods = await cluster.api.items(PODS)
+        return {p["metadata"]["name"] for p in pods if "deletionTimestamp" in p["metadata"]}
+
+    await cluster.refusal_of("wanted")
+    assert await cluster.metric("snugfit_verb_seconds_count", verb="preempt") > 0
+    if rest == "high":
+        assert "nominatedNodeName" not in (await cluster.pod("wanted"))["status"]
+        assert await terminating() == set()
+        return
+
+    async def all_chosen():
+        return await terminating() == {"low0", "low1", "rest1"}
+
+    await until(all_chosen)
+    await cluster.delete("rest1")
+    assert await cluster.node_of("wanted") == "n"
+    assert (await cluster.pod("wanted"))["metadata"]["annotations"]["GPU_IDX"] == "1"
