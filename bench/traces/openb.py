@@ -19,9 +19,8 @@ _MOST = 10**9
 def read_nodes(path: Path) -> list[Node]:
     nodes: dict[str, Node] = {}
     for row in read_rows(path, NODE_COLUMNS[:4]):
-        name = row.text("sn")
-        if not name or name in nodes:
-            raise row.error(f"sn {shown(name)} is repeated" if name else "sn is empty")
+        if (name := _name(row, "sn")) in nodes:
+            raise row.error(f"sn {shown(name)} is repeated")
         nodes[name] = _node(row)
     if not nodes:
         raise UserError(f"{path}: no nodes below the header")
@@ -33,6 +32,15 @@ def read_pods(path: Path) -> list[Arrival]:
     if not pods:
         raise UserError(f"{path}: no pods below the header")
     return pods
+
+
+def _name(row: Row, column: str) -> str:
+    name = row.text(column)
+    if not name:
+        raise row.error(f"{column} is empty")
+    if name.lower().rstrip(":") in ("total", "totals", "grand total", "subtotal", "sum"):
+        raise row.error(f"{shown(name)} looks like a row of sums; delete or rename it")
+    return name
 
 
 def _node(row: Row) -> Node:
@@ -55,14 +63,13 @@ def _node(row: Row) -> Node:
 
 
 def _pod(row: Row) -> Arrival:
-    if not row.text("name"):
-        raise row.error("name is empty")
+    name = _name(row, "name")
     gpus = row.whole("num_gpu", MAX_DEVICES)
     milli = row.whole("gpu_milli", WHOLE, default=None if gpus else 0)
     if bool(gpus) != bool(milli):
         raise row.error(f"num_gpu is {gpus} but gpu_milli is {milli}: both or neither must be 0")
     pod = gpu_pod(
-        row.text("name"),
+        name,
         row.whole("cpu_milli", _MOST),
         row.whole("memory_mib", _MOST),
         gpus,

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.traces.openb import read_pods
+from bench.traces.openb import read_nodes, read_pods
 from extender.errors import UserError
 from tests.bench.files import NODES, PODS, bench, write
 
@@ -54,3 +54,9 @@ def test_a_damaged_file_is_read_or_refused_by_line(tmp_path_factory, at, typed, 
         assert all(0 <= pod.gpu_milli <= 1000 * pod.demand.gpu_count for pod in read_pods(path))
     except UserError as error:
         assert "damaged.csv, line" in str(error)
+
+
+def test_a_row_of_sums_is_not_a_node(tmp_path):
+    (path := tmp_path / "n.csv").write_text("sn,cpu_milli,memory_mib,gpu\na,1,1,1\nTotal,1,1,1\n")
+    with pytest.raises(UserError, match=r"line 3: 'Total' looks like a row of sums"):
+        read_nodes(path)

@@ -52,3 +52,9 @@ def test_monitoring_is_optional():
     assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
     (dashboard,) = (m for m in of_kind(objects, "ConfigMap") if "snugfit.json" in m["data"])
     assert json.loads(dashboard["data"]["snugfit.json"])["panels"]
+
+
+@pytest.mark.parametrize("hami", [False, True])
+def test_only_a_hami_cluster_lets_it_patch_nodes(hami):
+    (role,) = of_kind(rendered(f"hami.enabled={str(hami).lower()}"), "ClusterRole")
+    assert any("nodes" in rule["resources"] for rule in role["rules"]) == hami
