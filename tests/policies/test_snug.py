@@ -152,3 +152,13 @@ def test_shares_of_memory_alone_are_packed():
     engine = Engine(mix=Mix.fixed([memory(10)] * 20))
     engine.cluster.set_node(Node("n", 1, 1, (device(memory=10), device(memory=14))))
     assert engine.place(memory(4)).devices == (1,)
+
+
+def test_the_largest_node_is_kept_for_a_pod_that_has_not_been_seen_yet():
+    engine = engine_with("snug", [wants(12, 1000), wants(16, 1000), wants(4, 1000)] * 30)
+    for number in range(12):
+        add_node(engine, f"n{number}", 96 if number else 128, [1000] * 8)
+    for number in range(24):
+        demand = wants(16 if number % 2 else 12, 1000)
+        engine.cluster.add(str(number), Tenant("", demand, engine.place(demand)))
+    assert not engine.cluster.tenants("n0")

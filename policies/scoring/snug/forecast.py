@@ -21,6 +21,8 @@ _CPU_PRESSURE_POWER = 8
 _MOST_CPU_ONLY = 0.5
 """Per GPU pod in a sequence."""
 _PRIOR_POOLS = 4
+_NEARLY_ALL = 0.95
+"""Of a node. The rest is for its daemons."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +43,9 @@ def forecast(mix: Mix, cluster: Cluster) -> Forecast:
     nodes = table.nodes[table.nodes["device_count"] > 0]
     pools = sorted({offer.pool for kind in cluster.kinds for offer in kind.offers})[:_PRIOR_POOLS]
     if len(nodes):
-        # Before any history, expect one pod that wants a device and one that wants a whole node.
-        prior = np.zeros(2 * len(pools), SHAPE)
-        prior["weight"], prior["compute"] = 1, WHOLE
-        prior["count"] = [1, nodes["device_count"].max()] * len(pools)
-        prior["cpu"] = prior["count"] * (nodes["cpu_size"] // nodes["device_count"]).min() // 2
-        pods = np.concatenate([pods, prior])
-        access = np.concatenate([access, len(gpus) + np.arange(len(prior)) // 2])
+        prior = _prior(nodes)
+        pods = np.concatenate([pods, np.tile(prior, len(pools))])
+        access = np.concatenate([access, len(gpus) + np.arange(len(pools)).repeat(len(prior))])
         gpus = [*gpus, *(GpuDemand(pool, ()) for pool in pools)]
     accepts = acceptance(gpus, cluster.kinds)
 
@@ -59,6 +57,21 @@ def forecast(mix: Mix, cluster: Cluster) -> Forecast:
     by_memory = np.maximum(WHOLE * pods["memory"] / memory_size, 10.0 * pods["memory_percent"])
     milli = pods["count"] * np.where(pods["compute"] > 0, pods["compute"], by_memory)
     return Forecast(pods, access, accepts, milli)
+
+
+def _prior(nodes: Records) -> Records:
+    """Whatever the history, expect a pod for one device, one for all of a node's devices, and one
+    that only the largest node can hold. By the time that one is first seen, it would be too late."""
+    largest = nodes[
+        np.lexsort((nodes["memory_size"], nodes["cpu_size"], nodes["device_count"]))[-1]
+    ]
+    prior = np.zeros(3, SHAPE)
+    prior["weight"], prior["compute"] = 1, WHOLE
+    prior["count"] = 1, largest["device_count"], largest["device_count"]
+    prior["cpu"] = prior["count"] * (nodes["cpu_size"] // nodes["device_count"]).min() // 2
+    prior["cpu"][-1] = _NEARLY_ALL * largest["cpu_size"]
+    prior["host_memory"][-1] = _NEARLY_ALL * largest["memory_size"]
+    return prior
 
 
 def draw_sequences(expected: Forecast, cluster: Cluster, offers: int) -> tuple[Records, Ints]:

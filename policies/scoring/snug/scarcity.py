@@ -84,7 +84,8 @@ def _notable_shapes(expected: Forecast) -> tuple[Records, Ints, Floats]:
     milli = expected.milli[first]
     common = np.argsort(-counts * milli, kind="stable")[:_COMMON_SHAPES]
     large = np.lexsort((-counts, -milli))[:_LARGE_SHAPES]
-    chosen = np.union1d(common, large)
+    largest = np.lexsort((pods["cpu"][first], milli))[-1:]
+    chosen = np.unique(np.concatenate([common, large, largest]))
     chosen = chosen[milli[chosen] > 0]
     shapes = pods[first[chosen]]
     shapes["weight"] = counts[chosen]
