@@ -15,7 +15,7 @@ from policies.shapes import typical_pods
 
 MAX_MODELS = 50
 """Further ones are summed as "other", which bounds the number of series."""
-_SLICE = 32
+_SLICE = 8
 """Nodes surveyed in one step, between which a server answers verbs."""
 
 

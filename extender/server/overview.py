@@ -15,6 +15,7 @@ from policies.warm_up import warm_up
 
 _REUSE = 10
 """A survey is reused for this many times as long as it took, however often it is asked for."""
+_OLDEST_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +40,11 @@ class Overview:
                     for survey in some:
                         totals.add(survey)
                         nodes.append(orjson.Fragment(orjson.dumps(_tile(survey))))
-                        await asyncio.sleep(0)
+                    await asyncio.sleep(0)
                 self._picture = Picture(totals.as_json(), nodes)
-                self._expires = started + _REUSE * (time.monotonic() - started)
+                self._expires = started + min(
+                    _REUSE * (time.monotonic() - started), _OLDEST_SECONDS
+                )
         return self._picture
 
 

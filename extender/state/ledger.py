@@ -91,9 +91,7 @@ class Ledger:
         if known and known.node and known.node == pod.node:
             pod = self._as_first_bound(known, pod)
         self.pods[pod.uid] = pod
-        self.reservations.nominated.pop(pod.uid, None)
-        if pod.nominated:
-            self.reservations.nominated[pod.uid] = pod
+        self.reservations.observe(pod.uid, pod)
 
         if pod.node:
             hold = self.holds.pop(pod.uid, None)
@@ -108,7 +106,7 @@ class Ledger:
         """The pod is deleted or has finished."""
         known = self.pods.pop(uid, None)
         self.holds.pop(uid, None)
-        self.reservations.nominated.pop(uid, None)
+        self.reservations.observe(uid, None)
         self._gone[uid] = None
         if len(self._gone) > _REMEMBERED_UIDS:
             self._gone.popitem(last=False)

@@ -5,7 +5,7 @@ gone it overlaps with them, which errs on the side of the waiting pod, as kube-s
 """
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -24,15 +24,24 @@ _NOMINATION_SECONDS = 5
 
 class Reservations:
     def __init__(self, engine: Engine, inventory: Inventory, pods: Mapping[str, Pod]) -> None:
-        self.nominated: dict[str, Pod] = {}
+        self._nominated: dict[str, Pod] = {}
         """Waiting pods for which the scheduler has preempted."""
         self._engine, self._cluster = engine, engine.cluster
         self._inventory, self._pods = inventory, pods
-        self._offers: dict[str, tuple[Pod, Mapping[str, Iterable[str]], float]] = {}
+        self._offers: dict[str, tuple[Pod, Mapping[str, Sequence[str]], float]] = {}
         self._seats: dict[str, tuple[object, Placement | None]] = {}
         """By pod: the state of its node, and its seat in that state."""
 
-    def offer(self, pod: Pod, victims: Mapping[str, Iterable[str]]) -> None:
+    def observe(self, uid: str, pod: Pod | None) -> None:
+        """None is a pod that has gone."""
+        before = self._nominated.pop(uid, None)
+        if pod and pod.nominated:
+            self._nominated[uid] = pod
+        elif pod and before and not pod.node:
+            # The scheduler also withdraws a nomination if it sees a victim go before snugfit does.
+            self.offer(pod, {before.nominated: ()})
+
+    def offer(self, pod: Pod, victims: Mapping[str, Sequence[str]]) -> None:
         """The scheduler will pick one of these nodes, and its victims may go before it says which."""
         self._offers[pod.uid] = (pod, victims, time.monotonic() + _NOMINATION_SECONDS)
 
@@ -64,7 +73,7 @@ class Reservations:
                 self._cluster.remove(uid)
 
     def _reserved(self, asker: Pod | None) -> Iterator[tuple[Pod, Placement]]:
-        if not (self.nominated or self._offers or self._inventory.claimed):
+        if not (self._nominated or self._offers or self._inventory.claimed):
             self._seats.clear()
             return
         wanted: list[tuple[Pod, str, Claim | None]] = [
@@ -94,13 +103,15 @@ class Reservations:
             yield from ((name, key, c) for key, c in claims.items() if c.until > time.time())
 
     def _nominations(self) -> Iterator[tuple[Pod, str]]:
-        yield from ((pod, pod.nominated) for pod in self.nominated.values())
+        yield from ((pod, pod.nominated) for pod in self._nominated.values())
         now = time.monotonic()
         self._offers = {uid: offer for uid, offer in self._offers.items() if offer[2] > now}
         for uid, (pod, victims, _) in self._offers.items():
-            if uid in self._pods and uid not in self.nominated:
+            if uid in self._pods and uid not in self._nominated:
                 for name, some in victims.items():
-                    if any(v not in self._pods or self._pods[v].terminating for v in some):
+                    if not some or any(
+                        v not in self._pods or self._pods[v].terminating for v in some
+                    ):
                         yield pod, name
 
     def _seat(self, pod: Pod, name: str, claim: Claim | None) -> Placement | None:

@@ -18,9 +18,9 @@ from policies.scoring.snug.worth import Worth
 
 LEAST_GAIN_MILLI = 50
 """For each move. Less is not worth a pod's restart."""
-_PRECISION = 8
+_PRECISION = 4
 """The best of thousands of moves would otherwise be the luckiest in the sample."""
-_MOVES_PER_ROUND = 8
+_MOVES_PER_ROUND = 10
 _MOST_SHAPES = 400
 """That are sought a seat in one round."""
 _MOST_TOGETHER = 4

@@ -103,6 +103,8 @@ async def test_freed_room_is_kept_for_the_preemptor_from_the_moment_a_victim_goe
     assert await passes(client, pod("beside", share(200)))
     assert await passes(client, pod("high", share(300), priority=20))
     store.ledger.release("high")
+    update(store, wanted)
+    assert not await passes(client, pod("low", share(300)))
     store.ledger.forget("wanted")
     assert await passes(client, pod("low", share(300)))
 
