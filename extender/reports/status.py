@@ -120,5 +120,6 @@ def _common_shapes(store: Store) -> list[Json]:
         more = np.minimum(by_node.clip(1), vacancies).clip(0)[
             store.engine.fit(demand, rows).passing
         ]
-        found.append({"shape": describe_shape(demand), "pods": count, "more_fit": int(more.sum())})
+        named = {"shape": describe_shape(demand), "pool": demand.gpu and demand.gpu.pool}
+        found.append(named | {"pods": count, "more_fit": int(more.sum())})
     return found

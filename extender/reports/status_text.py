@@ -19,8 +19,8 @@ def status_text(report: Json, everything: bool) -> str:
     return paragraphs(
         *_totals(report["totals"]),
         columns(
-            ("COMMON SHAPE", "SEEN", "MORE WOULD FIT"),
-            [(shape["shape"], shape["pods"], shape["more_fit"]) for shape in report["shapes"]],
+            ("COMMON SHAPE", "FROM", "SEEN", "MORE WOULD FIT"),
+            [(s["shape"], s["pool"] or "-", s["pods"], s["more_fit"]) for s in report["shapes"]],
         ),
         _nodes(shown),
         [f"These are the {_LISTED} of {len(nodes)} nodes with problems or most stranded GPU."]
