@@ -20,6 +20,7 @@ class Config(BaseModel):
     seed: int = Field(default=0, ge=0)
     cpu_weight: float = Field(default=DEFAULT_CPU_WEIGHT, ge=0, le=1000)
     scheduler_name: str = "snugfit"
+    filter_shortlist: int = Field(default=100, ge=0)
     filter_winner_only: bool = False
     hold_seconds: float = Field(default=15, gt=0, le=3600)
     stale_seconds: float = Field(default=15, ge=3, le=3600)

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+from urllib.request import getproxies_environment
 
 import aiohttp
 import orjson
@@ -42,7 +43,9 @@ class Api:
     def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
         self._context = context
         self._kubeconfig = kubeconfig
-        self._configuration = client.Configuration()
+        # Looking for a proxy costs every call two trips to a thread, so only if one is set.
+        session = {"trust_env": bool(getproxies_environment().keys() & {"http", "https"})}
+        self._configuration = client.Configuration(client_session_kwargs=session)
 
     async def __aenter__(self) -> "Api":
         try:

@@ -1,7 +1,6 @@
 """filter, prioritize and preempt: decisions over the ledger, with nothing awaited."""
 
 from collections.abc import Callable
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +38,8 @@ class _Ranked(NamedTuple):
     revision: int
     names: list[str]
     ranking: Ranking
+    listed: Ints
+    """Into the ranking, for each name."""
 
 
 class Verbs:
@@ -54,7 +55,6 @@ class Verbs:
         self._store = store
         self._engine = store.engine
         self._ledger = store.ledger
-        self._winner_only = store.config.filter_winner_only
         self._doubt = doubt
         self._retrier = retrier
         self._metrics = metrics
@@ -79,16 +79,20 @@ class Verbs:
         ranking = self._rank(pod, rows)
         passing, refused = ranking.positions, ranking.fit.by_refusal()
         self._decisions.filtered(pod, refused)
-        if self._winner_only and len(passing) and not asked.has_preferences:
-            passing = passing[[ranking.winner]]
 
-        # 3. With one node left, no prioritize follows. With none, nothing may ever retry the pod.
+        # 3. Spare the scheduler the nodes that stand no chance.
+        best = self._shortlist(asked, ranking)
+        passing = passing[best]
+
+        # 4. With one node left, no prioritize follows. With none, nothing may ever retry the pod.
         if len(passing) == 1:
             self._hold(pod, ranking)
         elif len(passing):
             self._decisions.held(pod.uid, ranking)
-            names = list(compress(asked.names, ranking.fit.passing.tolist()))
-            self._ranked = _Ranked(pod.needs.demand, self._engine.cluster.revision, names, ranking)
+            names = list(map(asked.names.__getitem__, passing.tolist()))
+            self._ranked = _Ranked(
+                pod.needs.demand, self._engine.cluster.revision, names, ranking, best
+            )
         elif refused:
             self._retrier.remember(pod, asked.names, rows)
             self._metrics.refused(max(refused, key=lambda r: (r[0].resolvable, len(r[1])))[0])
@@ -101,7 +105,7 @@ class Verbs:
             return scores
         last, self._ranked = self._ranked, None
         if last and last[:3] == (pod.needs.demand, cluster.revision, asked.names):
-            ranking, scores = last.ranking, last.ranking.scores()
+            ranking, scores = last.ranking, last.ranking.scores()[last.listed]
         elif len(ranking := self._rank(pod, cluster.rows(asked.names))):
             scores[ranking.positions] = ranking.scores()
         else:
@@ -113,6 +117,16 @@ class Verbs:
         if objection(pod, self._doubt()) or self._ledger.reopen(pod):
             return {}
         return preempt(self._store, pod, proposed)
+
+    def _shortlist(self, asked: Candidates, ranking: Ranking) -> Ints:
+        """Indexes into the ranking, in the order asked."""
+        config = self._store.config
+        most = 1 if config.filter_winner_only else 0 if asked.nodes else config.filter_shortlist
+        if asked.has_preferences or not 0 < most < len(ranking):
+            return np.arange(len(ranking))
+        costs = ranking.costs.copy()
+        costs[ranking.winner] = -np.inf  # It may tie with more nodes than are kept.
+        return np.sort(np.argpartition(costs, most - 1)[:most])
 
     def _rank(self, pod: Pod, rows: Ints) -> Ranking:
         busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()
