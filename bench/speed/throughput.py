@@ -7,6 +7,7 @@ from statistics import median
 from bench.plane.control_plane import ControlPlane, control_plane, stock_profile
 from bench.plane.objects import NODES, PODS, create_all, current_version, follow, refusal_message
 from bench.plane.render import RENDERINGS
+from bench.speed.idle_extender import start_idle_extender
 from bench.traces.stream import stream
 from bench.traces.trace import Arrival, Trace
 from extender.objects.fields import Json
@@ -14,31 +15,28 @@ from extender.scheduler_config import scheduler_config
 
 _RENDERING = RENDERINGS["cgpu"]
 """The stock scheduler counts its resources too."""
-_SETUPS: dict[str, Json | None] = {
-    "stock": None,
-    "snugfit": {},
-    "winner_only": {"filter_winner_only": True},
-}
+_SETUPS = ("stock", "snugfit", "winner_only", "idle_extender")
 
 
 async def throughput(trace: Trace, seed: int, pods: int, rounds: int) -> Json:
     arrivals = stream(trace, seed, 50)[:pods]
     rates: dict[str, list[float]] = {name: [] for name in _SETUPS}
     for _ in range(rounds):
-        for name, config in _SETUPS.items():
+        for name in _SETUPS:
             async with control_plane() as plane:
-                rates[name].append(await _rate(plane, trace, arrivals, config))
+                rates[name].append(await _rate(plane, trace, arrivals, name))
     stock = median(rates["stock"])
     return {
         "pods": len(arrivals),
         "pods_per_second": {name: " ".join(f"{r:.0f}" for r in rates[name]) for name in rates},
         "to_stock": median(rates["snugfit"]) / stock,
         "winner_only_to_stock": median(rates["winner_only"]) / stock,
+        "idle_extender_to_stock": median(rates["idle_extender"]) / stock,
     }
 
 
 async def _rate(
-    plane: ControlPlane, trace: Trace, arrivals: Sequence[Arrival], config: Json | None
+    plane: ControlPlane, trace: Trace, arrivals: Sequence[Arrival], setup: str
 ) -> float:
     """From the first pod decided to the last. All of them wait before the scheduler starts."""
     api = plane.api
@@ -46,9 +44,12 @@ async def _rate(
     waiting = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
     await create_all(api, PODS, (_RENDERING.pod(name, pod) for name, pod in waiting.items()))
     events = follow(api, await current_version(api))
-    if config is None:
+    if setup == "stock":
         await plane.start_scheduler(stock_profile())
+    elif setup == "idle_extender":
+        await plane.start_scheduler(scheduler_config(await start_idle_extender(plane)))
     else:
+        config = {"filter_winner_only": setup == "winner_only"}
         await plane.start_scheduler(scheduler_config((await plane.start_extender(config)).url))
     bound: list[float] = []
     while waiting:

@@ -1,0 +1,50 @@
+"""An extender that decides nothing: what the protocol alone costs on this machine.
+
+Run as `python -m bench.speed.idle_extender PORT KUBECONFIG`.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import orjson
+from aiohttp import web
+
+from bench.plane.control_plane import ControlPlane
+from bench.plane.process import Process, answers, free_port
+from extender.kube.api import Api, pod_path
+
+
+async def start_idle_extender(plane: ControlPlane) -> str:
+    """Returns its URL."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [sys.executable, "-m", "bench.speed.idle_extender", port, plane.kubeconfig]
+    plane.processes.append(Process(command, plane.write("idle.log", ""), partial(answers, url)))
+    await plane.processes[-1].start()
+    return url
+
+
+async def _app(kubeconfig: Path) -> web.Application:
+    api = await Api(kubeconfig).__aenter__()
+
+    async def handle(request: web.Request) -> web.Response:
+        body = orjson.loads(await request.read() or b"{}")
+        reply: object = {}
+        if request.path == "/filter":
+            reply = {"NodeNames": body["NodeNames"]}
+        elif request.path == "/prioritize":
+            reply = [{"Host": name, "Score": 0} for name in body["NodeNames"]]
+        elif request.path == "/bind":
+            binding = {"metadata": {"name": body["PodName"]}, "target": {"name": body["Node"]}}
+            await api.call(
+                "POST", f"{pod_path(body['PodNamespace'], body['PodName'])}/binding", binding
+            )
+        return web.Response(body=orjson.dumps(reply), content_type="application/json")
+
+    app = web.Application()
+    app.router.add_route("*", "/{verb:.*}", handle)
+    return app
+
+
+if __name__ == "__main__":
+    web.run_app(_app(Path(sys.argv[2])), host="127.0.0.1", port=int(sys.argv[1]), access_log=None)
