@@ -112,7 +112,7 @@ class Clearing:
         needs = [
             (
                 max(request.compute_milli, 1),
-                request.memory or request.memory_percent * device.memory // 100,
+                request.memory_of(device.memory),
                 0 if request.compute_milli == WHOLE else 1 - device.max_tenants,
             )
             for device in devices

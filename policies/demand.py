@@ -24,6 +24,10 @@ class GpuRequest:
     transient: bool = False
     """Over before any later request starts, as an init container is."""
 
+    def memory_of(self, device_memory: int) -> int:
+        """What it takes of a device of that size."""
+        return self.memory or self.memory_percent * device_memory // 100
+
 
 @dataclass(frozen=True, slots=True)
 class Selector:

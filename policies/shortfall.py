@@ -42,7 +42,7 @@ def _devices(room: Room, gpu: GpuDemand) -> Iterator[Shortfall]:
         offered = any(pool == gpu.pool and gpu.models.accepts(name) for pool, name in device.offers)
         selected = gpu.ids.accepts(device.id) and (not gpu.preset or index in gpu.preset)
         if offered and selected and not device.closed:
-            memory = request.memory or request.memory_percent * device.memory // 100
+            memory = request.memory_of(device.memory)
             each = (
                 ("milli", request.compute_milli, left.compute_milli),
                 ("units of memory", memory, left.memory),

@@ -21,8 +21,7 @@ async def take(api: Api, node: str, pod: Pod, deadline: float) -> bool:
     pause = 0.01
     while time.monotonic() < deadline:
         raw, lock = await _look(api, node)
-        own = lock and (lock.namespace, lock.name) == (pod.namespace, pod.name)
-        free = lock is None or own or await _abandoned(api, node, lock)
+        free = lock is None or _names(lock, pod) or await _abandoned(api, node, lock)
         if free and await _replace(api, raw, NodeLock(time.time(), pod.namespace, pod.name)):
             return True
         await asyncio.sleep(pause := min(1.5 * pause, 0.2))
@@ -34,14 +33,17 @@ async def release(api: Api, node: str, pod: Pod) -> None:
     with suppress(ApiError):
         for _ in range(3):
             raw, lock = await _look(api, node)
-            own = lock and (lock.namespace, lock.name) == (pod.namespace, pod.name)
-            if not own or await _replace(api, raw, None):
+            if lock is None or not _names(lock, pod) or await _replace(api, raw, None):
                 return
 
 
 async def release_abandoned(api: Api, node: str) -> bool:
     raw, lock = await _look(api, node)
     return bool(lock and await _abandoned(api, node, lock) and await _replace(api, raw, None))
+
+
+def _names(lock: NodeLock, pod: Pod) -> bool:
+    return (lock.namespace, lock.name) == (pod.namespace, pod.name)
 
 
 async def _abandoned(api: Api, node: str, lock: NodeLock) -> bool:

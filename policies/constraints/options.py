@@ -59,9 +59,7 @@ class Options:
         picks = iter(self.picks[option].tolist())
         grants = tuple(
             tuple(
-                Share(
-                    i, r.compute_milli, r.memory or r.memory_percent * node.devices[i].memory // 100
-                )
+                Share(i, r.compute_milli, r.memory_of(node.devices[i].memory))
                 for i in sorted(next(picks) for _ in range(r.count))
             )
             for r in (gpu.requests if gpu else ())

@@ -22,7 +22,7 @@ _NODES_PER_CHECK = 500
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class Solution:
     moves: list[Move]
     placement: Placement | None
     """The waiting pod's. None if no plan was found."""
@@ -30,15 +30,15 @@ class Room:
     """False if a search ran out of work."""
 
 
-def make_room(engine: Engine, rules: Rules, key: str, demand: Demand, max_moves: int) -> Room:
+def make_room(engine: Engine, rules: Rules, key: str, demand: Demand, max_moves: int) -> Solution:
     """The rules must list `key`, which is not a tenant."""
-    best, exhaustive = Room([], None), True
+    best, exhaustive = Solution([], None), True
     for chains in (False, True):
         search = _Search(engine, rules, key, demand, chains)
         most = len(best.moves) - 1 if best.placement else min(max_moves, len(rules.mobility) - 1)
         best = next(filter(None, map(search.within, range(most + 1))), best)
         exhaustive &= search.work > 0
-    return Room(best.moves, best.placement, exhaustive)
+    return Solution(best.moves, best.placement, exhaustive)
 
 
 class _Search:
@@ -53,10 +53,10 @@ class _Search:
         """Of nodes that the search has not touched."""
         self._has_seat: dict[tuple[Demand, Mobility], bool] = {}
 
-    def within(self, moves: int) -> Room | None:
+    def within(self, moves: int) -> Solution | None:
         return self._house([(self._key, self._pod)], moves)
 
-    def _house(self, homeless: list[tuple[str, Tenant]], spare: int) -> Room | None:
+    def _house(self, homeless: list[tuple[str, Tenant]], spare: int) -> Solution | None:
         """Seat them all, displacing exactly `spare` more: smaller plans have been tried."""
         board = self._board
         if not homeless:
@@ -138,13 +138,13 @@ class _Search:
             seats += map(options.placement, range(len(options)))
         return list(dict.fromkeys(seats))[:_SEATS_TRIED]
 
-    def _ordered(self) -> Room | None:
+    def _ordered(self) -> Solution | None:
         """The moves in an order in which each finds its room free. A swap has none."""
         rehearsal, pending = self._rehearsal, self._board.moves()[::-1]
         while move := next(filter(rehearsal.play, pending), None):
             pending.remove(move)
         self.work -= len(rehearsal.seats) + len(pending)
-        room = None if pending else Room(rehearsal.moves(), self._board.seats[self._key])
+        room = None if pending else Solution(rehearsal.moves(), self._board.seats[self._key])
         rehearsal.undo(0)
         return room
 
