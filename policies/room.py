@@ -46,10 +46,23 @@ class Room:
 
 
 def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
-    demands = [tenant.demand for tenant in tenants.values()]
-    requested_cpu = sum(demand.cpu_milli for demand in demands)
-    cpu = node.cpu_milli - requested_cpu
-    memory = node.memory_bytes - sum(demand.memory_bytes for demand in demands)
+    cpu, memory = node.cpu_milli, node.memory_bytes
+    reclaimed_cpu, reclaimed_memory = node.reclaimed_cpu_milli, node.reclaimed_memory_bytes
+    expected_cpu = sizes = 0
+    indexed = set()
+    unreadable = False
+    for tenant in tenants.values():
+        demand, estimate = tenant.demand, tenant.cpu_estimate_milli
+        cpu -= demand.cpu_milli
+        memory -= demand.memory_bytes
+        reclaimed_cpu -= demand.reclaimed_cpu_milli
+        reclaimed_memory -= demand.reclaimed_memory_bytes
+        expected_cpu += demand.cpu_milli if estimate is None else estimate
+        unreadable |= bool(tenant.unreadable)
+        if demand.gpu:
+            sizes |= demand.gpu.size_bit
+            indexed.add(node.indexes(demand.gpu))
+
     zones = zone_room(node.topology, tenants) if node.topology else None
     if zones and any(zone.exclusive for zone in zones.zones):
         # kube-scheduler sees an exclusive pod's request, not the whole zones that it takes.
@@ -58,14 +71,8 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         if zones.lists(MEMORY):
             memory = min(memory, zones.open_to_sharing(MEMORY))
 
-    expected_cpu = sum(
-        t.demand.cpu_milli if t.cpu_estimate_milli is None else t.cpu_estimate_milli
-        for t in tenants.values()
-    )
     physical_cpu = node.cpu_milli if node.physical_cpu_milli is None else node.physical_cpu_milli
     devices, problems = _free_devices(node, tenants.values())
-    gpus = [demand.gpu for demand in demands if demand.gpu]
-    indexed = set(map(node.indexes, gpus))
     has_indexed = True in indexed
     if zones and not has_indexed:
         _infer_zones(node.devices, devices, zones)
@@ -73,16 +80,15 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         node=node,
         cpu_milli=cpu,
         memory_bytes=memory,
-        reclaimed_cpu_milli=node.reclaimed_cpu_milli - sum(d.reclaimed_cpu_milli for d in demands),
-        reclaimed_memory_bytes=node.reclaimed_memory_bytes
-        - sum(demand.reclaimed_memory_bytes for demand in demands),
+        reclaimed_cpu_milli=reclaimed_cpu,
+        reclaimed_memory_bytes=reclaimed_memory,
         cpu_headroom_milli=headroom(physical_cpu, expected_cpu) if physical_cpu else 0,
         devices=tuple(devices),
         zones=zones,
-        tenant_sizes=sum({gpu.size_bit for gpu in gpus}),
+        tenant_sizes=sizes,
         has_indexed=has_indexed,
         has_unindexed=False in indexed,
-        has_unreadable=any(tenant.unreadable for tenant in tenants.values()),
+        has_unreadable=unreadable,
         problems=tuple(problems),
     )
 

@@ -1,6 +1,7 @@
 """Recomputes every load from the placements alone. It shares no logic with the engine."""
 
 from collections.abc import Sequence
+from operator import add
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from bench.sim.outcome import Outcomes, Seat
 from bench.sim.zone_audit import ZoneAudit
 from bench.traces.trace import Arrival
 from policies.demand import GpuDemand
-from policies.kernel import Bools, Ints
+from policies.kernel import Bools
 from policies.node import Node
 
 
@@ -42,20 +43,23 @@ class Audit:
                 self.violations.append(f"{pod.name} cannot use GPU {index} of {seat.node}")
                 return
         self.violations += self._zones.place(pod, self._nodes[row], seat)
-        host, load = self._needs(pod, seat)
-        self._host[row] -= host
-        self._free[row] -= load
-        for name, left, taken in zip(("CPU", "memory"), self._host[row], host, strict=True):
-            if left < 0 < taken:
+        for column, (name, taken) in enumerate(_host_needs(pod)):
+            self._host[row, column] -= taken
+            if self._host[row, column] < 0 < taken:
                 self.violations.append(f"{pod.name} overfills the {name} of {seat.node}")
-        for index in np.flatnonzero(((self._free[row] < 0) & (load > 0)).any(axis=1)).tolist():
-            self.violations.append(f"{pod.name} overfills GPU {index} of {seat.node}")
+        for index, load in self._device_needs(pod, seat).items():
+            self._free[row, index] -= load
+            after = zip(self._free[row, index].tolist(), load, strict=True)
+            if any(left < 0 < taken for left, taken in after):
+                self.violations.append(f"{pod.name} overfills GPU {index} of {seat.node}")
 
     def leave(self, pod: Arrival, seat: Seat) -> None:
-        host, load = self._needs(pod, seat)
+        row = self._rows[seat.node]
         self._zones.leave(pod, seat)
-        self._host[self._rows[seat.node]] += host
-        self._free[self._rows[seat.node]] += load
+        for column, (_, taken) in enumerate(_host_needs(pod)):
+            self._host[row, column] += taken
+        for index, load in self._device_needs(pod, seat).items():
+            self._free[row, index] += load
 
     def refuse(self, pod: Arrival) -> None:
         """Flags a refused pod that fitted somewhere, if it has one GPU container and no zones."""
@@ -78,18 +82,24 @@ class Audit:
             name = self._nodes[int(fits.argmax())].name
             self.violations.append(f"{pod.name} was refused, but fits on {name}")
 
-    def _needs(self, pod: Arrival, seat: Seat) -> tuple[Ints, Ints]:
-        sizes = self._sizes[self._rows[seat.node]]
-        running, most = np.zeros_like(sizes), np.zeros_like(sizes)
+    def _device_needs(self, pod: Arrival, seat: Seat) -> dict[int, tuple[int, ...]]:
+        """By index: the most compute, memory and tenancies taken at one time."""
+        node = self._nodes[self._rows[seat.node]]
+        running: dict[int, tuple[int, ...]] = {}
+        most: dict[int, tuple[int, ...]] = {}
         requests = pod.demand.gpu.requests if pod.demand.gpu else ()
         for request, devices in zip(requests, seat.devices, strict=True):
-            now = running.copy()
             for index in devices:
-                memory = request.memory or sizes[index, 1] * request.memory_percent // 100
-                now[index] += (request.compute_milli, memory, 1)
-            most = np.maximum(most, now)
-            running = running if request.transient else now
-        return np.array([pod.demand.cpu_milli, pod.demand.memory_bytes]), most
+                memory = (
+                    request.memory or node.devices[index].memory * request.memory_percent // 100
+                )
+                now = tuple(
+                    map(add, running.get(index, (0, 0, 0)), (request.compute_milli, memory, 1))
+                )
+                most[index] = tuple(map(max, most.get(index, now), now))
+                if not request.transient:
+                    running[index] = now
+        return most
 
     def _accepts(self, gpu: GpuDemand) -> Bools:
         key = (gpu.pool, gpu.models, gpu.ids)
@@ -100,6 +110,10 @@ class Audit:
                     named = any(p == gpu.pool and gpu.models.accepts(m) for p, m in device.offers)
                     accepts[row, index] = named and not device.closed and gpu.ids.accepts(device.id)
         return self._acceptable[key]
+
+
+def _host_needs(pod: Arrival) -> list[tuple[str, int]]:
+    return [("CPU", pod.demand.cpu_milli), ("memory", pod.demand.memory_bytes)]
 
 
 def audit(nodes: Sequence[Node], outcomes: Outcomes, refusals: bool = True) -> list[str]:

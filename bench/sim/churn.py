@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -19,8 +19,10 @@ from bench.traces.trace import LARGE_POD_GPUS, Arrival, Trace
 from extender.errors import UserError
 from extender.objects.fields import Json
 from policies.analysis.report import percent
+from policies.cluster import Kind
 from policies.demand import WHOLE, Demand
 from policies.engine import Engine
+from policies.room import Room
 
 TURNOVER = 2
 """The pods that arrive during a run ask for this many times the cluster's GPUs."""
@@ -87,6 +89,38 @@ class _Visit:
     started: float = math.inf
 
 
+class _Queue:
+    """Waiting pods with one demand, and the least that a node must have for them."""
+
+    def __init__(self, first: _Visit, kinds: Iterable[Kind]) -> None:
+        self.visits = deque([first])
+        self.demand = demand = first.pod.demand
+        self.request = demand.gpu.requests[0] if demand.gpu else None
+        offered = {offer.model for kind in kinds for offer in kind.offers}
+        self.models = set(filter(demand.gpu.models.accepts, offered)) if demand.gpu else set()
+
+
+def _hopeful(queues: Iterable[_Queue], room: Room) -> list[_Queue]:
+    """Spares the engine the hundreds of queues that plainly do not fit."""
+    cpu, memory = max(room.cpu_milli, 0), max(room.memory_bytes, 0)
+    free = sorted((device.compute_milli for device in room.devices), reverse=True)
+    models = {offer.model for device in room.node.devices for offer in device.offers}
+    return [
+        queue
+        for queue in queues
+        if queue.demand.cpu_milli <= cpu
+        and queue.demand.memory_bytes <= memory
+        and (
+            (request := queue.request) is None
+            or (
+                request.count <= len(free)
+                and request.compute_milli <= free[request.count - 1]
+                and not models.isdisjoint(queue.models)
+            )
+        )
+    ]
+
+
 class _Floor:
     """Who runs and who waits. As under kube-scheduler, a waiting pod holds up no other."""
 
@@ -94,16 +128,16 @@ class _Floor:
         self.engine = engine
         self.audit = audit
         self.departures: list[tuple[float, int, _Visit]] = []
-        self._waiting: dict[Demand, deque[_Visit]] = {}
+        self._waiting: dict[Demand, _Queue] = {}
 
     def arrive(self, visit: _Visit, now: float) -> None:
         demand = visit.pod.demand
         self.engine.mix.observe(demand)
-        if demand in self._waiting:
-            self._waiting[demand].append(visit)
+        if queue := self._waiting.get(demand):
+            queue.visits.append(visit)
         elif not self._start(visit, now):
             self.audit.refuse(visit.pod)
-            self._waiting[demand] = deque([visit])
+            self._waiting[demand] = _Queue(visit, self.engine.cluster.kinds)
 
     def leave_until(self, then: float) -> None:
         while self.departures and self.departures[0][0] <= then:
@@ -115,36 +149,16 @@ class _Floor:
 
     def _refill(self, node: str, now: float) -> None:
         """Waiting pods fitted nowhere, so only this node can take them. The oldest goes first."""
-        heads = [(queue[0].number, queue) for queue in self._waiting.values()]
-        heapq.heapify(heads)
-        while heads:
-            _, queue = heapq.heappop(heads)
-            demand = queue[0].pod.demand
-            if self._might_fit(demand, node) and self._start(queue[0], now, node):
-                queue.popleft()
-                if queue:
-                    heapq.heappush(heads, (queue[0].number, queue))
-                else:
-                    del self._waiting[demand]
-
-    def _might_fit(self, demand: Demand, node: str) -> bool:
-        """Spares the engine the hopeless."""
-        room = self.engine.cluster.room(node)
-        if demand.cpu_milli > max(room.cpu_milli, 0) or demand.memory_bytes > max(
-            room.memory_bytes, 0
-        ):
-            return False
-        if not (gpu := demand.gpu):
-            return True
-        request = gpu.requests[0]
-        roomy = [
-            device
-            for device, left in zip(room.node.devices, room.devices, strict=True)
-            if left.compute_milli >= request.compute_milli
-        ]
-        return len(roomy) >= request.count and any(
-            gpu.models.accepts(offer.model) for device in roomy for offer in device.offers
-        )
+        queues = list(self._waiting.values())
+        while queues and (queues := _hopeful(queues, self.engine.cluster.room(node))):
+            oldest = min(queues, key=lambda queue: queue.visits[0].number)
+            if not self._start(oldest.visits[0], now, node):
+                queues.remove(oldest)
+                continue
+            oldest.visits.popleft()
+            if not oldest.visits:
+                queues.remove(oldest)
+                del self._waiting[oldest.demand]
 
     def _start(self, visit: _Visit, now: float, node: str | None = None) -> bool:
         rows = self.engine.cluster.rows([node] if node else None)
