@@ -12,11 +12,13 @@ from policies.kernel import Ints
 from policies.node import Alignment, Node, Offer
 from policies.placement import Tenant
 from policies.room import Room, room
+from policies.row_index import RowIndex
 from policies.table import UNLIMITED, Table, empty_table
 from policies.zone_room import ZoneRoom
 
 UNKNOWN = 0
 """The row of every name that is not a known node."""
+_FEW_NAMES = 100
 
 
 class Kind(NamedTuple):
@@ -34,10 +36,13 @@ class Cluster:
         self.names: list[str] = [""]
         self.revision = 0
         """Rises with every change."""
+        self.node_revisions: dict[str, int] = {}
+        """The revision at which each node, or one of its tenants, last changed."""
         self._rows: dict[str, int] = {}
         self._constants: dict[str, tuple[int, list[int]]] = {}
         """By node: its place in the order of ties, and the kind of each device."""
         self._all_rows: Ints | None = None
+        self._index: RowIndex | None = None
         self._spare_rows: list[int] = []
         self._rooms: list[Room] = [room(Node("", 0, 0), {})]
         self._table = empty_table(2, 1, 1)
@@ -53,7 +58,7 @@ class Cluster:
                 self._rooms.append(self._rooms[UNKNOWN])
             self._rows[node.name] = row = self._spare_rows.pop()
             self.names[row] = node.name
-            self._all_rows = None
+            self._all_rows = self._index = None
         self.nodes[node.name] = node
         order = hashlib.blake2b(f"{self.seed}/{node.name}".encode(), digest_size=7).digest()
         kinds = [
@@ -70,8 +75,8 @@ class Cluster:
             self._rooms[row] = self._rooms[UNKNOWN]
             self._table.nodes[row : row + 1] = self._table.nodes[UNKNOWN]
             self._stale.pop(name, None)
-            del self._constants[name]
-            self._all_rows = None
+            del self._constants[name], self.node_revisions[name]
+            self._all_rows = self._index = None
             self.revision += 1
 
     def add(self, key: str, tenant: Tenant) -> None:
@@ -102,6 +107,9 @@ class Cluster:
             yield from tenants.items()
 
     def rows(self, names: Sequence[str] | None = None) -> Ints:
+        if names is not None and len(names) > _FEW_NAMES:
+            self._index = self._index or RowIndex(self._rows, UNKNOWN)
+            return self._index.find(names)
         if names is not None:
             return np.fromiter(map(self._rows.get, names, repeat(UNKNOWN)), np.int64, len(names))
         if self._all_rows is None:
@@ -137,6 +145,7 @@ class Cluster:
         self.revision += 1
         if name in self.nodes:
             self._stale[name] = None
+            self.node_revisions[name] = self.revision
 
     def refresh(self) -> None:
         while self._stale:
@@ -150,9 +159,13 @@ class Cluster:
         zones = _zone_records(free.zones) if free.zones else []
         self._grow(row + 1, len(node.devices), len(zones))
         order, kinds = self._constants[node.name]
+        devices = _device_records(free, kinds)
+        host = max(free.cpu_milli, 0), max(free.memory_bytes, 0)
+        pins_all = bool(
+            free.zones and free.zones.pins_all and free.zones.alignment is not Alignment.NONE
+        )
         self._table.nodes[row] = (
-            max(free.cpu_milli, 0),
-            max(free.memory_bytes, 0),
+            *host,
             node.cpu_milli,
             node.memory_bytes,
             max(free.reclaimed_cpu_milli, 0),
@@ -160,29 +173,18 @@ class Cluster:
             free.cpu_headroom_milli * node.cpu_ratio,
             node.cpu_ratio,
             order,
+            hash((host, pins_all, *devices, *zones)),
             free.tenant_sizes,
             len(node.devices),
             len(zones),
-            bool(free.zones and free.zones.pins_all and free.zones.alignment is not Alignment.NONE),
+            pins_all,
             node.indexes_all,
             free.has_indexed,
             free.has_unindexed,
             free.has_unreadable,
             bool(node.unreadable or node.unreadable_gpus or node.unreadable_zones),
         )
-        self._table.devices[row, : len(kinds)] = [
-            (
-                max(left.memory, -1),
-                device.memory,
-                max(left.compute_milli, -1),
-                device.compute_milli,
-                max(device.max_tenants - left.tenants, 0),
-                min(left.tenants, device.max_tenants + 1),
-                kind,
-                left.zone,
-            )
-            for device, left, kind in zip(node.devices, free.devices, kinds, strict=True)
-        ]
+        self._table.devices[row, : len(kinds)] = devices
         if zones:
             self._table.zones[row, : len(zones)] = zones
 
@@ -196,6 +198,22 @@ class Cluster:
             new.nodes[:height] = old.nodes
             new.devices[:height, :width] = old.devices
             new.zones[:height, :depth] = old.zones
+
+
+def _device_records(free: Room, kinds: list[int]) -> list[tuple[int, ...]]:
+    return [
+        (
+            max(left.memory, -1),
+            device.memory,
+            max(left.compute_milli, -1),
+            device.compute_milli,
+            max(device.max_tenants - left.tenants, 0),
+            min(left.tenants, device.max_tenants + 1),
+            kind,
+            left.zone,
+        )
+        for device, left, kind in zip(free.node.devices, free.devices, kinds, strict=True)
+    ]
 
 
 def _zone_records(zones: ZoneRoom) -> list[tuple[int, int, int, int, int, bool]]:

@@ -21,6 +21,7 @@ NODE = np.dtype(
         ("headroom", np.float64),  # normalized, in milli
         ("ratio", np.float64),
         ("order", np.int64),  # breaks ties
+        ("state", np.int64),  # a hash of its free capacity
         ("tenant_sizes", np.int64),  # the size_bit of each GPU tenant
         ("device_count", np.int32),
         ("zone_count", np.int32),

@@ -3,11 +3,13 @@
 from policies.demand import Demand, GpuDemand, GpuRequest
 from policies.engine import Engine
 from policies.node import Device, Node, Offer
+from policies.row_index import RowIndex
 
 
 def warm_up(policy: str) -> None:
     engine = Engine(policy)
     engine.cluster.set_node(Node("node", 1000, 1000, (Device(frozenset({Offer("pool", "")})),) * 2))
+    RowIndex({"node": 1}, 0).find(["node"])
     for gpu in (None, GpuDemand("pool", (GpuRequest(1, 500),))):
         demand = Demand(1, 1, gpu)
         engine.mix.observe(demand)

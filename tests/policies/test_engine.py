@@ -1,7 +1,11 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from policies.cluster import Cluster
 from policies.engine import Engine
 from policies.mix import WINDOW, Mix
+from policies.node import Node
 from policies.placement import Placement, Tenant
 from policies.scoring import POLICIES
 from tests.policies.values import add_node, engine_with, wants
@@ -64,6 +68,39 @@ def test_a_node_that_returns_still_has_its_tenants():
     assert engine.fit(wants(1), engine.cluster.rows(["n"])).refusal(0).code == "unknown_node"
     engine.cluster.set_node(node)
     assert engine.place(wants(1, 500)) is None
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 149))), max_size=3))
+def test_many_names_find_the_rows_that_each_finds_alone(changes):
+    cluster, names = Cluster(), [f"n{number}" for number in range(150)]
+    for present, numbers in [(True, range(0, 150, 2)), *changes]:
+        for number in numbers:
+            if present:
+                cluster.set_node(Node(names[number], 1, 1))
+            else:
+                cluster.remove_node(names[number])
+        assert cluster.rows(names).tolist() == [cluster.rows([name])[0] for name in names]
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([4, 32]),
+            st.lists(st.sampled_from([500, 1000]), min_size=1, max_size=2),
+            st.sampled_from("AB"),
+        ),
+        min_size=2,
+        max_size=12,
+    ),
+    st.sampled_from([wants(2), wants(2, 300), wants(2, 1000, 2)]),
+)
+def test_a_node_costs_the_same_among_its_like_as_alone(nodes, demand):
+    engine = engine_with("snug", [wants(4, 500), wants(8, 1000, models="A")])
+    for number, (cores, free, model) in enumerate(nodes):
+        add_node(engine, f"n{number}", cores, free, model)
+    rows = engine.cluster.rows()
+    alone = [cost for row in rows.reshape(-1, 1) for cost in engine.rank(demand, row).costs]
+    assert engine.rank(demand).costs.tolist() == alone
 
 
 def test_the_mix_forgets_old_arrivals():
