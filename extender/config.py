@@ -21,7 +21,7 @@ class Config(BaseModel):
     cpu_weight: float = Field(default=DEFAULT_CPU_WEIGHT, ge=0, le=1000)
     scheduler_name: str = "snugfit"
     filter_shortlist: int = Field(default=100, ge=0)
-    filter_winner_only: bool = False
+    filter_winner_only: bool | None = None
     hold_seconds: float = Field(default=15, gt=0, le=3600)
     stale_seconds: float = Field(default=15, ge=3, le=3600)
     resync_seconds: float = Field(default=600, ge=1)

@@ -61,6 +61,12 @@ def share(milli, count=1, index=None, model=None):
     return {key: str(value) for key, value in stated.items() if value is not None}
 
 
+def pod_affinity(kind, when, selector):
+    term = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
+    weighted = {"weight": 1, "podAffinityTerm": term}
+    return {kind: {when: [term if when.startswith("required") else weighted]}}
+
+
 def with_uid(raw):
     raw["metadata"].setdefault("uid", raw["metadata"]["name"])
     return raw

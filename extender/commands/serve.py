@@ -1,10 +1,10 @@
 """`snugfit serve`."""
 
-import asyncio
 import logging
 from pathlib import Path
 
 import click
+import uvloop
 
 from extender.commands import options
 from extender.config import load_config
@@ -62,4 +62,4 @@ def serve(
             "give --tls-cert, --tls-key and --tls-client-ca, or --insecure"
         )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    asyncio.run(run.serve(config, config_file, kubeconfig, listen, ops_listen, tls))
+    uvloop.run(run.serve(config, config_file, kubeconfig, listen, ops_listen, tls))

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from functools import cache
 
 from extender.errors import Invalid
-from extender.objects.eligibility import REQUIRED, Eligibility, read_eligibility
+from extender.objects.affinity import REQUIRED
+from extender.objects.eligibility import Eligibility, read_eligibility
 from extender.objects.fields import Json, mapping, objects, text
 from extender.objects.pod import Pod
 from extender.objects.selectors import LabelSelector, read_selector

@@ -1,6 +1,7 @@
 """Typed access to JSON that nobody has checked. An absent or null field reads as empty."""
 
 import re
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -48,8 +49,10 @@ def texts(parent: Json, key: str) -> list[str]:
     value = parent.get(key)
     if value is None:
         return []
-    if type(value) is list and set(map(type, value)) <= {str}:
-        return value
+    if type(value) is list:
+        with suppress(TypeError):
+            "".join(value)  # The quickest check of a thousand node names.
+            return value
     raise Invalid(f"{key} must be a list of strings")
 
 

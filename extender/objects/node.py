@@ -43,6 +43,8 @@ class NodeObject:
     allocatable: Mapping[str, int] = field(default_factory=dict)
     lock: str = ""
     claims: Mapping[str, Claim] = field(default_factory=dict)
+    shunned: bool = False
+    """It has a taint that lets pods in, but lowers its score."""
 
 
 def read_node(raw: Json) -> NodeObject:
@@ -83,14 +85,15 @@ def read_node(raw: Json) -> NodeObject:
         claims = {}
         warnings.append(str(error))
     lock = annotations.get(hami.LOCK, "")
-    return NodeObject(node, labels, ratio, tuple(warnings), taints, allocatable, lock, claims)
+    hard = tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
+    return NodeObject(
+        node, labels, ratio, tuple(warnings), hard, allocatable, lock, claims, hard != taints
+    )
 
 
 def _taints(spec: Json) -> tuple[Taint, ...]:
-    taints = [CORDON] * bool(spec.get("unschedulable")) + [
-        *map(Taint.read, objects(spec, "taints"))
-    ]
-    return tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
+    cordon = (CORDON,) if spec.get("unschedulable") else ()
+    return (*cordon, *map(Taint.read, objects(spec, "taints")))
 
 
 def _with_gpu_zones(node: Node, value: str) -> Node:

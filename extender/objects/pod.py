@@ -12,6 +12,7 @@ from extender import dialects
 from extender.dialects.dialect import PodView, read_indexes
 from extender.errors import Invalid
 from extender.objects import katalyst
+from extender.objects.affinity import Label, sought_labels
 from extender.objects.fields import Json, mapping, number, objects, text, text_map, timestamp
 from extender.objects.requests import Requests, extract, read_requests
 from policies.demand import CPU, MEMORY, Demand
@@ -66,6 +67,8 @@ class Pod:
     owner: str
     """The UID of its controller."""
     labels: Mapping[str, str]
+    sought: tuple[Label, ...] = ()
+    """The labels of the pods that its affinity is about."""
 
     @property
     def full_name(self) -> str:
@@ -109,6 +112,7 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
         "" if node else text(status, "nominatedNodeName"),
         controller,
         _labels(labels) if len(labels) <= _CACHED_BYTES else text_map(metadata, "labels"),
+        sought_labels(spec),
     )
 
 

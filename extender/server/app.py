@@ -33,12 +33,18 @@ def make_app(service: Service, verbs: bool) -> web.Application:
 
 
 def verb_routes(service: Service) -> list[web.RouteDef]:
+    def refresh_after_reply() -> None:
+        """Or the next pod would wait while a held node's room is counted again."""
+        asyncio.get_running_loop().call_soon(service.store.cluster.refresh)
+
     async def filter_(body: Json) -> bytes:
         asked = wire.read_candidates(body)
+        refresh_after_reply()
         return wire.filter_reply(asked, service.verbs.filter(asked))
 
     async def prioritize(body: Json) -> bytes:
         asked = wire.read_candidates(body)
+        refresh_after_reply()
         return wire.prioritize_reply(asked, service.verbs.prioritize(asked))
 
     async def bind(body: Json) -> bytes:

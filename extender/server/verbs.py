@@ -10,6 +10,7 @@ from extender.server.decisions import Decisions
 from extender.server.metrics import Metrics
 from extender.server.preempt import preempt
 from extender.server.retry import Retrier
+from extender.server.shortlist import shortlist
 from extender.server.turns import BUSY, Turns
 from extender.server.wire import Candidates, Filtered, Victims
 from extender.state.ledger import BINDING
@@ -81,7 +82,7 @@ class Verbs:
         self._decisions.filtered(pod, refused)
 
         # 3. Spare the scheduler the nodes that stand no chance.
-        best = self._shortlist(asked, ranking)
+        best = shortlist(self._store, asked, ranking)
         passing = passing[best]
 
         # 4. With one node left, no prioritize follows. With none, nothing may ever retry the pod.
@@ -89,7 +90,7 @@ class Verbs:
             self._hold(pod, ranking)
         elif len(passing):
             self._decisions.held(pod.uid, ranking)
-            names = list(map(asked.names.__getitem__, passing.tolist()))
+            names = asked.names_at(passing)
             self._ranked = _Ranked(
                 pod.needs.demand, self._engine.cluster.revision, names, ranking, best
             )
@@ -117,16 +118,6 @@ class Verbs:
         if objection(pod, self._doubt()) or self._ledger.reopen(pod):
             return {}
         return preempt(self._store, pod, proposed)
-
-    def _shortlist(self, asked: Candidates, ranking: Ranking) -> Ints:
-        """Indexes into the ranking, in the order asked."""
-        config = self._store.config
-        most = 1 if config.filter_winner_only else 0 if asked.nodes else config.filter_shortlist
-        if asked.has_preferences or not 0 < most < len(ranking):
-            return np.arange(len(ranking))
-        costs = ranking.costs.copy()
-        costs[ranking.winner] = -np.inf  # It may tie with more nodes than are kept.
-        return np.sort(np.argpartition(costs, most - 1)[:most])
 
     def _rank(self, pod: Pod, rows: Ints) -> Ranking:
         busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()

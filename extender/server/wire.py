@@ -7,6 +7,7 @@ import numpy as np
 import orjson
 
 from extender.errors import Invalid
+from extender.objects.affinity import PREFERRED
 from extender.objects.fields import Json, mapping, number, objects, text, texts
 from extender.objects.pod import Pod, read_pod
 from policies.engine import TOP_SCORE
@@ -32,6 +33,9 @@ class Candidates:
     """The whole nodes, if the scheduler sent them, only to be sent back."""
     has_preferences: bool
     """The pod asks for something that one of kube-scheduler's own scores looks after."""
+
+    def names_at(self, positions: Ints) -> list[str]:
+        return list(map(self.names.__getitem__, positions.tolist()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,9 +110,9 @@ def read_candidates(body: Json) -> Candidates:
 
 
 def _has_preferences(spec: Json) -> bool:
-    affinity, soft = mapping(spec, "affinity"), "preferredDuringSchedulingIgnoredDuringExecution"
+    affinity = mapping(spec, "affinity")
     spreads = objects(spec, "topologySpreadConstraints")
-    return any(mapping(affinity, kind).get(soft) for kind in affinity) or any(
+    return any(mapping(affinity, kind).get(PREFERRED) for kind in affinity) or any(
         spread.get("whenUnsatisfiable") == "ScheduleAnyway" for spread in spreads
     )
 
@@ -162,18 +166,17 @@ def preempt_reply(kept: dict[str, Victims]) -> bytes:
 
 def filter_reply(asked: Candidates, result: Filtered) -> bytes:
     """Written by joins, which take a third of the time of a dict entry per node."""
-    names = np.fromiter(asked.names, object, len(asked.names))
     failed: dict[bool, list[bytes]] = {True: [], False: []}
     for refusal, positions in result.refused:
         if len(positions):
             reason = b":" + orjson.dumps(refusal.message)
-            listed = orjson.dumps(names[positions].tolist(), option=orjson.OPT_INDENT_2)
+            listed = orjson.dumps(asked.names_at(positions), option=orjson.OPT_INDENT_2)
             failed[refusal.resolvable].append(listed[1:-1].replace(b",\n", reason + b",") + reason)
     whole = asked.nodes
     return orjson.dumps(
         {
             "Nodes": None if whole is None else {"items": [whole[i] for i in result.passing]},
-            "NodeNames": names[result.passing].tolist() if whole is None else None,
+            "NodeNames": asked.names_at(result.passing) if whole is None else None,
             "FailedNodes": orjson.Fragment(b"{%b}" % b",".join(failed[True])),
             "FailedAndUnresolvableNodes": orjson.Fragment(b"{%b}" % b",".join(failed[False])),
             "Error": result.error,

@@ -13,6 +13,7 @@ from enum import Enum
 
 from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
+from extender.state.census import Census
 from extender.state.inventory import Inventory
 from extender.state.reservations import Reservations
 from extender.state.usage import Usage
@@ -45,6 +46,8 @@ class Hold:
     stage: Stage = Stage.HELD
     foreign: bool = False
     """Someone else has bound the pod."""
+    node_revision: int = -1
+    """Of its node, just after the hold was made."""
 
 
 class Ledger:
@@ -60,6 +63,7 @@ class Ledger:
         self.cluster = engine.cluster
         self.pods: dict[str, Pod] = {}
         self.holds: dict[str, Hold] = {}
+        self.census = Census()
         self.reservations = Reservations(engine, inventory, self.pods)
         self.learning = False
         """Off until the first list has been put in order of age by `start_learning`."""
@@ -91,6 +95,7 @@ class Ledger:
         if known and known.node and known.node == pod.node:
             pod = self._as_first_bound(known, pod)
         self.pods[pod.uid] = pod
+        self.census.replace(known, pod)
         self.reservations.observe(pod.uid, pod)
 
         if pod.node:
@@ -105,6 +110,7 @@ class Ledger:
     def forget(self, uid: str) -> bool:
         """The pod is deleted or has finished."""
         known = self.pods.pop(uid, None)
+        self.census.replace(known, None)
         self.holds.pop(uid, None)
         self.reservations.observe(uid, None)
         self._gone[uid] = None
@@ -166,13 +172,19 @@ class Ledger:
         return None
 
     def hold(self, pod: Pod, placement: Placement, stage: Stage = Stage.HELD) -> Hold:
+        """`placement` must fit the node as it is now."""
         self.holds[pod.uid] = hold = Hold(pod, placement, self._clock() + self._hold_seconds, stage)
         estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
         self.cluster.add(pod.uid, Tenant(pod.full_name, pod.needs.demand, placement, "", estimate))
+        hold.node_revision = self.cluster.node_revisions[placement.node]
         return hold
 
     def confirm(self, pod: Pod, node: str) -> Hold | Refusal:
         """Check again on the node that the scheduler chose, and move the hold there for the write."""
+        hold = self.holds.get(pod.uid)
+        if hold and hold.pod is pod and self._stands(hold, node):
+            hold.stage = Stage.WRITING
+            return hold
         if refusal := self.reopen(pod):
             return refusal
         ranking = self.reservations.rank(pod, self.cluster.rows([node]))
@@ -182,12 +194,25 @@ class Ledger:
         if self.holds.pop(uid, None):
             self.cluster.remove(uid)
 
-    def expire(self) -> int:
+    def lapsed(self) -> list[str]:
+        """The pods whose bind never came."""
         now = self._clock()
-        expired = [u for u, h in self.holds.items() if h.stage is Stage.HELD and h.expires <= now]
+        return [u for u, h in self.holds.items() if h.stage is Stage.HELD and h.expires <= now]
+
+    def expire(self) -> int:
+        expired = self.lapsed()
         for uid in expired:
             self.release(uid)
         return len(expired)
+
+    def _stands(self, hold: Hold, node: str) -> bool:
+        """Nothing that the hold was judged by has changed, so judging again would tell no more."""
+        return (
+            hold.stage is Stage.HELD
+            and hold.placement.node == node
+            and hold.node_revision == self.cluster.node_revisions.get(node)
+            and not self.reservations
+        )
 
     def _learn(self, pods: Iterable[Pod]) -> None:
         demands = [pod.needs.demand for pod in pods if not pod.daemon and not pod.needs.invalid]

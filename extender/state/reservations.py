@@ -32,6 +32,10 @@ class Reservations:
         self._seats: dict[str, tuple[object, Placement | None]] = {}
         """By pod: the state of its node, and its seat in that state."""
 
+    def __bool__(self) -> bool:
+        """Whether any room may be reserved."""
+        return bool(self._nominated or self._offers or self._inventory.claimed)
+
     def observe(self, uid: str, pod: Pod | None) -> None:
         """None is a pod that has gone."""
         before = self._nominated.pop(uid, None)
@@ -73,7 +77,7 @@ class Reservations:
                 self._cluster.remove(uid)
 
     def _reserved(self, asker: Pod | None) -> Iterator[tuple[Pod, Placement]]:
-        if not (self._nominated or self._offers or self._inventory.claimed):
+        if not self:
             self._seats.clear()
             return
         wanted: list[tuple[Pod, str, Claim | None]] = [

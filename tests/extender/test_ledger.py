@@ -44,6 +44,34 @@ def test_confirming_elsewhere_moves_the_hold():
     assert (free_milli(store, first), free_milli(store, other)) == ([1000], [400])
 
 
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        pytest.param(pod("x", share(600, index=0), on="n"), "gpu_short", id="a stranger is bound"),
+        pytest.param(node("n", gpus=0), "gpu_absent", id="the GPU goes"),
+        pytest.param(
+            pod("x", share(600), priority=9) | {"status": {"nominatedNodeName": "n"}},
+            "gpu_short",
+            id="a pod is nominated",
+        ),
+    ],
+)
+def test_a_hold_is_judged_again_if_its_node_has_changed(change, code):
+    store = store_of(node("n", gpus=1))
+    hold = held(store, waiting("a"))
+    update(store, change)
+    assert store.ledger.confirm(hold.pod, "n").code == code
+
+
+def test_a_hold_stands_while_only_other_nodes_change():
+    store = store_of(node("n", gpus=1))
+    hold = held(store, waiting("a"))
+    update(store, node("m", gpus=1))
+    assert store.ledger.confirm(hold.pod, "n") is hold
+    assert (hold.stage, free_milli(store)) == (Stage.WRITING, [400])
+    assert store.ledger.confirm(hold.pod, "n") is BINDING
+
+
 def test_the_watch_turns_a_hold_into_a_tenant_counted_once():
     store = store_of(node("n", gpus=1))
     store.ledger.confirm(waiting("a"), "n")

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from extender.config import load_config
 from extender.errors import Invalid, UserError
+from extender.objects.affinity import PREFERRED
 from extender.objects.pod import read_pod
 from extender.objects.quantity import quantity
 from extender.server import wire
@@ -54,6 +55,9 @@ OBJECTS = {
     "amplified node": m.amplified("n", 32, 1.5),
     "pod": POD,
     "cgpu pod": m.pod("p", {"GPU_IDX": "0"}, on="n", limits=CGPU | {m.CGPU: 1}),
+    "pod with affinity": m.pod(
+        "p", on="n", affinity=m.pod_affinity("podAffinity", PREFERRED, {"matchLabels": {"a": "b"}})
+    ),
     "katalyst": m.katalyst("n", allocations={0: [("t", 4)]}),
     "kubelet": m.kubelet("n", gpus=[(1, 1), (1, 1)]),
     "cpu info": m.cpu_info("n"),

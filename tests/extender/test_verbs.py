@@ -93,22 +93,3 @@ async def test_metrics_count_refusals_by_reason(serve):
     text = await (await client.get("/metrics")).text()
     assert 'snugfit_refusals_total{reason="gpu_too_few"} 1.0' in text
     assert all(line.startswith(("#", "snugfit_")) for line in text.splitlines())
-
-
-@pytest.mark.parametrize(
-    ("config", "spec", "count"),
-    [
-        ({}, {}, 100),
-        ({"filter_shortlist": 0}, {}, 150),
-        ({}, {"topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}]}, 150),
-    ],
-)
-async def test_filter_returns_the_best_hundred_unless_the_pod_has_preferences(
-    serve, config, spec, count
-):
-    client = await serve(*(node(f"n{n}", cpu=10 + n) for n in range(150)), **config)
-    body = {"Pod": with_uid(pod("p", **spec)), "NodeNames": [f"n{n}" for n in range(150)]}
-    body["NodeNames"] = (await (await client.post("/filter", json=body)).json())["NodeNames"]
-    assert body["NodeNames"] == [f"n{n}" for n in range(150 - count, 150)]
-    scores = await (await client.post("/prioritize", json=body)).json()
-    assert [entry["Host"] for entry in scores if entry["Score"] == 10] == ["n149"]
