@@ -1,6 +1,7 @@
 """A child process with a log file, which can be waited for, killed and started again."""
 
 import asyncio
+import signal
 import socket
 import subprocess
 import time
@@ -71,6 +72,10 @@ class Process:
         assert self._child is not None
         self._child.terminate()
         return await asyncio.to_thread(self._child.wait, 60)
+
+    def send(self, number: signal.Signals) -> None:
+        if self._child:
+            self._child.send_signal(number)
 
     def kill(self) -> None:
         if self._child:

@@ -1,7 +1,13 @@
-"""Pods bound per second by the real kube-scheduler, with snugfit and without."""
+"""Pods bound per second by the real kube-scheduler, with snugfit and without.
 
+A shared machine's speed swings by a third within a minute, which would drown the differences. So
+each set-up has a control plane of its own, and they take short turns while the others are paused.
+"""
+
+import signal
 import time
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from statistics import median
 
 from bench.plane.control_plane import ControlPlane, control_plane, stock_profile
@@ -10,53 +16,102 @@ from bench.plane.render import RENDERINGS
 from bench.speed.idle_extender import start_idle_extender
 from bench.traces.stream import stream
 from bench.traces.trace import Arrival, Trace
+from extender.config import Config
 from extender.objects.fields import Json
 from extender.scheduler_config import scheduler_config
 
 _RENDERING = RENDERINGS["cgpu"]
 """The stock scheduler counts its resources too."""
-_SETUPS = ("stock", "snugfit", "winner_only", "idle_extender")
+_CONFIGS: dict[str, Json] = {
+    "snugfit": {},
+    "winner_only": {"filter_winner_only": True},
+    "shortlist": {"filter_winner_only": False},
+}
+_SETUPS = ("stock", *_CONFIGS, "idle_extender")
+_TURN_PODS = 30
+"""Few enough that a paused bind does not time out."""
 
 
 async def throughput(trace: Trace, seed: int, pods: int, rounds: int) -> Json:
     arrivals = stream(trace, seed, 50)[:pods]
-    rates: dict[str, list[float]] = {name: [] for name in _SETUPS}
-    for _ in range(rounds):
-        for name in _SETUPS:
-            async with control_plane() as plane:
-                rates[name].append(await _rate(plane, trace, arrivals, name))
-    stock = median(rates["stock"])
+    rates = [await _round(trace, arrivals) for _ in range(rounds)]
+
+    def to_stock(setup: str) -> float:
+        return median(rate[setup] / rate["stock"] for rate in rates)
+
     return {
         "pods": len(arrivals),
-        "pods_per_second": {name: " ".join(f"{r:.0f}" for r in rates[name]) for name in rates},
-        "to_stock": median(rates["snugfit"]) / stock,
-        "winner_only_to_stock": median(rates["winner_only"]) / stock,
-        "idle_extender_to_stock": median(rates["idle_extender"]) / stock,
+        "pods_per_second": {s: " ".join(f"{rate[s]:.0f}" for rate in rates) for s in _SETUPS},
+        "to_stock": to_stock("snugfit"),
+        "winner_only_to_stock": to_stock("winner_only"),
+        "shortlist_to_stock": to_stock("shortlist"),
+        "idle_extender_to_stock": to_stock("idle_extender"),
     }
 
 
-async def _rate(
-    plane: ControlPlane, trace: Trace, arrivals: Sequence[Arrival], setup: str
-) -> float:
-    """From the first pod decided to the last. All of them wait before the scheduler starts."""
-    api = plane.api
-    await create_all(api, NODES, map(_RENDERING.node, trace.nodes))
-    waiting = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
-    await create_all(api, PODS, (_RENDERING.pod(name, pod) for name, pod in waiting.items()))
-    events = follow(api, await current_version(api))
+async def _round(trace: Trace, arrivals: Sequence[Arrival]) -> dict[str, float]:
+    async with AsyncExitStack() as stack:
+        runs = {}
+        for setup in _SETUPS:
+            runs[setup] = run = _Run(await stack.enter_async_context(control_plane()))
+            stack.callback(run.send, signal.SIGCONT)
+            await run.start(trace, arrivals, setup)
+        while unfinished := [run for run in runs.values() if run.waiting]:
+            for run in unfinished:
+                await run.take_turn()
+        return {setup: run.rate for setup, run in runs.items()}
+
+
+class _Run:
+    """One set-up, on a clock that runs only during its turns."""
+
+    def __init__(self, plane: ControlPlane) -> None:
+        self.waiting: set[str] = set()
+        self._plane = plane
+        self._elapsed = 0.0
+        self._bound: list[float] = []
+
+    async def start(self, trace: Trace, arrivals: Sequence[Arrival], setup: str) -> None:
+        """All pods wait before the scheduler starts, and it is paused as soon as it has."""
+        api = self._plane.api
+        pods = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
+        await create_all(api, NODES, map(_RENDERING.node, trace.nodes))
+        await create_all(api, PODS, (_RENDERING.pod(name, pod) for name, pod in pods.items()))
+        self.waiting = set(pods)
+        self._events = follow(api, await current_version(api))
+        scheduler = await self._plane.start_scheduler(await _profile(self._plane, setup))
+        scheduler.send(signal.SIGSTOP)
+
+    async def take_turn(self) -> None:
+        left = max(len(self.waiting) - _TURN_PODS, 0)
+        zero = time.perf_counter() - self._elapsed
+        self.send(signal.SIGCONT)
+        while len(self.waiting) > left:
+            raw = await anext(self._events)
+            name, node = raw["metadata"]["name"], raw["spec"].get("nodeName")
+            if name in self.waiting and (node or refusal_message(raw)):
+                self.waiting.remove(name)
+                if node:
+                    self._bound.append(time.perf_counter() - zero)
+        self.send(signal.SIGSTOP)
+        self._elapsed = time.perf_counter() - zero
+
+    def send(self, number: signal.Signals) -> None:
+        for process in self._plane.processes:
+            process.send(number)
+
+    @property
+    def rate(self) -> float:
+        # The first few were bound while the scheduler's readiness was being polled, and seen late.
+        timed = self._bound[len(self._bound) // 10 :]
+        return (len(timed) - 1) / (timed[-1] - timed[0])
+
+
+async def _profile(plane: ControlPlane, setup: str) -> Json:
     if setup == "stock":
-        await plane.start_scheduler(stock_profile())
-    elif setup == "idle_extender":
-        await plane.start_scheduler(scheduler_config(await start_idle_extender(plane)))
-    else:
-        config = {"filter_winner_only": setup == "winner_only"}
-        await plane.start_scheduler(scheduler_config((await plane.start_extender(config)).url))
-    bound: list[float] = []
-    while waiting:
-        raw = await anext(events)
-        node = raw["spec"].get("nodeName")
-        if (node or refusal_message(raw)) and waiting.pop(raw["metadata"]["name"], None) and node:
-            bound.append(time.perf_counter())
-    # The first few were bound while the scheduler's readiness was being polled, and seen late.
-    timed = bound[len(bound) // 10 :]
-    return (len(timed) - 1) / (timed[-1] - timed[0])
+        return stock_profile()
+    if setup == "idle_extender":
+        return scheduler_config(await start_idle_extender(plane))
+    # Watches are renewed by the wall clock, of which this set-up gets only its share.
+    stretched = {"stale_seconds": Config().stale_seconds * len(_SETUPS)}
+    return scheduler_config((await plane.start_extender(_CONFIGS[setup] | stretched)).url)

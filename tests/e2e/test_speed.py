@@ -13,7 +13,7 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
     found = json.loads(
         subprocess.check_output([BENCH, "speed", *write(tmp_path, nodes), *sizes, "--json"])
     )
-    setups = {"stock", "snugfit", "winner_only", "idle_extender"}
+    setups = {"stock", "snugfit", "winner_only", "shortlist", "idle_extender"}
     assert found["throughput"]["pods_per_second"].keys() == setups
     assert found["latency"]["p99_to_echo"] >= found["latency"]["median_to_echo"]
     assert found["startup"]["objects"] == 620
