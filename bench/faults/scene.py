@@ -58,11 +58,15 @@ class Scene:
         self.choosy = False
         """New pods prefer a node, which overrules snugfit's winner."""
         self._numbers = count()
+        # So few nodes never make a burst, in which filter holds the winner itself.
+        self._config = _CONFIG | {"filter_winner_only": seed % 2 == 1}
 
     async def start(self) -> None:
         await create_all(self.api, NODES, map(RENDERING.node, self.trace.nodes))
         for _ in range(2):
-            extender = await self.plane.start_extender(_CONFIG, kubeconfig=self.proxy.kubeconfig)
+            extender = await self.plane.start_extender(
+                self._config, kubeconfig=self.proxy.kubeconfig
+            )
             scheduler = await self.plane.start_scheduler(scheduler_config(extender.url), _ELECTION)
             self.replicas.append(Replica(extender, scheduler))
 
