@@ -7,7 +7,6 @@ cannot see a hold end or a topology report change. It does see an annotation cha
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -68,10 +67,10 @@ class Retrier:
                 del self._groups[group]
                 self._checked.pop(group, None)
 
-    def adopt(self, uids: Iterable[str] | None = None) -> None:
-        """Take over refused pods: by default, all those from before this process started."""
-        rows, pods = self._store.cluster.rows(), self._store.ledger.pods
-        for pod in filter(None, map(pods.get, pods if uids is None else uids)):
+    def adopt(self) -> None:
+        """Take over the pods that were refused before this process started."""
+        rows = self._store.cluster.rows()
+        for pod in self._store.ledger.pods.values():
             ours = pod.scheduler == self._store.config.scheduler_name
             if (
                 ours

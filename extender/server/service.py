@@ -64,8 +64,6 @@ class Service:
             if said != (doubt := self.doubt()):
                 said = doubt
                 log.info("not ready: %s", doubt) if doubt else log.info("ready")
-            # A later extender may have refused the one node that filter left.
-            self.retrier.adopt(self.store.ledger.lapsed())
             self.metrics.expired_holds.inc(self.store.ledger.expire())
             self.store.inventory.settle()
             self.store.cluster.refresh()

@@ -194,13 +194,9 @@ class Ledger:
         if self.holds.pop(uid, None):
             self.cluster.remove(uid)
 
-    def lapsed(self) -> list[str]:
-        """The pods whose bind never came."""
-        now = self._clock()
-        return [u for u, h in self.holds.items() if h.stage is Stage.HELD and h.expires <= now]
-
     def expire(self) -> int:
-        expired = self.lapsed()
+        now = self._clock()
+        expired = [u for u, h in self.holds.items() if h.stage is Stage.HELD and h.expires <= now]
         for uid in expired:
             self.release(uid)
         return len(expired)

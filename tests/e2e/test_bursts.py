@@ -8,7 +8,7 @@ from extender.scheduler_config import scheduler_config
 from extender.server.shortlist import BURST
 from tests.manifests import node, pod, pod_affinity
 
-CONFIG = {"filter_shortlist": 2, "hold_seconds": 1}
+CONFIG = {"filter_shortlist": 2}
 
 
 @pytest.fixture
@@ -58,4 +58,4 @@ async def test_a_pod_is_placed_although_a_later_extender_refuses_the_winner(busy
     await busy.plane.start_scheduler(profile)
     await busy.create(pod("p"))
     assert await busy.node_of("p") == "second"
-    assert offered[0] == ["best"]
+    assert offered == [["best"], ["best", "second"]]
