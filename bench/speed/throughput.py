@@ -1,7 +1,7 @@
 """Pods bound per second by the real kube-scheduler, with snugfit and without.
 
 A shared machine's speed swings by a third within a minute, which would drown the differences. So
-each set-up has a control plane of its own, and they take short turns while the others are paused.
+a set-up and the stock scheduler each get a control plane, and take turns while the other is paused.
 """
 
 import signal
@@ -16,7 +16,6 @@ from bench.plane.render import RENDERINGS
 from bench.speed.idle_extender import start_idle_extender
 from bench.traces.stream import stream
 from bench.traces.trace import Arrival, Trace
-from extender.config import Config
 from extender.objects.fields import Json
 from extender.scheduler_config import scheduler_config
 
@@ -27,21 +26,25 @@ _CONFIGS: dict[str, Json] = {
     "winner_only": {"filter_winner_only": True},
     "shortlist": {"filter_winner_only": False},
 }
-_SETUPS = ("stock", *_CONFIGS, "idle_extender")
-_TURN_PODS = 30
+_SETUPS = (*_CONFIGS, "idle_extender")
+_TURN_PODS = 100
 """Few enough that a paused bind does not time out."""
 
 
 async def throughput(trace: Trace, seed: int, pods: int, rounds: int) -> Json:
     arrivals = stream(trace, seed, 50)[:pods]
-    rates = [await _round(trace, arrivals) for _ in range(rounds)]
+    pairs: dict[str, list[tuple[float, float]]] = {setup: [] for setup in _SETUPS}
+    for setup in _SETUPS * rounds:
+        pairs[setup].append(await _against_stock(trace, arrivals, setup))
 
     def to_stock(setup: str) -> float:
-        return median(rate[setup] / rate["stock"] for rate in rates)
+        return median(rate / stock for rate, stock in pairs[setup])
 
+    rates = {"stock": [stock for _, stock in pairs["snugfit"]]}
+    rates |= {setup: [rate for rate, _ in pairs[setup]] for setup in _SETUPS}
     return {
         "pods": len(arrivals),
-        "pods_per_second": {s: " ".join(f"{rate[s]:.0f}" for rate in rates) for s in _SETUPS},
+        "pods_per_second": {s: " ".join(f"{rate:.0f}" for rate in rates[s]) for s in rates},
         "to_stock": to_stock("snugfit"),
         "winner_only_to_stock": to_stock("winner_only"),
         "shortlist_to_stock": to_stock("shortlist"),
@@ -49,17 +52,20 @@ async def throughput(trace: Trace, seed: int, pods: int, rounds: int) -> Json:
     }
 
 
-async def _round(trace: Trace, arrivals: Sequence[Arrival]) -> dict[str, float]:
+async def _against_stock(
+    trace: Trace, arrivals: Sequence[Arrival], setup: str
+) -> tuple[float, float]:
+    """The set-up's rate, and the stock scheduler's beside it."""
     async with AsyncExitStack() as stack:
-        runs = {}
-        for setup in _SETUPS:
-            runs[setup] = run = _Run(await stack.enter_async_context(control_plane()))
+        runs = []
+        for name in (setup, "stock"):
+            runs.append(run := _Run(await stack.enter_async_context(control_plane())))
             stack.callback(run.send, signal.SIGCONT)
-            await run.start(trace, arrivals, setup)
-        while unfinished := [run for run in runs.values() if run.waiting]:
+            await run.start(trace, arrivals, name)
+        while unfinished := [run for run in runs if run.waiting]:
             for run in unfinished:
                 await run.take_turn()
-        return {setup: run.rate for setup, run in runs.items()}
+        return runs[0].rate, runs[1].rate
 
 
 class _Run:
@@ -112,6 +118,4 @@ async def _profile(plane: ControlPlane, setup: str) -> Json:
         return stock_profile()
     if setup == "idle_extender":
         return scheduler_config(await start_idle_extender(plane))
-    # Watches are renewed by the wall clock, of which this set-up gets only its share.
-    stretched = {"stale_seconds": Config().stale_seconds * len(_SETUPS)}
-    return scheduler_config((await plane.start_extender(_CONFIGS[setup] | stretched)).url)
+    return scheduler_config((await plane.start_extender(_CONFIGS[setup])).url)
