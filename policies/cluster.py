@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from policies.alike import state_number
 from policies.demand import CPU, MEMORY
 from policies.kernel import Ints
 from policies.node import Alignment, Node, Offer
@@ -160,20 +161,19 @@ class Cluster:
         self._grow(row + 1, len(node.devices), len(zones))
         order, kinds = self._constants[node.name]
         devices = _device_records(free, kinds)
-        host = max(free.cpu_milli, 0), max(free.memory_bytes, 0)
         pins_all = bool(
             free.zones and free.zones.pins_all and free.zones.alignment is not Alignment.NONE
         )
-        self._table.nodes[row] = (
-            *host,
+        unreadable = node.unreadable, node.unreadable_gpus, node.unreadable_zones
+        facts = (
+            max(free.cpu_milli, 0),
+            max(free.memory_bytes, 0),
             node.cpu_milli,
             node.memory_bytes,
             max(free.reclaimed_cpu_milli, 0),
             max(free.reclaimed_memory_bytes, 0),
             free.cpu_headroom_milli * node.cpu_ratio,
             node.cpu_ratio,
-            order,
-            hash((host, pins_all, *devices, *zones)),
             free.tenant_sizes,
             len(node.devices),
             len(zones),
@@ -182,8 +182,10 @@ class Cluster:
             free.has_indexed,
             free.has_unindexed,
             free.has_unreadable,
-            bool(node.unreadable or node.unreadable_gpus or node.unreadable_zones),
+            any(unreadable),
         )
+        state = state_number((facts, free.zones, unreadable, *devices))
+        self._table.nodes[row] = (order, state, *facts)
         self._table.devices[row, : len(kinds)] = devices
         if zones:
             self._table.zones[row, : len(zones)] = zones

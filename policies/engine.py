@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from policies import constraints
+from policies.alike import one_of_each, represented
 from policies.cluster import Cluster
 from policies.constraints.fit import Fit
 from policies.constraints.options import Options
-from policies.demand import Demand
-from policies.kernel import Floats, Ints, kernel
+from policies.demand import ANY, Demand
+from policies.kernel import Bools, Floats, Ints, Records, kernel
 from policies.mix import Mix
 from policies.placement import Placement
 from policies.scoring import DEFAULT_POLICY, POLICIES
@@ -30,6 +31,7 @@ class Ranking:
 
     fit: Fit
     options: Options
+    """On one of each set of alike nodes."""
     best_options: Ints
     positions: Ints
     """Into `fit.rows`."""
@@ -45,8 +47,7 @@ class Ranking:
 
     @cached_property
     def winner(self) -> int:
-        tied = np.flatnonzero(self.costs == self.costs.min())
-        return int(tied[self.fit.nodes["order"][self.positions[tied]].argmin()])
+        return _cheapest(self.fit.cluster.table.nodes, self.fit.rows, self.positions, self.costs)
 
     def best_first(self) -> Ints:
         return np.lexsort((self.fit.nodes["order"][self.positions], self.costs))
@@ -61,7 +62,17 @@ class Ranking:
 
     def placement(self, index: int | None = None) -> Placement:
         """On the node at `index`, or on the winner."""
-        return self.options.placement(self.best_options[self.winner if index is None else index])
+        index = self.winner if index is None else index
+        like = self.options.placement(self.best_options[index])
+        name = self.fit.cluster.names[self.fit.rows[self.positions[index]]]
+        return Placement(name, like.grants, like.zones)
+
+    def spread(self, rows: Ints, stand_ins: Ints) -> "Ranking":
+        """As `Fit.spread` does."""
+        positions, like = represented(self.positions, stand_ins)
+        fit, best = self.fit.spread(rows, stand_ins), self.best_options.take(like)
+        costs = self.gpu_costs.take(like), self.cpu_costs.take(like)
+        return Ranking(fit, self.options, best, positions, *costs)
 
 
 class Engine:
@@ -88,15 +99,21 @@ class Engine:
     def rank(
         self, demand: Demand, rows: Ints | None = None, barred: constraints.Barred | None = None
     ) -> Ranking:
+        rows = self._rows(rows)
+        names_devices = demand.gpu and demand.gpu.ids != ANY
+        if len(rows) < 2 or barred or names_devices or self.policy.tells_alike_apart:
+            return self._rank_each(demand, rows, barred)
+        some, stand_ins = one_of_each(self.cluster.table.nodes, rows)
+        return self._rank_each(demand, some, None).spread(rows, stand_ins)
+
+    def _rank_each(self, demand: Demand, rows: Ints, barred: constraints.Barred | None) -> Ranking:
         fit, options = constraints.check(
-            self.cluster, demand, self._rows(rows), self.policy.picks_devices, barred
+            self.cluster, demand, rows, self.policy.picks_devices, barred
         )
         costs = self.policy.costs(options) if len(options) else np.empty(0)
-        costs = costs + MISALIGNED_COST * options.sites["misaligned"] + SPLIT_COST * options.split
-        best = _cheapest_per_node(options.rows, costs)
-        positions = options.sites["position"][best]
+        best, positions, costs = _cheapest_per_node(options.sites, options.split, costs)
         cpu = self.cpu_weight * cpu_costs(fit.nodes, positions, demand.reclaimed_cpu_milli > 0)
-        return Ranking(fit, options, best, positions, costs[best], cpu)
+        return Ranking(fit, options, best, positions, costs, cpu)
 
     def place(self, demand: Demand, rows: Ints | None = None) -> Placement | None:
         """The best placement, if there is one. It takes no room until it is added as a tenant."""
@@ -108,13 +125,28 @@ class Engine:
 
 
 @kernel
-def _cheapest_per_node(rows: Ints, costs: Floats) -> Ints:
-    best = np.empty(len(rows), np.int64)
+def _cheapest_per_node(sites: Records, split: Bools, costs: Floats) -> tuple[Ints, Ints, Floats]:
+    """By node: its best option, its position, and the cost with any surcharge for zones."""
+    best, positions = np.empty(len(sites), np.int64), np.empty(len(sites), np.int64)
+    lowest = np.empty(len(sites))
     count = 0
-    for option in range(len(rows)):
-        if option == 0 or rows[option] != rows[option - 1]:
-            best[count] = option
-            count += 1
-        elif costs[option] < costs[best[count - 1]]:
-            best[count - 1] = option
-    return best[:count]
+    for option, site in enumerate(sites):
+        cost = costs[option] + MISALIGNED_COST * site["misaligned"] + SPLIT_COST * split[option]
+        first = option == 0 or site["row"] != sites[option - 1]["row"]
+        count += first
+        if first or cost < lowest[count - 1]:
+            best[count - 1], positions[count - 1] = option, site["position"]
+            lowest[count - 1] = cost
+    return best[:count], positions[:count], lowest[:count]
+
+
+@kernel
+def _cheapest(nodes: Records, rows: Ints, positions: Ints, costs: Floats) -> int:
+    best = int(costs.argmin())
+    for index in range(best + 1, len(costs)):
+        if (
+            costs[index] == costs[best]
+            and nodes[rows[positions[index]]]["order"] < nodes[rows[positions[best]]]["order"]
+        ):
+            best = index
+    return best

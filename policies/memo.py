@@ -59,7 +59,7 @@ def _weighted(values: Floats, places: Ints, weights: Floats) -> Floats:
 
 
 @kernel
-def scramble(state: int, value: int) -> int:
+def _scramble(state: int, value: int) -> int:
     state = (state ^ value) * 0x2545F4914F6CDD1D + 0x1B873593
     return state ^ (state >> 29 & 0x7FFFFFFFF)
 
@@ -81,7 +81,7 @@ def _look_up(
     for position in range(len(rows)):
         row = rows[position]
         node = nodes[row]
-        key = scramble(scramble(scramble(1, node["cpu"]), node["memory"]), int(node["pins_all"]))
+        key = _scramble(_scramble(_scramble(1, node["cpu"]), node["memory"]), int(node["pins_all"]))
         # Summed, so that the order of devices makes no difference.
         for index in range(node["device_count"]):
             device = devices[row, index]
@@ -90,12 +90,12 @@ def _look_up(
             memory = (
                 device["memory"] * 0x1F123BB5159A55E5 + device["memory_size"] * 0x5851F42D4C957F2D
             )
-            key += scramble(scramble(small, memory), 1)
+            key += _scramble(_scramble(small, memory), 1)
         for index in range(node["zone_count"]):
             zone = zones[row, index]
-            part = scramble(100 + 2 * zone["id"] + int(zone["vacant"]), zone["cpu"])
-            key += scramble(part, zone["memory"])
-        key = scramble(key, 0) | 1
+            part = _scramble(100 + 2 * zone["id"] + int(zone["vacant"]), zone["cpu"])
+            key += _scramble(part, zone["memory"])
+        key = _scramble(key, 0) | 1
         slot = key >> 1 & len(keys) - 1
         while keys[slot] != key and keys[slot] != 0:
             slot = slot + 1 & len(keys) - 1

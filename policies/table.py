@@ -12,6 +12,8 @@ from policies.kernel import Ints, Record, Records, kernel
 
 NODE = np.dtype(
     [
+        ("order", np.int64),  # breaks ties
+        ("state", np.int64),  # nodes that share it differ in name and order only
         ("cpu", np.int64),
         ("memory", np.int64),
         ("cpu_size", np.int64),
@@ -20,8 +22,6 @@ NODE = np.dtype(
         ("reclaimed_memory", np.int64),
         ("headroom", np.float64),  # normalized, in milli
         ("ratio", np.float64),
-        ("order", np.int64),  # breaks ties
-        ("state", np.int64),  # a hash of its free capacity
         ("tenant_sizes", np.int64),  # the size_bit of each GPU tenant
         ("device_count", np.int32),
         ("zone_count", np.int32),

@@ -8,8 +8,10 @@ from policies.row_index import RowIndex
 
 def warm_up(policy: str) -> None:
     engine = Engine(policy)
-    engine.cluster.set_node(Node("node", 1000, 1000, (Device(frozenset({Offer("pool", "")})),) * 2))
-    RowIndex({"node": 1}, 0).find(["node"])
+    for name in "ab":
+        devices = (Device(frozenset({Offer("pool", "")})),) * 2
+        engine.cluster.set_node(Node(name, 1000, 1000, devices))
+    RowIndex({"a": 1}, 0).find(["a"])
     for gpu in (None, GpuDemand("pool", (GpuRequest(1, 500),))):
         demand = Demand(1, 1, gpu)
         engine.mix.observe(demand)

@@ -1,12 +1,13 @@
 """The verdicts on one demand, a node at a time, which each constraint adds to."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from policies.cluster import Cluster
 from policies.demand import Demand
-from policies.kernel import Bools, Ints, kernel
+from policies.kernel import Bools, Ints, Records, kernel
 from policies.placement import Refusal
 
 FITS = -1
@@ -30,13 +31,16 @@ class Fit:
         self.cluster = cluster
         self.demand = demand
         self.rows = rows
-        self.nodes = cluster.table.nodes.take(rows)
         self.refusals: list[Refusal] = []
         self.verdicts = np.full(len(rows), FITS, np.int64)
         """By position in `rows`: FITS, or an index into `refusals`."""
         self.zone_choices: dict[int, tuple[ZoneChoice, ...]] = {}
         """By position, where the node's zones matter to this demand."""
         self._final = np.zeros(len(rows), np.bool_)
+
+    @cached_property
+    def nodes(self) -> Records:
+        return self.cluster.table.nodes.take(self.rows)
 
     @property
     def passing(self) -> Bools:
@@ -59,6 +63,16 @@ class Fit:
             where = np.zeros(len(self.rows), np.bool_)
             where[positions] = True
             self.refuse(where, refusal)
+
+    def spread(self, rows: Ints, stand_ins: Ints) -> "Fit":
+        """The verdicts on `rows`, each of which is like the node at its position in `stand_ins`."""
+        fit = Fit(self.cluster, self.demand, rows)
+        fit.refusals = self.refusals
+        fit.verdicts, fit._final = self.verdicts.take(stand_ins), self._final.take(stand_ins)
+        if choices := self.zone_choices:
+            pairs = enumerate(stand_ins.tolist())
+            fit.zone_choices = {position: choices[s] for position, s in pairs if s in choices}
+        return fit
 
     def refusal(self, position: int) -> Refusal | None:
         verdict = int(self.verdicts[position])

@@ -1,7 +1,5 @@
 """What snugfit cannot read, it does not promise."""
 
-import numpy as np
-
 from policies.cluster import UNKNOWN
 from policies.constraints.fit import Fit
 from policies.placement import Refusal
@@ -11,10 +9,8 @@ UNKNOWN_NODE = Refusal("unknown_node", "snugfit has not seen this node", resolva
 
 def check(fit: Fit) -> None:
     fit.refuse(fit.rows == UNKNOWN, UNKNOWN_NODE)
-    if not fit.nodes["unreadable"].any():
-        return
     refusals = {}
-    for position in np.flatnonzero(fit.nodes["unreadable"]).tolist():
+    for position in fit.nodes["unreadable"].nonzero()[0].tolist():
         node = fit.cluster.rooms[fit.rows[position]].node
         needs_zones = fit.demand.zones.binding or fit.demand.zones.pinned
         cause = (

@@ -9,8 +9,7 @@ from policies.constraints.arrange import SITE, arrange, take
 from policies.constraints.devices import REQUEST, kind_stages, request_records, selection
 from policies.constraints.fit import Fit, ZoneChoice
 from policies.demand import GpuDemand
-from policies.kernel import Bools, Ints, Records, kernel
-from policies.memo import scramble
+from policies.kernel import Bools, Ints, Records
 from policies.placement import Placement, Refusal, Share
 from policies.table import Table
 
@@ -50,13 +49,6 @@ class Options:
             table.nodes, table.devices, table.zones, self.sites, requests, units, self.picks, *host
         )
         return table
-
-    def distinct(self) -> tuple["Options", Ints]:
-        """One of each set of options that do the same to nodes with the same room, and for each
-        option the index of the one that stands for it. A pool's unused nodes are all alike."""
-        kept, stand_ins = _distinct(self.fit.cluster.table.nodes, self.sites, self.picks)
-        picks = self.picks.take(kept, axis=0)
-        return Options(self.fit, self.sites.take(kept), picks, self.split[kept]), stand_ins
 
     def placement(self, option: int) -> Placement:
         position, row, mask, *_ = self.sites[option].item()
@@ -133,25 +125,3 @@ def _mask(zones: tuple[int, ...]) -> int:
 def _units(gpu: GpuDemand) -> Ints:
     """By unit: the request that it belongs to."""
     return np.repeat(np.arange(len(gpu.requests)), [request.count for request in gpu.requests])
-
-
-@kernel
-def _distinct(nodes: Records, sites: Records, picks: Ints) -> tuple[Ints, Ints]:
-    """By hash, as in a Memo."""
-    kept, stand_ins = np.empty(len(sites), np.int64), np.empty(len(sites), np.int64)
-    keys = np.empty(len(sites), np.int64)
-    slots = np.full(2 * len(sites), -1, np.int32)
-    count = 0
-    for option, site in enumerate(sites):
-        key = scramble(nodes[site["row"]]["state"], 0)
-        key = scramble(scramble(scramble(key, site["zones"]), site["cpu"]), site["memory"])
-        for unit in range(picks.shape[1]):
-            key = scramble(key, picks[option, unit])
-        slot = key % len(slots)
-        while slots[slot] >= 0 and keys[slots[slot]] != key:
-            slot = (slot + 1) % len(slots)
-        if slots[slot] < 0:
-            slots[slot], kept[count], keys[count] = count, option, key
-            count += 1
-        stand_ins[option] = slots[slot]
-    return kept[:count], stand_ins

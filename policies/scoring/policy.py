@@ -14,6 +14,8 @@ class Policy(ABC):
     """It is offered every distinct device for a share, not only the tightest."""
     weighs_cpu: ClassVar[bool] = False
     """Normalized CPU capacity is added to its costs. Baselines stay as they were published."""
+    tells_alike_apart: ClassVar[bool] = False
+    """Nodes in the same state may get different costs, so it is offered them all."""
 
     def __init__(self, cluster: Cluster, mix: Mix) -> None:
         self.cluster = cluster

@@ -13,6 +13,7 @@ from policies.table import idle_by_row
 
 class Random(Policy):
     picks_devices = True
+    tells_alike_apart = True
 
     def __init__(self, cluster: Cluster, mix: Mix) -> None:
         super().__init__(cluster, mix)

@@ -82,27 +82,6 @@ def test_many_names_find_the_rows_that_each_finds_alone(changes):
         assert cluster.rows(names).tolist() == [cluster.rows([name])[0] for name in names]
 
 
-@given(
-    st.lists(
-        st.tuples(
-            st.sampled_from([4, 32]),
-            st.lists(st.sampled_from([500, 1000]), min_size=1, max_size=2),
-            st.sampled_from("AB"),
-        ),
-        min_size=2,
-        max_size=12,
-    ),
-    st.sampled_from([wants(2), wants(2, 300), wants(2, 1000, 2)]),
-)
-def test_a_node_costs_the_same_among_its_like_as_alone(nodes, demand):
-    engine = engine_with("snug", [wants(4, 500), wants(8, 1000, models="A")])
-    for number, (cores, free, model) in enumerate(nodes):
-        add_node(engine, f"n{number}", cores, free, model)
-    rows = engine.cluster.rows()
-    alone = [cost for row in rows.reshape(-1, 1) for cost in engine.rank(demand, row).costs]
-    assert engine.rank(demand).costs.tolist() == alone
-
-
 def test_the_mix_forgets_old_arrivals():
     mix = Mix()
     for demand in [wants(1, 100, models="B"), wants(1)] * 10 + [wants(2, 100)] * WINDOW:

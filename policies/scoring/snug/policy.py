@@ -37,11 +37,9 @@ class Snug(Policy):
         if self._priced != period:
             self._priced = period
             self._worth.reprice(self.cluster)
-        some, stand_ins = options.distinct()
-        before, after = self._worth(self.cluster.table, some.rows), self._worth(some.after)
+        before, after = self._worth(self.cluster.table, options.rows), self._worth(options.after)
         # The pod's own share is put to use, not lost. Rounding lets equal costs tie.
-        costs = (before - after - options.fit.demand.gpu_milli) / _MILLI_PER_POINT
-        return costs.round(6).take(stand_ins)
+        return ((before - after - options.fit.demand.gpu_milli) / _MILLI_PER_POINT).round(6)
 
     def _vacancy_costs(self, options: Options) -> Floats:
         """With no GPU to pack, all that is left to spare is zones for exclusive pods."""
