@@ -8,7 +8,7 @@ from bench.commands import inputs, options
 from bench.plane.control_plane import control_plane
 from bench.speed.latency import latency
 from bench.speed.startup import startup
-from bench.speed.throughput import throughput
+from bench.speed.throughput import SETUPS, throughput
 from bench.traces.generate import demo_trace
 from extender.commands.options import as_json, example
 from extender.objects.fields import Json
@@ -29,6 +29,13 @@ _GENERATED_NODES = 1213
     "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Of throughput."
 )
 @click.option(
+    "--setup",
+    "setups",
+    type=click.Choice(SETUPS),
+    multiple=True,
+    help="Whose throughput to measure. Repeatable. [default: all]",
+)
+@click.option(
     "--startup-nodes",
     type=click.IntRange(1, 20_000),
     default=5000,
@@ -43,6 +50,7 @@ def speed(
     seed: int,
     burst: int,
     rounds: int,
+    setups: tuple[str, ...],
     startup_nodes: int,
     as_json: bool,
 ) -> None:
@@ -57,7 +65,7 @@ def speed(
         found: Json = {"nodes": len(trace.nodes)}
         if "throughput" in wanted:
             click.echo("Measuring throughput", err=True)
-            found["throughput"] = await throughput(trace, seed, burst, rounds)
+            found["throughput"] = await throughput(trace, seed, burst, rounds, setups or SETUPS)
         if "latency" in wanted or "scale" in wanted:
             click.echo("Measuring latency", err=True)
             async with control_plane() as plane:

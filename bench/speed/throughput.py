@@ -26,29 +26,27 @@ _CONFIGS: dict[str, Json] = {
     "winner_only": {"filter_winner_only": True},
     "shortlist": {"filter_winner_only": False},
 }
-_SETUPS = (*_CONFIGS, "idle_extender")
+SETUPS = (*_CONFIGS, "idle_extender")
 _TURN_PODS = 100
 """Few enough that a paused bind does not time out."""
 
 
-async def throughput(trace: Trace, seed: int, pods: int, rounds: int) -> Json:
+async def throughput(
+    trace: Trace, seed: int, pods: int, rounds: int, setups: Sequence[str] = SETUPS
+) -> Json:
     arrivals = stream(trace, seed, 50)[:pods]
-    pairs: dict[str, list[tuple[float, float]]] = {setup: [] for setup in _SETUPS}
-    for setup in _SETUPS * rounds:
+    pairs: dict[str, list[tuple[float, float]]] = {setup: [] for setup in setups}
+    for setup in list(pairs) * rounds:
         pairs[setup].append(await _against_stock(trace, arrivals, setup))
 
-    def to_stock(setup: str) -> float:
-        return median(rate / stock for rate, stock in pairs[setup])
-
-    rates = {"stock": [stock for _, stock in pairs["snugfit"]]}
-    rates |= {setup: [rate for rate, _ in pairs[setup]] for setup in _SETUPS}
+    rates = {"stock": [stock for _, stock in pairs[setups[0]]]}
+    rates |= {setup: [rate for rate, _ in pairs[setup]] for setup in pairs}
+    ratios = {setup: [rate / stock for rate, stock in pairs[setup]] for setup in pairs}
     return {
         "pods": len(arrivals),
         "pods_per_second": {s: " ".join(f"{rate:.0f}" for rate in rates[s]) for s in rates},
-        "to_stock": to_stock("snugfit"),
-        "winner_only_to_stock": to_stock("winner_only"),
-        "shortlist_to_stock": to_stock("shortlist"),
-        "idle_extender_to_stock": to_stock("idle_extender"),
+        "rounds_to_stock": {s: " ".join(f"{ratio:.2f}" for ratio in ratios[s]) for s in ratios},
+        **{f"{s}_to_stock".removeprefix("snugfit_"): median(ratios[s]) for s in ratios},
     }
 
 

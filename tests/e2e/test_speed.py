@@ -15,5 +15,6 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
     )
     setups = {"stock", "snugfit", "winner_only", "shortlist", "idle_extender"}
     assert found["throughput"]["pods_per_second"].keys() == setups
+    assert found["throughput"]["to_stock"] > 0
     assert found["latency"]["p99_to_echo"] >= found["latency"]["median_to_echo"]
     assert found["startup"]["objects"] == 620
