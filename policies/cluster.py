@@ -13,13 +13,12 @@ from policies.kernel import Ints
 from policies.node import Alignment, Node, Offer
 from policies.placement import Tenant
 from policies.room import Room, room
-from policies.row_index import RowIndex
+from policies.row_index import PackedNames, RowIndex
 from policies.table import UNLIMITED, Table, empty_table
 from policies.zone_room import ZoneRoom
 
 UNKNOWN = 0
 """The row of every name that is not a known node."""
-_FEW_NAMES = 100
 
 
 class Kind(NamedTuple):
@@ -108,7 +107,7 @@ class Cluster:
             yield from tenants.items()
 
     def rows(self, names: Sequence[str] | None = None) -> Ints:
-        if names is not None and len(names) > _FEW_NAMES:
+        if isinstance(names, PackedNames):
             self._index = self._index or RowIndex(self._rows, UNKNOWN)
             return self._index.find(names)
         if names is not None:

@@ -3,7 +3,7 @@
 from policies.demand import Demand, GpuDemand, GpuRequest
 from policies.engine import Engine
 from policies.node import Device, Node, Offer
-from policies.row_index import RowIndex
+from policies.row_index import PackedNames
 
 
 def warm_up(policy: str) -> None:
@@ -11,7 +11,7 @@ def warm_up(policy: str) -> None:
     for name in "ab":
         devices = (Device(frozenset({Offer("pool", "")})),) * 2
         engine.cluster.set_node(Node(name, 1000, 1000, devices))
-    RowIndex({"a": 1}, 0).find(["a"])
+    engine.cluster.rows(PackedNames.of(["a"]))
     for gpu in (None, GpuDemand("pool", (GpuRequest(1, 500),))):
         demand = Demand(1, 1, gpu)
         engine.mix.observe(demand)

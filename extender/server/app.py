@@ -38,12 +38,12 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
         asyncio.get_running_loop().call_soon(service.store.cluster.refresh)
 
     async def filter_(body: Json) -> bytes:
-        asked = wire.read_candidates(body)
+        asked = wire.read_candidates(body, service.store.ledger.pods)
         refresh_after_reply()
         return wire.filter_reply(asked, service.verbs.filter(asked))
 
     async def prioritize(body: Json) -> bytes:
-        asked = wire.read_candidates(body)
+        asked = wire.read_candidates(body, service.store.ledger.pods)
         refresh_after_reply()
         return wire.prioritize_reply(asked, service.verbs.prioritize(asked))
 

@@ -9,6 +9,7 @@ import orjson
 from extender.config import Config
 from extender.objects.fields import Json
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
+from extender.server.node_names import split_off
 from extender.state.store import Store
 from policies.scoring import DEFAULT_POLICY
 from policies.warm_up import warm_up
@@ -61,4 +62,5 @@ def _tile(survey: NodeSurvey) -> Json:
 def compile_kernels(policy: str = DEFAULT_POLICY) -> None:
     """All that a server runs. The image's build calls this too."""
     warm_up(policy)
+    split_off(b'{"Pod":{},"NodeNames":["a"]}')
     Surveyor(Store(Config(policy=policy))).nodes([])

@@ -7,6 +7,7 @@ cannot see a hold end or a topology report change. It does see an annotation cha
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +53,7 @@ class Retrier:
     def __len__(self) -> int:
         return len(self._group_of)
 
-    def remember(self, pod: Pod, names: list[str], rows: Ints) -> None:
+    def remember(self, pod: Pod, names: Sequence[str], rows: Ints) -> None:
         unknown = tuple(names[position] for position in np.flatnonzero(rows == UNKNOWN).tolist())
         group = _Group(pod.needs.demand, np.sort(rows).astype(np.int32).tobytes(), unknown)
         self.forget(pod.uid)

@@ -90,7 +90,7 @@ class Verbs:
             self._hold(pod, ranking)
         elif len(passing):
             self._decisions.held(pod.uid, ranking)
-            names = asked.names_at(passing)
+            names = asked.names[passing]
             self._ranked = _Ranked(
                 pod.needs.demand, self._engine.cluster.revision, names, ranking, best
             )
@@ -105,7 +105,7 @@ class Verbs:
         if objection(pod, self._doubt()) or self._ledger.reopen(pod):
             return scores
         last, self._ranked = self._ranked, None
-        if last and last[:3] == (pod.needs.demand, cluster.revision, asked.names):
+        if last and last[:3] == (pod.needs.demand, cluster.revision, asked.names[:]):
             ranking, scores = last.ranking, last.ranking.scores()[last.listed]
         elif len(ranking := self._rank(pod, cluster.rows(asked.names))):
             scores[ranking.positions] = ranking.scores()

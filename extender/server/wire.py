@@ -1,6 +1,7 @@
 """kube-scheduler's extender protocol: request bodies in, reply bodies out."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,11 @@ from extender.errors import Invalid
 from extender.objects.affinity import PREFERRED
 from extender.objects.fields import Json, mapping, number, objects, text, texts
 from extender.objects.pod import Pod, read_pod
+from extender.server.node_names import split_off
 from policies.engine import TOP_SCORE
 from policies.kernel import Ints
 from policies.placement import Refusal
+from policies.row_index import PackedNames
 
 MAX_BODY_BYTES = 256 << 20
 MAX_VALUES = 8_000_000
@@ -20,6 +23,7 @@ MAX_VALUES = 8_000_000
 MAX_NODES = 100_000
 MAX_VICTIMS = 2000
 
+_NO_PODS: Mapping[str, Pod] = {}
 _OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 
 
@@ -28,14 +32,11 @@ class Candidates:
     """The arguments of filter and prioritize."""
 
     pod: Pod
-    names: list[str]
+    names: PackedNames
     nodes: list[Json] | None
     """The whole nodes, if the scheduler sent them, only to be sent back."""
     has_preferences: bool
     """The pod asks for something that one of kube-scheduler's own scores looks after."""
-
-    def names_at(self, positions: Ints) -> list[str]:
-        return list(map(self.names.__getitem__, positions.tolist()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +66,14 @@ class Filtered:
 def read_body(body: bytes) -> Json:
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise Invalid(f"the body holds more than {MAX_VALUES:,} values")
+    body, names = split_off(body)
     try:
         parsed = orjson.loads(body)
     except orjson.JSONDecodeError as error:
         raise Invalid(f"the body is not JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise Invalid("the body must be a JSON object")
-    return _canonical(parsed)
+    return _canonical(parsed) | ({"NodeNames": names} if names else {})
 
 
 def _canonical(struct: Json) -> Json:
@@ -95,18 +97,26 @@ _FIELDS = {
 }
 
 
-def read_candidates(body: Json) -> Candidates:
-    pod = read_subject(body)
-    if body.get("NodeNames") is not None:
-        names, nodes = texts(body, "NodeNames"), None
-    elif body.get("Nodes") is not None:
-        nodes = objects(mapping(body, "Nodes"), "items")
-        names = [text(mapping(node, "metadata"), "name") for node in nodes]
-    else:
-        raise Invalid("the body needs NodeNames or Nodes")
+def read_candidates(body: Json, known: Mapping[str, Pod] = _NO_PODS) -> Candidates:
+    """A pod that is `known` at the same version is not read again."""
+    metadata = mapping(mapping(body, "Pod"), "metadata")
+    pod = known.get(text(metadata, "uid"))
+    if not (pod and pod.version and pod.version == metadata.get("resourceVersion")):
+        pod = read_subject(body)
+    names, nodes = _read_nodes(body)
     if len(names) > MAX_NODES:
         raise Invalid(f"the body lists more than {MAX_NODES:,} nodes")
-    return Candidates(pod, names, nodes, _has_preferences(mapping(body["Pod"], "spec")))
+    packed = names if isinstance(names, PackedNames) else PackedNames.of(names)
+    return Candidates(pod, packed, nodes, _has_preferences(mapping(body["Pod"], "spec")))
+
+
+def _read_nodes(body: Json) -> tuple[Sequence[str], list[Json] | None]:
+    if (names := body.get("NodeNames")) is not None:
+        return names if isinstance(names, PackedNames) else texts(body, "NodeNames"), None
+    if body.get("Nodes") is None:
+        raise Invalid("the body needs NodeNames or Nodes")
+    nodes = objects(mapping(body, "Nodes"), "items")
+    return [text(mapping(node, "metadata"), "name") for node in nodes], nodes
 
 
 def _has_preferences(spec: Json) -> bool:
@@ -170,13 +180,13 @@ def filter_reply(asked: Candidates, result: Filtered) -> bytes:
     for refusal, positions in result.refused:
         if len(positions):
             reason = b":" + orjson.dumps(refusal.message)
-            listed = orjson.dumps(asked.names_at(positions), option=orjson.OPT_INDENT_2)
+            listed = orjson.dumps(asked.names[positions], option=orjson.OPT_INDENT_2)
             failed[refusal.resolvable].append(listed[1:-1].replace(b",\n", reason + b",") + reason)
     whole = asked.nodes
     return orjson.dumps(
         {
             "Nodes": None if whole is None else {"items": [whole[i] for i in result.passing]},
-            "NodeNames": asked.names_at(result.passing) if whole is None else None,
+            "NodeNames": asked.names[result.passing] if whole is None else None,
             "FailedNodes": orjson.Fragment(b"{%b}" % b",".join(failed[True])),
             "FailedAndUnresolvableNodes": orjson.Fragment(b"{%b}" % b",".join(failed[False])),
             "Error": result.error,
@@ -192,6 +202,6 @@ def prioritize_reply(asked: Candidates, scores: Ints) -> bytes:
         return b"[]"
     parts = [b""] * (2 * len(scores))
     # A line break cannot occur inside a JSON string, so it splits the names whatever they hold.
-    parts[::2] = orjson.dumps(asked.names, option=orjson.OPT_INDENT_2)[4:-2].split(b",\n  ")
+    parts[::2] = orjson.dumps(asked.names[:], option=orjson.OPT_INDENT_2)[4:-2].split(b",\n  ")
     parts[1::2] = _ENDINGS[scores].tolist()
     return b'[{"Host":%b]' % b"".join(parts).removesuffix(b',{"Host":')

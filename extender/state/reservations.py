@@ -52,6 +52,8 @@ class Reservations:
     def rank(self, pod: Pod, rows: Ints, avoid: constraints.Barred | None = None) -> Ranking:
         """As the engine does, but a plan's seat comes first, and nodes to `avoid` come last."""
         demand = pod.needs.demand
+        if not (self or avoid or self._seats):
+            return self._engine.rank(demand, rows)
         for name, annotation, claim in self._claims():
             if claim.uid == (pod.uid if annotation == RESERVED else pod.owner or None):
                 elsewhere = (rows != self._cluster.rows([name])[0], _ELSEWHERE)

@@ -49,7 +49,7 @@ def check(fit: Fit) -> None:
     table = fit.cluster.table
     stages, selected = kind_stages(fit.cluster.kinds, gpu), selection(fit.cluster, gpu, fit.rows)
     codes = _shortages(table.nodes, table.devices, fit.rows, stages, selected, request_records(gpu))
-    for code in np.flatnonzero(np.bincount(codes)).tolist():
+    for code in np.bincount(codes).nonzero()[0].tolist():
         if code != PASSED:
             fit.refuse(codes == code, _refusal(gpu, code))
 

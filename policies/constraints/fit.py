@@ -80,7 +80,7 @@ class Fit:
 
     def by_refusal(self) -> list[tuple[Refusal, Ints]]:
         """Each refusal that stands, with the positions that it applies to."""
-        groups = [(r, np.flatnonzero(self.verdicts == i)) for i, r in enumerate(self.refusals)]
+        groups = [(r, (self.verdicts == i).nonzero()[0]) for i, r in enumerate(self.refusals)]
         return [(refusal, positions) for refusal, positions in groups if len(positions)]
 
 

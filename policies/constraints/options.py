@@ -93,7 +93,7 @@ def find_options(fit: Fit, every_device: bool) -> Options:
 
 
 def _sites(fit: Fit) -> Records:
-    positions = np.flatnonzero(fit.passing)
+    positions = fit.passing.nonzero()[0]
     if fit.zone_choices:
         records = [
             (

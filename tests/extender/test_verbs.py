@@ -93,3 +93,11 @@ async def test_metrics_count_refusals_by_reason(serve):
     text = await (await client.get("/metrics")).text()
     assert 'snugfit_refusals_total{reason="gpu_too_few"} 1.0' in text
     assert all(line.startswith(("#", "snugfit_")) for line in text.splitlines())
+
+
+@pytest.mark.parametrize(("watched", "asked"), [("1", "2"), ("", "")])
+async def test_a_pod_is_judged_as_sent_unless_the_watch_has_that_version(serve, watched, asked):
+    old, new = pod("p", share(1000)), pod("p", share(1000, 2))
+    old["metadata"]["resourceVersion"], new["metadata"]["resourceVersion"] = watched, asked
+    client = await serve(*NODES, old)
+    assert (await ask(client, "filter", new))["NodeNames"] == ["big"]
