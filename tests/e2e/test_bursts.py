@@ -46,7 +46,8 @@ async def test_a_pod_is_placed_although_a_later_extender_refuses_the_winner(busy
     offered = []
 
     async def refuse_best(request):
-        offered.append(names := (await request.json())["NodeNames"])
+        names = (await request.json())["NodeNames"]
+        offered.append(set(names))  # The scheduler filters in parallel, so their order varies.
         return web.json_response({"NodeNames": [name for name in names if name != "best"]})
 
     app = web.Application()
@@ -58,4 +59,4 @@ async def test_a_pod_is_placed_although_a_later_extender_refuses_the_winner(busy
     await busy.plane.start_scheduler(profile)
     await busy.create(pod("p"))
     assert await busy.node_of("p") == "second"
-    assert offered == [["best"], ["best", "second"]]
+    assert offered == [{"best"}, {"best", "second"}]
