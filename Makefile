@@ -8,7 +8,7 @@ demo: $(VENV)/installed-bench  ## the stock scheduler against snugfit, on a real
 	@$(BIN)/snugfit-bench demo $(ARGS)
 
 test: lint  ## everything, end-to-end tests included
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
