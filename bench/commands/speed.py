@@ -8,7 +8,7 @@ from bench.commands import inputs, options
 from bench.plane.control_plane import control_plane
 from bench.speed.latency import latency
 from bench.speed.startup import startup
-from bench.speed.throughput import SETUPS, throughput
+from bench.speed.throughput import SETUPS, TURN_PODS, throughput
 from bench.traces.generate import demo_trace
 from extender.commands.options import as_json, example
 from extender.objects.fields import Json
@@ -36,6 +36,11 @@ _GENERATED_NODES = 1213
     help="Whose throughput to measure. Repeatable. [default: all]",
 )
 @click.option(
+    "--whole-runs",
+    is_flag=True,
+    help=f"Alternate whole bursts, not turns of {TURN_PODS} pods. Needs a steady machine.",
+)
+@click.option(
     "--startup-nodes",
     type=click.IntRange(1, 20_000),
     default=5000,
@@ -51,6 +56,7 @@ def speed(
     burst: int,
     rounds: int,
     setups: tuple[str, ...],
+    whole_runs: bool,
     startup_nodes: int,
     as_json: bool,
 ) -> None:
@@ -65,7 +71,10 @@ def speed(
         found: Json = {"nodes": len(trace.nodes)}
         if "throughput" in wanted:
             click.echo("Measuring throughput", err=True)
-            found["throughput"] = await throughput(trace, seed, burst, rounds, setups or SETUPS)
+            turn = burst if whole_runs else TURN_PODS
+            found["throughput"] = await throughput(
+                trace, seed, burst, rounds, setups or SETUPS, turn
+            )
         if "latency" in wanted or "scale" in wanted:
             click.echo("Measuring latency", err=True)
             async with control_plane() as plane:

@@ -27,17 +27,22 @@ _CONFIGS: dict[str, Json] = {
     "shortlist": {"filter_winner_only": False},
 }
 SETUPS = (*_CONFIGS, "idle_extender")
-_TURN_PODS = 100
+TURN_PODS = 100
 """Few enough that a paused bind does not time out."""
 
 
 async def throughput(
-    trace: Trace, seed: int, pods: int, rounds: int, setups: Sequence[str] = SETUPS
+    trace: Trace,
+    seed: int,
+    pods: int,
+    rounds: int,
+    setups: Sequence[str] = SETUPS,
+    turn: int = TURN_PODS,
 ) -> Json:
     arrivals = stream(trace, seed, 50)[:pods]
     pairs: dict[str, list[tuple[float, float]]] = {setup: [] for setup in setups}
     for setup in list(pairs) * rounds:
-        pairs[setup].append(await _against_stock(trace, arrivals, setup))
+        pairs[setup].append(await _against_stock(trace, arrivals, setup, turn))
 
     rates = {"stock": [stock for _, stock in pairs[setups[0]]]}
     rates |= {setup: [rate for rate, _ in pairs[setup]] for setup in pairs}
@@ -51,7 +56,7 @@ async def throughput(
 
 
 async def _against_stock(
-    trace: Trace, arrivals: Sequence[Arrival], setup: str
+    trace: Trace, arrivals: Sequence[Arrival], setup: str, turn: int
 ) -> tuple[float, float]:
     """The set-up's rate, and the stock scheduler's beside it."""
     async with AsyncExitStack() as stack:
@@ -62,7 +67,7 @@ async def _against_stock(
             await run.start(trace, arrivals, name)
         while unfinished := [run for run in runs if run.waiting]:
             for run in unfinished:
-                await run.take_turn()
+                await run.take_turn(turn)
         return runs[0].rate, runs[1].rate
 
 
@@ -86,8 +91,8 @@ class _Run:
         scheduler = await self._plane.start_scheduler(await _profile(self._plane, setup))
         scheduler.send(signal.SIGSTOP)
 
-    async def take_turn(self) -> None:
-        left = max(len(self.waiting) - _TURN_PODS, 0)
+    async def take_turn(self, pods: int) -> None:
+        left = max(len(self.waiting) - pods, 0)
         zero = time.perf_counter() - self._elapsed
         self.send(signal.SIGCONT)
         while len(self.waiting) > left:
