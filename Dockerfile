@@ -9,7 +9,7 @@ COPY bench /src/bench
 ENV NUMBA_CPU_NAME=generic
 RUN pip install --no-cache-dir /src && rm -r /src \
  && NUMBA_CACHE_DIR=/opt/kernels python -c \
-    "from extender.server.overview import compile_kernels; compile_kernels()" \
+    "from extender.server.warm_up import compile_kernels; compile_kernels()" \
  && chmod -R a+rX /opt/kernels
 
 # numba reads a cache only from a folder that it can write to. With no writable /tmp, snugfit

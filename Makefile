@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-fast lint compile clean
 
 demo: $(VENV)/installed-bench  ## the stock scheduler against snugfit, on a real control plane
 	@$(BIN)/snugfit-bench demo $(ARGS)
 
-test: lint  ## everything, end-to-end tests included
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+test:  ## everything, end-to-end tests included
+	@$(MAKE) --no-print-directory -j 2 lint compile
+	$(BIN)/pytest -n 3 --maxschedchunk 1 $(ARGS)
+
+test-fast: compile  ## the tests that start no control plane, browser or other program
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+compile: $(VENV)/installed-dev  ## once, rather than in every process that the tests start
+	$(BIN)/python -m compileall -q policies extender bench
+	$(BIN)/python -c "from extender.server.warm_up import compile_kernels; compile_kernels()"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

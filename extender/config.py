@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from extender.errors import UserError, first_problem
-from extender.files import read_documents
 from extender.objects.koordinator import RatioModel
+from extender.parsing.files import read_documents
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 

@@ -2,7 +2,7 @@
 
 from extender.dialects import hami
 from extender.objects import katalyst
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 DEFAULT_URL = "http://127.0.0.1:8888"
 UNADVERTISED = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY, *hami.UNADVERTISED)

@@ -1,5 +1,6 @@
 """The one engine behind the server, the replay and every report: fit a demand, rank, pick devices."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,16 +8,16 @@ from functools import cached_property
 import numpy as np
 
 from policies import constraints
-from policies.alike import one_of_each, represented
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.compiled.alike import one_of_each, represented
+from policies.compiled.kernel import Bools, Floats, Ints, Records, kernel
 from policies.constraints.fit import Fit
 from policies.constraints.options import Options
-from policies.demand import ANY, Demand
-from policies.kernel import Bools, Floats, Ints, Records, kernel
-from policies.mix import Mix
-from policies.placement import Placement
+from policies.model.demand import ANY, Demand
+from policies.model.placement import Placement
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs
+from policies.workload.mix import Mix
 
 MISALIGNED_COST = 1000.0
 """More than any packing gain: a node that can align the pod always comes first."""
@@ -27,7 +28,7 @@ TOP_SCORE = 10
 
 @dataclass(frozen=True)
 class Ranking:
-    """The nodes that fit, each with its best option. The arrays run in step."""
+    """The nodes that fit one demand, each with its best option and its cost. The arrays run in step."""
 
     fit: Fit
     options: Options
@@ -76,6 +77,8 @@ class Ranking:
 
 
 class Engine:
+    """A cluster and a policy together. It says which nodes fit a demand, and which is best."""
+
     def __init__(
         self,
         policy: str = DEFAULT_POLICY,
@@ -90,8 +93,14 @@ class Engine:
         self.cpu_weight = cpu_weight if self.policy.weighs_cpu else 0.0
 
     def copy(self, names: Sequence[str] | None = None) -> "Engine":
-        """The same policy and mix over a copy of these nodes, to try changes on."""
+        """Returns an independent engine with the same policy and mix, over a copy of these nodes."""
         return Engine(self.policy_name, self.cluster.copy(names), self.mix, self.cpu_weight)
+
+    def on(self, trial: Cluster) -> "Engine":
+        """Returns this engine over a Trial of its cluster. The policy keeps its live prices."""
+        engine = copy.copy(self)
+        engine.cluster = trial
+        return engine
 
     def fit(self, demand: Demand, rows: Ints | None = None) -> Fit:
         return constraints.check(self.cluster, demand, self._rows(rows))[0]

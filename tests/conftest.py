@@ -1,3 +1,5 @@
+import os
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -7,14 +9,20 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150
 )
 settings.load_profile("seeded")
+# The control plane's programs live for seconds here, and would spend much of them collecting garbage.
+os.environ["GOGC"] = "400"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """End-to-end tests share one worker and its control plane. The rest run beside them."""
     for item in items:
         if item.path.parent.name == "e2e":
-            item.add_marker(pytest.mark.xdist_group("e2e"))
+            item.add_marker(pytest.mark.slow)
+    # The longest start first, so that no worker is left alone with one at the end.
+    first, rest = (
+        [i for i in items if bool(i.get_closest_marker("longest")) is is_] for is_ in (True, False)
+    )
+    items[:] = [i for pair in zip_longest(first, rest) for i in pair if i]
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,6 @@ import asyncio
 from contextlib import suppress
 
 import click
-from rich.console import Console
-from rich.table import Table
 
 from bench.commands import options
 from bench.plane.control_plane import ControlPlane, control_plane
@@ -16,7 +14,7 @@ from bench.traces.generate import demo_trace
 from bench.traces.stream import stream
 from extender.commands.options import example
 from extender.errors import UserError
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from policies.scoring import DEFAULT_POLICY
 
 _LOAD_PCT = 100
@@ -55,6 +53,9 @@ async def _demo(seed: int, stay: bool) -> None:
 
 
 def _print(summaries: dict[str, Json]) -> None:
+    from rich.console import Console  # in the `bench` extra
+    from rich.table import Table
+
     table = Table("", *summaries)
     runs = summaries.values()
     table.add_row("GPU allocated", *(f"{run['allocated_pct']:.1f}%" for run in runs))

@@ -9,13 +9,11 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 import click
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from bench.traces.stream import DEFAULT_LOAD_PCT
 from extender.commands.options import FILE, print_json
 from extender.errors import UserError
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 
 T = TypeVar("T")
@@ -85,6 +83,12 @@ def load_pct(load: float | None, in_order: bool = False, departures: bool = Fals
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     """Yields the function that advances a bar on standard error."""
+    try:
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+    except ModuleNotFoundError as error:
+        raise needs_extra(error) from None
+
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
         yield partial(bar.advance, bar.add_task(title, total=total))

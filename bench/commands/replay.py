@@ -14,7 +14,7 @@ from bench.sim.inflation import DEFAULT_INFLATION_PCT, inflate
 from bench.sim.outcome import write_placements
 from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
 from policies.analysis.report import Analyser, Tag
 from policies.scoring import DEFAULT_POLICY

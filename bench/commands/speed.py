@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from bench.commands import inputs, options
-from bench.plane.control_plane import control_plane
+from bench.plane.control_plane import unbooted
 from bench.speed.latency import latency
 from bench.speed.startup import startup
 from bench.speed.throughput import SETUPS, TURN_PODS, throughput
 from bench.traces.generate import demo_trace
 from extender.commands.options import as_json, example
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 _MEASURES = ("throughput", "latency", "scale", "startup")
 _GENERATED_NODES = 1213
@@ -77,11 +77,11 @@ def speed(
             )
         if "latency" in wanted or "scale" in wanted:
             click.echo("Measuring latency", err=True)
-            async with control_plane() as plane:
+            with unbooted() as plane:
                 found["latency"] = await latency(plane, trace, seed, "scale" in wanted)
         if "startup" in wanted:
             click.echo("Measuring start-up", err=True)
-            async with control_plane() as plane:
+            with unbooted() as plane:
                 found["startup"] = await startup(plane, startup_nodes)
         return found
 

@@ -13,7 +13,7 @@ import orjson
 
 from bench.sim.replay import Settings
 from bench.traces.trace import Trace
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 Runner = Callable[[Trace, Settings], Json]
 

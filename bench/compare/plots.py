@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench.compare.tables import grouped
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from policies.analysis.classes import CLASSES
 from policies.scoring import DEFAULT_POLICY, POLICIES
 

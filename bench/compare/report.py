@@ -8,7 +8,7 @@ import orjson
 
 from bench.compare.plots import plots
 from bench.compare.tables import Table, tables
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 FORMAT = 1
 _PAGE = """<!doctype html>

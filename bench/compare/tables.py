@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 _FILL = {
     "allocated %": lambda run: run["allocated_pct"],

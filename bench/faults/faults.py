@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from bench.faults.scene import RENDERING, Scene, metric, until
+from bench.faults.scene import RENDERING, Scene, until
+from bench.plane.control_plane import metric
 from bench.plane.objects import NODES, PODS, current_version, delete_pod
 from extender.errors import UserError
 from extender.kube.api import ApiError

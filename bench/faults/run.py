@@ -7,15 +7,15 @@ from contextlib import suppress
 
 from bench.faults.faults import FAULTS
 from bench.faults.proxy import open_proxy
-from bench.faults.scene import RENDERING, Scene, metric, until
-from bench.plane.control_plane import control_plane
+from bench.faults.scene import RENDERING, Scene, until
+from bench.plane.control_plane import control_plane, metric
 from bench.plane.objects import NODES, PODS
 from bench.sim.audit import audit
 from bench.sim.outcome import Seat
 from bench.traces.trace import Arrival
 from extender.errors import UserError
 from extender.kube.api import ApiError
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 
 async def fault_run(seed: int, names: Sequence[str]) -> Json:

@@ -8,11 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
-import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
-
 from bench.faults.proxy import Proxy
-from bench.plane.control_plane import ControlPlane, Extender
+from bench.plane.control_plane import ControlPlane, Extender, metric
 from bench.plane.objects import NODES, PODS, create_all, delete_pod
 from bench.plane.process import Process
 from bench.plane.render import RENDERINGS
@@ -20,7 +17,7 @@ from bench.traces.generate import demo_trace
 from bench.traces.trace import Arrival
 from extender.errors import UserError
 from extender.kube.api import ApiError
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.scheduler_config import scheduler_config
 
 RENDERING = RENDERINGS["gpu-milli"]
@@ -121,15 +118,6 @@ class Scene:
             return None
 
         return await until(busy, "a replica to lead")
-
-
-async def metric(extender: Extender, name: str) -> float:
-    """Summed over its labels. 0 while the extender is down."""
-    with suppress(aiohttp.ClientError):
-        async with aiohttp.request("GET", f"{extender.url}/metrics") as reply:
-            families = text_string_to_metric_families(await reply.text())
-        return sum(s.value for family in families for s in family.samples if s.name == name)
-    return 0
 
 
 async def until(check: Callable[[], Awaitable[T | None]], what: str) -> T:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from bench.plane.objects import NODES, PODS
 from extender.kube.api import Api
-from extender.objects.fields import Json
-from policies.demand import GpuRequest
-from policies.node import Node
+from extender.parsing.fields import Json
+from policies.model.demand import GpuRequest
+from policies.model.node import Node
 
 Devices = tuple[tuple[int, ...], ...]
 """For each container that asks for any."""

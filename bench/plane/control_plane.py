@@ -1,19 +1,20 @@
 """etcd and kube-apiserver, and any schedulers and extenders that are started on them."""
 
 import secrets
-import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import aiohttp
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from bench.plane import binaries
-from bench.plane.process import Process, answers, free_port
+from bench.plane.process import PYTHON_MODULE, Process, answers, free_port
 from extender.kube.api import Api
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.scheduler_config import scheduler_config
 
 SCHEDULER = "snugfit"
@@ -72,10 +73,9 @@ class ControlPlane:
         self.kubeconfig = self.write_kubeconfig({"token": self.token})
 
     def write_kubeconfig(self, user: Json, server: str = "") -> Path:
-        cluster = {
-            "server": server or f"https://127.0.0.1:{self.port}",
-            "certificate-authority": str(self.folder / "apiserver.crt"),
-        }
+        cluster = {"server": server or f"https://127.0.0.1:{self.port}"}
+        if (authority := self.folder / "apiserver.crt").exists():
+            cluster["certificate-authority"] = str(authority)
         config = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -95,7 +95,7 @@ class ControlPlane:
         """A snugfit server, not started yet."""
         address = f"127.0.0.1:{free_port()}"
         command = [
-            *(sys.executable, "-m", "extender", "serve", "--listen", address),
+            *(*PYTHON_MODULE, "extender", "serve", "--listen", address),
             *("--kubeconfig", kubeconfig or self.kubeconfig),
             *("--config", self.write("snugfit.yaml", yaml.safe_dump(config or {}))),
             *flags,
@@ -168,16 +168,32 @@ class ControlPlane:
         return process
 
 
-@asynccontextmanager
-async def control_plane() -> AsyncIterator[ControlPlane]:
+@contextmanager
+def unbooted() -> Iterator[ControlPlane]:
+    """Yields a folder and a list of processes, which is all that a run against a stub needs."""
     with tempfile.TemporaryDirectory(prefix="snugfit-") as folder:
         plane = ControlPlane(Path(folder))
         try:
-            await plane.boot()
-            async with Api(plane.kubeconfig) as plane.api:
-                yield plane
+            yield plane
         finally:
             plane.kill()
+
+
+@asynccontextmanager
+async def control_plane() -> AsyncIterator[ControlPlane]:
+    with unbooted() as plane:
+        await plane.boot()
+        async with Api(plane.kubeconfig) as plane.api:
+            yield plane
+
+
+async def metric(extender: Extender, name: str) -> float:
+    """Summed over its labels. 0 while the extender is down."""
+    with suppress(aiohttp.ClientError):
+        async with aiohttp.request("GET", f"{extender.url}/metrics") as reply:
+            families = text_string_to_metric_families(await reply.text())
+        return sum(s.value for family in families for s in family.samples if s.name == name)
+    return 0
 
 
 def stock_profile() -> Json:

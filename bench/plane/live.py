@@ -25,7 +25,7 @@ from bench.sim.replay import Settings
 from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
 from extender.kube.api import Api
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.scheduler_config import scheduler_config
 
 STOCK = "stock"

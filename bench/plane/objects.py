@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from extender.kube.api import Api, ApiError
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 PODS = "/api/v1/namespaces/default/pods"
 NODES = "/api/v1/nodes"

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ import aiohttp
 from extender.errors import UserError
 from extender.kube.api import ApiError
 
+PYTHON_MODULE = (sys.executable, "-P", "-m")
+"""Runs a module. -P keeps a file in the working directory from passing for one of our packages."""
 _START_SECONDS = 180
 _used_ports: set[int] = set()
 

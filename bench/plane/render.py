@@ -13,9 +13,9 @@ from bench.plane.agents import Agent, GpushareAgent, HamiAgent
 from bench.plane.control_plane import SCHEDULER
 from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
-from extender.objects.fields import Json
-from policies.demand import WHOLE, GpuRequest
-from policies.node import Device, Node
+from extender.parsing.fields import Json
+from policies.model.demand import WHOLE, GpuRequest
+from policies.model.node import Device, Node
 
 _MAX_PODS = 1000
 """Traces know no limit on a node's pods."""

@@ -8,9 +8,9 @@ import numpy as np
 from bench.sim.outcome import Outcomes, Seat
 from bench.sim.zone_audit import ZoneAudit
 from bench.traces.trace import Arrival
-from policies.demand import GpuDemand
-from policies.kernel import Bools
-from policies.node import Node
+from policies.compiled.kernel import Bools
+from policies.model.demand import GpuDemand
+from policies.model.node import Node
 
 
 class Audit:
@@ -65,7 +65,7 @@ class Audit:
         """Flags a refused pod that fitted somewhere, if it has one GPU container and no zones."""
         demand, gpu = pod.demand, pod.demand.gpu
         fits = (self._host >= (demand.cpu_milli, demand.memory_bytes)).all(axis=1)
-        if demand.zones.binding or (gpu and len(gpu.requests) > 1):
+        if demand.zones.numa_binding or (gpu and len(gpu.requests) > 1):
             return
         if gpu:
             (request,) = gpu.requests
@@ -102,12 +102,14 @@ class Audit:
         return most
 
     def _accepts(self, gpu: GpuDemand) -> Bools:
-        key = (gpu.pool, gpu.models, gpu.ids)
+        key = (gpu.resource, gpu.models, gpu.ids)
         if key not in self._acceptable:
             self._acceptable[key] = accepts = np.zeros(self._free.shape[:2], np.bool_)
             for row, node in enumerate(self._nodes):
                 for index, device in enumerate(node.devices):
-                    named = any(p == gpu.pool and gpu.models.accepts(m) for p, m in device.offers)
+                    named = any(
+                        p == gpu.resource and gpu.models.accepts(m) for p, m in device.offers
+                    )
                     accepts[row, index] = named and not device.closed and gpu.ids.accepts(device.id)
         return self._acceptable[key]
 

@@ -8,9 +8,9 @@ from bench.sim.outcome import Seat, figures
 from bench.sim.replay import Replay, Settings, admit, empty_engine, identity
 from bench.traces.stream import stream
 from bench.traces.trace import Arrival, Trace
-from policies.demand import NO_ZONES
-from policies.node import NO_ZONE, Node
-from policies.placement import Tenant
+from policies.model.demand import NO_ZONES
+from policies.model.node import NO_ZONE, Node
+from policies.model.placement import Tenant
 
 
 def blind_replay(trace: Trace, settings: Settings) -> Replay:

@@ -17,12 +17,12 @@ from bench.sim.replay import Replay, Settings, admit, empty_engine, identity
 from bench.traces.stream import MAX_ARRIVALS, check_length, draws
 from bench.traces.trace import LARGE_POD_GPUS, Arrival, Trace
 from extender.errors import UserError
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from policies.analysis.report import percent
-from policies.cluster import Kind
-from policies.demand import WHOLE, Demand
+from policies.capacity.cluster import Kind
+from policies.capacity.room import Room
 from policies.engine import Engine
-from policies.room import Room
+from policies.model.demand import WHOLE, Demand
 
 TURNOVER = 2
 """The pods that arrive during a run ask for this many times the cluster's GPUs."""

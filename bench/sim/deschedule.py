@@ -17,16 +17,16 @@ from bench.sim.inflation import inflate
 from bench.sim.outcome import Seat
 from bench.sim.replay import analyser
 from bench.traces.trace import Arrival, Trace
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from policies.analysis.classes import fragmentation
 from policies.analysis.report import Analyser, Tag
-from policies.cluster import Cluster
-from policies.defrag.board import Mobility, Rules
-from policies.defrag.recover import recover
-from policies.departure import without
+from policies.capacity.cluster import Cluster
+from policies.capacity.table import idle_by_row
 from policies.engine import Engine
-from policies.placement import Placement, Tenant
-from policies.table import idle_by_row
+from policies.model.placement import Placement, Tenant
+from policies.planning.board import Mobility, Rules
+from policies.planning.recover import recover
+from policies.trial import Trial
 
 SAMPLES = 5
 """Inflations, of which the mean is taken. Every method is offered the same pods."""
@@ -41,12 +41,14 @@ def _by_fragmentation(judge: Analyser, cluster: Cluster, again: bool) -> Iterato
     """From the most fragmented node, the pod whose leaving lowers its fragmentation most."""
     queue = [(-_fragmentation(judge, cluster, name), name) for name in cluster.nodes]
     heapq.heapify(queue)
+    trial = Trial(cluster)
     while queue:
         negated, name = heapq.heappop(queue)
         left = {}
-        for key in list(cluster.tenants(name)):
-            with without(cluster, name, [key]):
-                left[key] = _fragmentation(judge, cluster, name)
+        trial.catch_up()
+        for key in cluster.tenants(name):
+            with trial.without([key]):
+                left[key] = _fragmentation(judge, trial, name)
         if left and -negated - left[victim := min(left, key=left.__getitem__)] >= 1:
             yield victim
             if again:

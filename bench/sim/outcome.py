@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.traces.sheet import as_text
 from bench.traces.trace import LARGE_POD_GPUS, MIB, Arrival
 from policies.analysis.report import percent
-from policies.placement import Placement
+from policies.model.placement import Placement
 
 _ADMISSION_LOAD = 0.95
 _COLUMNS = ["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "gpu_spec", "node", "gpus"]
@@ -58,7 +59,7 @@ def figures(outcomes: Outcomes, capacity_milli: int) -> dict[str, float]:
 def write_placements(path: Path, outcomes: Outcomes) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        zoned = any(pod.demand.zones.binding for pod, _ in outcomes)
+        zoned = any(pod.demand.zones.numa_binding for pod, _ in outcomes)
         writer.writerow(_COLUMNS + ["zones"] * zoned)
         for pod, seat in outcomes:
             demand = pod.demand
@@ -76,8 +77,3 @@ def write_placements(path: Path, outcomes: Outcomes) -> None:
                 ]
                 + ["-".join(map(str, seat.zones if seat else ()))] * zoned
             )
-
-
-def as_text(cell: str) -> str:
-    """So that a spreadsheet does not take a name for a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -9,16 +9,16 @@ from bench.sim.audit import audit
 from bench.sim.outcome import Outcomes, Seat, figures
 from bench.traces.stream import DEFAULT_LOAD_PCT, stream
 from bench.traces.trace import Arrival, Trace
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from policies.analysis.report import Analyser, percent
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Ints
 from policies.engine import Engine
-from policies.kernel import Ints
-from policies.mix import Mix
-from policies.placement import Tenant
+from policies.model.placement import Tenant
 from policies.scoring import DEFAULT_POLICY
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 from policies.warm_up import warm_up
+from policies.workload.mix import Mix
 
 _CURVE_STEP_PCT = 2
 

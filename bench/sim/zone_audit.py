@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from bench.sim.outcome import Seat
 from bench.traces.trace import Arrival
-from policies.node import Node
+from policies.model.node import Node
 
 
 class ZoneAudit:
@@ -14,11 +14,11 @@ class ZoneAudit:
 
     def place(self, pod: Arrival, node: Node, seat: Seat) -> list[str]:
         if node.topology is None:
-            needed = pod.demand.zones.binding
+            needed = pod.demand.zones.numa_binding
             return [f"{pod.name} is bound to {node.name}, which has no zones"] if needed else []
         self._seated[node.name].append((pod, seat))
         sizes = {zone.id: dict(zone.allocatable) for zone in node.topology.zones}
-        faults = _own_faults(pod, seat, node, sizes) if pod.demand.zones.binding else ()
+        faults = _own_faults(pod, seat, node, sizes) if pod.demand.zones.numa_binding else ()
         found = list(faults) or _shared_faults(self._seated[node.name], sizes)
         return [f"with {pod.name} on {node.name}, {fault}" for fault in found]
 
@@ -46,7 +46,7 @@ def _shared_faults(
     seated: list[tuple[Arrival, Seat]], sizes: dict[int, dict[str, int]]
 ) -> list[str]:
     faults = []
-    bound = [(pod, seat) for pod, seat in seated if pod.demand.zones.binding]
+    bound = [(pod, seat) for pod, seat in seated if pod.demand.zones.numa_binding]
     for zones in {seat.zones for _, seat in bound}:
         here = [pod for pod, seat in bound if set(seat.zones) & set(zones)]
         if len(here) > 1 and any(pod.demand.zones.exclusive for pod in here):

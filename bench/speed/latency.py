@@ -8,12 +8,12 @@ import aiohttp
 import numpy as np
 import orjson
 
-from bench.plane.control_plane import ControlPlane
+from bench.plane.control_plane import ControlPlane, metric
 from bench.plane.render import RENDERINGS
 from bench.speed.stub import start_stub
 from bench.traces.stream import stream
 from bench.traces.trace import Trace
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 _SCALE = 10
 _BLOCK = 512
@@ -22,8 +22,10 @@ _RENDERING = RENDERINGS["gpu-milli"]
 
 
 async def latency(plane: ControlPlane, trace: Trace, seed: int, tenfold: bool) -> Json:
-    small, echo = await _fill(plane, trace, seed, 1)
+    small, echo, held = await _fill(plane, trace, seed, 1)
     figures = {
+        "pods": len(stream(trace, seed, 100)),
+        "pods_held": held,
         "echo_median_ms": 1000 * float(np.median(echo)),
         "median_ms": 1000 * float(np.median(small)),
         "median_to_echo": float(np.median(small) / np.median(echo)),
@@ -31,7 +33,7 @@ async def latency(plane: ControlPlane, trace: Trace, seed: int, tenfold: bool) -
     }
     if tenfold:
         copies = [replace(n, name=f"{n.name}-{c}") for c in range(_SCALE) for n in trace.nodes]
-        large, _ = await _fill(plane, replace(trace, nodes=copies), seed, _SCALE)
+        large, _, _ = await _fill(plane, replace(trace, nodes=copies), seed, _SCALE)
         figures["tenfold_nodes_median"] = float(np.median(large) / np.median(small))
         figures["tenfold_nodes_mean"] = float(np.mean(large) / np.mean(small))
     return figures
@@ -39,8 +41,8 @@ async def latency(plane: ControlPlane, trace: Trace, seed: int, tenfold: bool) -
 
 async def _fill(
     plane: ControlPlane, trace: Trace, seed: int, scale: int
-) -> tuple[list[float], list[float]]:
-    """The seconds that each pod's calls took, and that the same bodies took to echo.
+) -> tuple[list[float], list[float], int]:
+    """The seconds that each pod's calls took and that the same bodies took to echo, and the holds.
 
     Holds stand in for binds. Of every `scale` blocks of pods one is timed. The others only fill
     the cluster, which they do sooner by asking about few nodes.
@@ -73,5 +75,6 @@ async def _fill(
             ours.append(seconds)
             if scale == 1:
                 echoed.append(sum([(await timed(f"{stub}/echo", body))[0] for body in bodies]))
+    held = int(await metric(snugfit, "snugfit_holds"))
     plane.kill(keep=running)
-    return ours, echoed
+    return ours, echoed, held

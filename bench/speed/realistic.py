@@ -4,7 +4,7 @@ import random
 
 from bench.plane.render import RENDERINGS
 from bench.traces.trace import gpu_node, gpu_pod
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 _RENDERING = RENDERINGS["gpu-milli"]
 _TIME = "2026-01-01T00:00:00Z"

@@ -10,8 +10,8 @@ from bench.speed.realistic import realistic_node, realistic_pod
 from bench.speed.stub import start_stub
 from extender.errors import UserError
 from extender.kube.api import Api
-from extender.objects.fields import Json
-from extender.server.overview import compile_kernels
+from extender.parsing.fields import Json
+from extender.server.warm_up import compile_kernels
 
 _PODS_PER_NODE = 30
 

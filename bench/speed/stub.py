@@ -14,9 +14,9 @@ import orjson
 from aiohttp import web
 
 from bench.plane.control_plane import ControlPlane
-from bench.plane.process import Process, answers, free_port
+from bench.plane.process import PYTHON_MODULE, Process, answers, free_port
 from extender.kube.api import PAGE
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 
 async def start_stub(plane: ControlPlane, **lists: Iterable[Json]) -> str:
@@ -34,7 +34,7 @@ async def start_stub(plane: ControlPlane, **lists: Iterable[Json]) -> str:
             (folder / f"{plural}-{number}").write_bytes(page)
             number += 1
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "bench.speed.stub", port, folder]
+    command = [*PYTHON_MODULE, "bench.speed.stub", port, folder]
     stub = Process(command, plane.write("stub.log", ""), partial(answers, f"{url}/api/v1/nodes"))
     plane.processes.append(stub)
     await stub.start()

@@ -16,7 +16,7 @@ from bench.plane.render import RENDERINGS
 from bench.speed.idle_extender import start_idle_extender
 from bench.traces.stream import stream
 from bench.traces.trace import Arrival, Trace
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.scheduler_config import scheduler_config
 
 _RENDERING = RENDERINGS["cgpu"]

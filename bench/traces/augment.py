@@ -5,12 +5,11 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.sim.outcome import as_text
 from bench.traces import openb
-from bench.traces.sheet import read_rows
+from bench.traces.sheet import as_text, read_rows
 from bench.traces.trace import Arrival
-from policies.demand import WHOLE
-from policies.node import Node
+from policies.model.demand import WHOLE
+from policies.model.node import Node
 
 Columns = dict[str, Sequence[object]]
 _MEMORY_STEP_MIB = 512

@@ -8,12 +8,12 @@ import click
 from bench.traces.trace import Arrival, Trace
 from extender.config import Config
 from extender.errors import Invalid, UserError
-from extender.objects.fields import Json, mapping, objects, timestamp
 from extender.objects.pod import Pod, read_pod
+from extender.parsing.fields import Json, mapping, objects, timestamp
 from extender.state.snapshot import fill, read_snapshot
 from extender.state.store import Store
-from policies.demand import WHOLE, Demand
-from policies.node import Node
+from policies.model.demand import WHOLE, Demand
+from policies.model.node import Node
 
 
 def read_cluster(path: Path) -> list[Node]:

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.traces.sheet import Row, read_rows
-from bench.traces.trace import Arrival, gpu_node, gpu_pod, with_binding, with_zones
+from bench.traces.trace import Arrival, gpu_node, gpu_pod, with_numa_binding, with_zones
 from extender.errors import UserError
-from extender.objects.fields import shown
 from extender.objects.koordinator import HIGHEST_RATIO, LOWEST_RATIO
-from policies.demand import WHOLE
-from policies.node import MAX_DEVICES, MAX_ZONES, Node
+from extender.parsing.fields import shown
+from policies.model.demand import WHOLE
+from policies.model.node import MAX_DEVICES, MAX_ZONES, Node
 
 NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
@@ -81,7 +81,7 @@ def _pod(row: Row) -> Arrival:
     if numa not in ("", "none", "binding", "exclusive"):
         raise row.error(f"numa must be binding, exclusive or empty, not {shown(numa)}")
     if numa in ("binding", "exclusive"):
-        pod = with_binding(pod, numa == "exclusive")
+        pod = with_numa_binding(pod, numa == "exclusive")
     created, deleted = row.number("creation_time"), row.number("deletion_time")
     if created is None:
         return pod

@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from extender.errors import UserError
-from extender.files import read_text
-from extender.objects.fields import shown
+from extender.parsing.fields import shown
+from extender.parsing.files import read_text
 
 MAX_BYTES = 256 << 20
 MAX_NUMBER = 10**15
@@ -105,3 +105,8 @@ def _find_header(
 
 def _column(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+
+
+def as_text(cell: str) -> str:
+    """Returns the cell so that a spreadsheet does not take it for a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

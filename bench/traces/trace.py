@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from extender.dialects.gpu_milli import MILLI, read_models
-from policies.demand import CPU, MEMORY, WHOLE, Demand, GpuDemand, GpuRequest, ZoneDemand
-from policies.node import Alignment, Device, Node, Offer, Topology, Zone
+from policies.model.demand import CPU, MEMORY, WHOLE, Demand, GpuDemand, GpuRequest, ZoneDemand
+from policies.model.node import Alignment, Device, Node, Offer, Topology, Zone
 
 MIB = 1 << 20
 LARGE_POD_GPUS = 4
@@ -67,6 +67,6 @@ def with_zones(node: Node, count: int) -> Node:
     return replace(node, devices=devices, topology=Topology(zones, Alignment.RESTRICTED))
 
 
-def with_binding(pod: Arrival, exclusive: bool) -> Arrival:
+def with_numa_binding(pod: Arrival, exclusive: bool) -> Arrival:
     need = ((CPU, pod.demand.cpu_milli), (MEMORY, pod.demand.memory_bytes))
     return replace(pod, demand=replace(pod.demand, zones=ZoneDemand(True, exclusive, need, need)))

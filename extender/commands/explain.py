@@ -8,9 +8,9 @@ from extender.commands import options
 from extender.config import load_config
 from extender.errors import Invalid, UserError
 from extender.objects.eligibility import read_eligibility
-from extender.objects.fields import Json, mapping
 from extender.objects.pod import read_pod
 from extender.objects.workloads import pod_of
+from extender.parsing.fields import Json, mapping
 from extender.reports import explain as report
 from extender.reports.explain_text import explain_text
 from extender.state.snapshot import find_pod, open_cluster, read_snapshot

@@ -10,18 +10,18 @@ from extender.config import Config
 from extender.defrag.plan import Plan, check
 from extender.errors import UserError
 from extender.kube.api import Api, ApiError, node_path, pod_path
-from extender.objects.claim import EXPECTED, RESERVED, Claim
-from extender.objects.fields import Json, mapping, objects
+from extender.objects.earmark import EXPECTED, RESERVED, Earmark
 from extender.objects.pod import Pod, read_any_pod
-from extender.server.retry import touch
+from extender.parsing.fields import Json, mapping, objects
+from extender.scheduling.retry import touch
 from extender.state.snapshot import fetch_snapshot, fill
 from extender.state.store import Store
-from policies.placement import Placement
+from policies.model.placement import Placement
 
 T = TypeVar("T")
 
 _NOTICE_SECONDS = 1
-"""For the extenders' watches to show a claim."""
+"""For the extenders' watches to show an earmark."""
 _POLL_SECONDS = 0.5
 
 
@@ -33,7 +33,7 @@ class Applier:
         self.evicted: list[str] = []
         self._api, self._config, self._plan = api, config, plan
         self._seconds, self._say = seconds, say
-        self._claimed: set[tuple[str, str]] = set()
+        self._earmarked: set[tuple[str, str]] = set()
         self._starting: dict[str, Pod] = {}
         """By controller: the replacement of a pod that was ready."""
 
@@ -47,9 +47,9 @@ class Applier:
             if plan.waiting and plan.seat:
                 await self._seat(plan.waiting)
         finally:
-            for node, annotation in list(self._claimed):
+            for node, annotation in list(self._earmarked):
                 with suppress(ApiError):  # It expires anyway.
-                    await self._unclaim(node, annotation)
+                    await self._unmark(node, annotation)
 
     async def _step(self, number: int) -> bool:
         """Returns whether the move was still needed."""
@@ -65,9 +65,10 @@ class Applier:
         pods = fill(store, snapshot).ledger.pods
         if plan.waiting and plan.waiting.uid in pods and pods[plan.waiting.uid].node:
             return False
-        for node, claims in store.inventory.claimed.items():
+        for node, earmarks in store.inventory.earmarked.items():
             if any(
-                c.until > time.time() and (node, a) not in self._claimed for a, c in claims.items()
+                c.until > time.time() and (node, a) not in self._earmarked
+                for a, c in earmarks.items()
             ):
                 raise UserError(f"another defragmentation is under way on {node}")
         check(plan, plan.moves[number:], store, snapshot)
@@ -75,8 +76,8 @@ class Applier:
         # 3. Keep the room for the waiting pod, and direct the replacement.
         pod = pods[move.key]
         if plan.waiting and plan.seat:
-            await self._claim(RESERVED, plan.waiting.uid, plan.seat)
-        await self._claim(EXPECTED, pod.owner, move.to)
+            await self._earmark(RESERVED, plan.waiting.uid, plan.seat)
+        await self._earmark(EXPECTED, pod.owner, move.to)
         await asyncio.sleep(_NOTICE_SECONDS)
 
         # 4. Evict, and wait for the one pod to go and the other to come.
@@ -88,7 +89,7 @@ class Applier:
             lambda: self._replacement(pod, bound_before),
             f"{pod.full_name} has not gone and been replaced by a bound pod",
         )
-        await self._unclaim(move.to.node, EXPECTED)
+        await self._unmark(move.to.node, EXPECTED)
         if new.node != move.to.node:
             raise UserError(f"{new.full_name} went to {new.node}, not {move.to.node} as planned")
         self._say(f"{number + 1}/{len(plan.moves)}: {new.full_name} is bound to {new.node}")
@@ -141,17 +142,17 @@ class Applier:
             await asyncio.sleep(_POLL_SECONDS)
         return result
 
-    async def _claim(self, annotation: str, uid: str, where: Placement) -> None:
+    async def _earmark(self, annotation: str, uid: str, where: Placement) -> None:
         # Two waits can pass before the next step renews it.
         until = int(time.time() + 2 * self._seconds + 60)
-        self._claimed.add((where.node, annotation))
+        self._earmarked.add((where.node, annotation))
         await self._annotate(
-            where.node, {annotation: str(Claim(uid, where.devices, where.zones, until))}
+            where.node, {annotation: str(Earmark(uid, where.devices, where.zones, until))}
         )
 
-    async def _unclaim(self, node: str, annotation: str) -> None:
+    async def _unmark(self, node: str, annotation: str) -> None:
         await self._annotate(node, {annotation: None})
-        self._claimed.discard((node, annotation))
+        self._earmarked.discard((node, annotation))
 
     async def _annotate(self, node: str, annotations: Json) -> None:
         await self._api.call("PATCH", node_path(node), {"metadata": {"annotations": annotations}})

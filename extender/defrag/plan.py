@@ -5,16 +5,16 @@ from dataclasses import asdict, dataclass
 
 from extender.defrag.rules import Movability
 from extender.errors import UserError
-from extender.objects.fields import Json
 from extender.objects.pod import Pod
+from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store
 from policies.analysis.report import Analyser
-from policies.defrag.board import Board, Move
-from policies.defrag.for_pod import make_room
-from policies.defrag.recover import recover
-from policies.placement import Placement
+from policies.model.placement import Placement
+from policies.planning.board import Board, Move
+from policies.planning.for_pod import make_room
+from policies.planning.recover import recover
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +52,12 @@ def make_plan(
         raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
     movability = Movability(store, snapshot, schedulers)
     rules, seat, exhaustive = movability.rules(waiting), None, True
-    with store.ledger.reservations.kept_from(waiting):
-        if waiting:
-            room = make_room(store.engine, rules, waiting.uid, waiting.needs.demand, max_moves)
-            moves, seat, exhaustive = room.moves, room.placement, room.exhaustive
-        else:
-            moves = recover(store.engine, rules, max_moves)
+    engine = store.ledger.reservations.engine_for(waiting)
+    if waiting:
+        room = make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
+        moves, seat, exhaustive = room.moves, room.placement, room.exhaustive
+    else:
+        moves = recover(engine, rules, max_moves)
 
     after = Board(store.engine, rules)
     judge = Analyser(after.cluster, store.engine.mix.counts)
@@ -110,8 +110,7 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
         raise UserError(f"{plan.waiting.full_name} is gone")
     movability = Movability(store, snapshot, plan.schedulers)
     rules = movability.rules(waiting)
-    with store.ledger.reservations.kept_from(waiting):
-        board = Board(store.engine, rules)
+    board = Board(store.ledger.reservations.engine_for(waiting), rules)
     for move in moves:
         name, tenant = move.tenant.name, board.cluster.tenant(move.key)
         if tenant is None:

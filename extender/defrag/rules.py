@@ -7,14 +7,14 @@ from functools import cache
 from extender.errors import Invalid
 from extender.objects.affinity import REQUIRED
 from extender.objects.eligibility import Eligibility, read_eligibility
-from extender.objects.fields import Json, mapping, objects, text
 from extender.objects.pod import Pod
-from extender.objects.selectors import LabelSelector, read_selector
+from extender.parsing.fields import Json, mapping, objects, text
+from extender.parsing.selectors import LabelSelector, read_selector
 from extender.scheduler_config import UNADVERTISED
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store
-from policies.defrag.board import Mobility, Rules
-from policies.demand import CPU, MEMORY, Amounts
+from policies.model.demand import CPU, MEMORY, Amounts
+from policies.planning.board import Mobility, Rules
 
 MOVABLE = "snugfit.io/movable"
 _OPT_OUTS = {

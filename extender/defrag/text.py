@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.reports.text import columns, listed, paragraphs
 
 

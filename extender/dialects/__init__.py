@@ -13,8 +13,8 @@ from extender.dialects.gpushare import Gpushare
 from extender.dialects.hami import Hami
 from extender.dialects.whole import WholeGpus
 from extender.errors import Invalid
-from policies.demand import GpuDemand
-from policies.node import Device, Node
+from policies.model.demand import GpuDemand
+from policies.model.node import Device, Node
 
 T = TypeVar("T")
 
@@ -34,12 +34,14 @@ def with_devices(node: Node, view: NodeView) -> Node:
 def read_demand(pod: PodView) -> GpuDemand | None:
     demands = list(_spoken(lambda dialect: dialect.demand(pod)).values())
     if len(demands) > 1:
-        raise Invalid(f"a pod may use one GPU dialect, not {demands[0].pool} and {demands[1].pool}")
+        raise Invalid(
+            f"a pod may use one GPU dialect, not {demands[0].resource} and {demands[1].resource}"
+        )
     if not demands:
         return None
     gpu = with_preset(demands[0], pod, GPUS, ",")
     if gpu.preset and not gpu.indexed:
-        raise Invalid(f"{GPUS} cannot be honoured: the kubelet picks {gpu.pool} devices itself")
+        raise Invalid(f"{GPUS} cannot be honoured: the kubelet picks {gpu.resource} devices itself")
     return gpu
 
 

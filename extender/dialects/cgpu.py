@@ -15,11 +15,11 @@ from extender.dialects.dialect import (
 )
 from extender.dialects.whole import MODEL_LABELS, whole_demand
 from extender.errors import Invalid
-from extender.objects.requests import Requests
-from policies.demand import ANY, WHOLE, GpuDemand, GpuRequest
-from policies.node import Device, Node, Offer
-from policies.placement import Placement, Share, Tenant
-from policies.room import Room
+from extender.parsing.requests import Requests
+from policies.capacity.room import Room
+from policies.model.demand import ANY, WHOLE, GpuDemand, GpuRequest
+from policies.model.node import Device, Node, Offer
+from policies.model.placement import Placement, Share, Tenant
 
 SUFFIX, CORE, MEMORY = "cgpu", "_core", "_memory"
 HIGHEST_INDEX = 16
@@ -34,39 +34,41 @@ class Cgpu(Dialect):
 
     def devices(self, node: NodeView) -> list[Device]:
         offered = node.allocatable
-        pool = _pool(offered)
-        if pool is None:
+        resource = _resource(offered)
+        if resource is None:
             return []
-        if not pool.endswith(SUFFIX):
-            model = pool.removeprefix(WHOLE_PREFIX).strip("_")
-            return repeated(Device(frozenset({Offer(pool, model)})), offered[pool], pool)
-        model = pool.rpartition("/")[2].removesuffix(SUFFIX).strip("_")
-        count = offered.get(pool + CORE, offered.get(pool, 0)) // 100
-        memory = offered.get(pool + MEMORY, 0) // max(count, 1)
-        return [Device(frozenset({Offer(pool, model)}), memory=memory)] * min(
+        if not resource.endswith(SUFFIX):
+            model = resource.removeprefix(WHOLE_PREFIX).strip("_")
+            return repeated(
+                Device(frozenset({Offer(resource, model)})), offered[resource], resource
+            )
+        model = resource.rpartition("/")[2].removesuffix(SUFFIX).strip("_")
+        count = offered.get(resource + CORE, offered.get(resource, 0)) // 100
+        memory = offered.get(resource + MEMORY, 0) // max(count, 1)
+        return [Device(frozenset({Offer(resource, model)}), memory=memory)] * min(
             count, HIGHEST_INDEX + 1
         )
 
     def demand(self, pod: PodView) -> GpuDemand | None:
         total = pod.requests.total
-        pool = _pool(total)
-        if pool is None:
+        resource = _resource(total)
+        if resource is None:
             return None
-        if not pool.endswith(SUFFIX):
-            return whole_demand(pod, pool, ANY)
-        count = total.get(pool, 0)
+        if not resource.endswith(SUFFIX):
+            return whole_demand(pod, resource, ANY)
+        count = total.get(resource, 0)
         if not 1 <= count <= HIGHEST_INDEX + 1:
-            raise Invalid(f"{pool} must count from 1 to {HIGHEST_INDEX + 1} GPUs, not {count}")
-        core = total.get(pool + CORE, 100 * count)
+            raise Invalid(f"{resource} must count from 1 to {HIGHEST_INDEX + 1} GPUs, not {count}")
+        core = total.get(resource + CORE, 100 * count)
         if core > 100 * count:
-            raise Invalid(f"{pool}{CORE} is {core}, more than 100 for each of {count} GPUs")
+            raise Invalid(f"{resource}{CORE} is {core}, more than 100 for each of {count} GPUs")
         request = GpuRequest(
-            count, -(-10 * core // count), -(-total.get(pool + MEMORY, 0) // count)
+            count, -(-10 * core // count), -(-total.get(resource + MEMORY, 0) // count)
         )
-        return with_preset(GpuDemand(pool, (request,)), pod, INDEX, ",", HIGHEST_INDEX)
+        return with_preset(GpuDemand(resource, (request,)), pod, INDEX, ",", HIGHEST_INDEX)
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return gpu.pool.endswith(SUFFIX)
+        return gpu.resource.endswith(SUFFIX)
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
         """The totals are divided among the listed devices, however many the pod asked for."""
@@ -75,22 +77,22 @@ class Cgpu(Dialect):
         compute = -(-request.compute_milli * request.count // len(indexes))
         memory = -(-request.memory * request.count // len(indexes))
         if compute > WHOLE:
-            raise Invalid(f"{INDEX} lists too few GPUs for {gpu.pool}{CORE}")
+            raise Invalid(f"{INDEX} lists too few GPUs for {gpu.resource}{CORE}")
         return (tuple(Share(index, compute, memory) for index in sorted(indexes)),)
 
     def write(
         self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
-        core = requests.total.get(gpu.pool + CORE, 100 * gpu.peak_count)
+        core = requests.total.get(gpu.resource + CORE, 100 * gpu.peak_count)
         written = {INDEX: join_indexes(placement.devices), POD_CORE: str(core)}
-        if memory := requests.total.get(gpu.pool + MEMORY):
+        if memory := requests.total.get(gpu.resource + MEMORY):
             written[POD_MEMORY] = str(memory)
         return written
 
 
 def idle_report(room: Room, tenants: Iterable[Tenant]) -> dict[str, object] | None:
     """PaddleFlow's view of a cGPU node: its bitmap of shared devices, and free wholes and halves."""
-    if not any(o.pool.endswith(SUFFIX) for device in room.node.devices for o in device.offers):
+    if not any(o.resource.endswith(SUFFIX) for device in room.node.devices for o in device.offers):
         return None
     bitmap = 0
     for tenant in tenants:
@@ -104,14 +106,14 @@ def idle_report(room: Room, tenants: Iterable[Tenant]) -> dict[str, object] | No
     return {"bitmap": bitmap, "idle": {"100": wholes, "50": halves}}
 
 
-def _pool(resources: Mapping[str, int]) -> str | None:
-    pools = set()
+def _resource(resources: Mapping[str, int]) -> str | None:
+    names = set()
     for name, value in resources.items():
         stem = name.removesuffix(CORE).removesuffix(MEMORY)
         if value and stem.endswith(SUFFIX):
-            pools.add(stem)
+            names.add(stem)
         elif value and name.startswith(WHOLE_PREFIX) and name not in MODEL_LABELS:
-            pools.add(name)
-    if len(pools) > 1:
-        raise Invalid(f"cGPU resources of more than one model: {' and '.join(sorted(pools)[:2])}")
-    return pools.pop() if pools else None
+            names.add(name)
+    if len(names) > 1:
+        raise Invalid(f"cGPU resources of more than one model: {' and '.join(sorted(names)[:2])}")
+    return names.pop() if names else None

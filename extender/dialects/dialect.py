@@ -7,11 +7,11 @@ from enum import Enum, auto
 from typing import ClassVar
 
 from extender.errors import Invalid
-from extender.objects.fields import integer, shown
-from extender.objects.requests import Requests
-from policies.demand import GpuDemand
-from policies.node import MAX_DEVICES, Device, Node
-from policies.placement import Placement, Share
+from extender.parsing.fields import integer, shown
+from extender.parsing.requests import Requests
+from policies.model.demand import GpuDemand
+from policies.model.node import MAX_DEVICES, Device, Node
+from policies.model.placement import Placement, Share
 
 GPUS = "snugfit.io/gpus"
 

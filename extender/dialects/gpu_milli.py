@@ -14,11 +14,11 @@ from extender.dialects.dialect import (
     with_preset,
 )
 from extender.errors import Invalid
-from extender.objects.fields import integer
-from extender.objects.requests import Requests
-from policies.demand import WHOLE, GpuDemand, GpuRequest, Selector
-from policies.node import MAX_DEVICES, Device, Node, Offer
-from policies.placement import Placement
+from extender.parsing.fields import integer
+from extender.parsing.requests import Requests
+from policies.model.demand import WHOLE, GpuDemand, GpuRequest, Selector
+from policies.model.node import MAX_DEVICES, Device, Node, Offer
+from policies.model.placement import Placement
 
 COUNT = "alibabacloud.com/gpu-count"
 MILLI = "alibabacloud.com/gpu-milli"
@@ -49,7 +49,7 @@ class GpuMilli(Dialect):
         return with_preset(gpu, pod, INDEX, "-")
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return gpu.pool == MILLI
+        return gpu.resource == MILLI
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
         return equal_shares(read_assigned(annotations, INDEX, "-"), gpu, INDEX)

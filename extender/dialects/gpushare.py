@@ -15,10 +15,10 @@ from extender.dialects.dialect import (
     with_preset,
 )
 from extender.errors import Invalid
-from extender.objects.requests import Requests
-from policies.demand import GpuDemand, GpuRequest
-from policies.node import Device, Node, Offer
-from policies.placement import Placement
+from extender.parsing.requests import Requests
+from policies.model.demand import GpuDemand, GpuRequest
+from policies.model.node import Device, Node, Offer
+from policies.model.placement import Placement
 
 COUNT = "aliyun.com/gpu-count"
 MEMORY = "aliyun.com/gpu-mem"
@@ -49,7 +49,7 @@ class Gpushare(Dialect):
         return with_preset(GpuDemand(MEMORY, (GpuRequest(1, 0, memory),)), pod, INDEX, ",")
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return gpu.pool == MEMORY
+        return gpu.resource == MEMORY
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
         return equal_shares(read_assigned(annotations, INDEX, ","), gpu, INDEX)

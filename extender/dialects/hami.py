@@ -9,11 +9,11 @@ import orjson
 from extender.dialects.dialect import Dialect, Grants, Handover, NodeView, PodView, check_count
 from extender.dialects.whole import MODEL_LABELS, NVIDIA, WholeGpus
 from extender.errors import Invalid
-from extender.objects.fields import Json, integer, objects, shown, text
-from extender.objects.requests import Container, Requests
-from policies.demand import GpuDemand, GpuRequest, Selector
-from policies.node import MAX_DEVICES, MAX_ZONE_ID, Device, Node, Offer
-from policies.placement import Placement, Share
+from extender.parsing.fields import Json, integer, objects, shown, text
+from extender.parsing.requests import Container, Requests
+from policies.model.demand import GpuDemand, GpuRequest, Selector
+from policies.model.node import MAX_DEVICES, MAX_ZONE_ID, Device, Node, Offer
+from policies.model.placement import Placement, Share
 
 REGISTER = "hami.io/node-nvidia-register"
 CORDON = "hami.io/device-cordon"
@@ -29,7 +29,8 @@ ALLOCATED = "hami.io/vgpu-devices-allocated"
 NODE = "hami.io/vgpu-node"
 PHASE, ALLOCATING = "hami.io/bind-phase", "allocating"
 
-POOL = "HAMi GPUs"
+RESOURCE = "HAMi GPUs"
+"""Stands for `nvidia.com/gpu` when a pod asks for it with any of HAMi's own limits."""
 _OLD_FIELDS = ("id", "count", "devmem", "devcore", "type", "numa", "health", "index", "mode")
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _FALSE = ("", "0", "f", "F", "false", "False", "FALSE")
@@ -75,10 +76,12 @@ class Hami(Dialect):
         check_count(sum(request.count for request in requests), NVIDIA)
         models = _selector(stated, *TYPES, loose=True)
         ids = _selector(stated, *IDS, loose=False)
-        return GpuDemand(POOL, requests, models, ids, one_zone=bind in _TRUE) if requests else None
+        return (
+            GpuDemand(RESOURCE, requests, models, ids, one_zone=bind in _TRUE) if requests else None
+        )
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return gpu.pool == POOL or (gpu.pool == NVIDIA and node.indexes_all)
+        return gpu.resource == RESOURCE or (gpu.resource == NVIDIA and node.indexes_all)
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
         """The sizes are the annotation's: the scheduler that wrote it may have had other defaults."""
@@ -173,7 +176,7 @@ def _device(entry: Json, node: NodeView) -> Device:
     }
     product = node.labels.get(MODEL_LABELS[NVIDIA], model)
     return Device(
-        frozenset({Offer(POOL, model), Offer(NVIDIA, product)}),
+        frozenset({Offer(RESOURCE, model), Offer(NVIDIA, product)}),
         10 * _field(entry, "devcore", 0, _MOST),
         _field(entry, "devmem", 0, _MOST_MIB),
         _field(entry, "count", 0, _MOST),

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from extender.dialects.dialect import Dialect, Grants, NodeView, PodView, check_count, repeated
 from extender.errors import Invalid
-from extender.objects.requests import Requests
-from policies.demand import WHOLE, GpuDemand, GpuRequest, Selector
-from policies.node import Device, Node, Offer
-from policies.placement import Placement
+from extender.parsing.requests import Requests
+from policies.model.demand import WHOLE, GpuDemand, GpuRequest, Selector
+from policies.model.node import Device, Node, Offer
+from policies.model.placement import Placement
 
 NVIDIA = "nvidia.com/gpu"
 MODEL_LABELS = {NVIDIA: "nvidia.com/gpu.product", "amd.com/gpu": "amd.com/gpu.product-name"}

@@ -16,7 +16,7 @@ from kubernetes.aio import client
 from kubernetes.aio import config as credentials
 
 from extender.errors import UserError
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 
 PAGE = 500
 UNANSWERED = 0

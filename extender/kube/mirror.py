@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from extender.kube.api import Api, ApiError
-from extender.state.store import Feed
+from extender.kube.feed import Feed
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 import orjson
 
 from extender.errors import Invalid
-from extender.objects.fields import Json, mapping, objects
-from extender.objects.selectors import read_selector
+from extender.parsing.fields import Json, mapping, objects
+from extender.parsing.selectors import read_selector
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -19,7 +19,7 @@ ANY_LABEL: Label = ("", "")
 _CACHED_BYTES = 8192
 
 
-def sought_labels(spec: Json) -> tuple[Label, ...]:
+def affinity_labels(spec: Json) -> tuple[Label, ...]:
     """Every pod that a scored term selects has one of these. Some others do too."""
     if not (affinity := spec.get("affinity")):
         return ()

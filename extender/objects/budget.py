@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from extender.errors import Invalid
-from extender.objects.fields import Json, mapping, number, text
 from extender.objects.pod import Pod
-from extender.objects.selectors import LabelSelector, read_selector
+from extender.parsing.fields import Json, mapping, number, text
+from extender.parsing.selectors import LabelSelector, read_selector
 
 
 @dataclass(frozen=True, slots=True)

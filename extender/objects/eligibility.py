@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from extender.objects.affinity import REQUIRED
-from extender.objects.fields import Json, mapping, objects, text
 from extender.objects.node import CORDON, NodeObject, Taint
-from extender.objects.selectors import LabelSelector, read_requirements, read_selector
-from policies.placement import Refusal
+from extender.parsing.fields import Json, mapping, objects, text
+from extender.parsing.selectors import LabelSelector, read_requirements, read_selector
+from policies.model.placement import Refusal
 
 _PORTABLE_VOLUMES = frozenset(
     ("name", "configMap", "secret", "projected", "downwardAPI", "emptyDir", "hostPath", "image")

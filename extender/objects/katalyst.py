@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from extender.errors import Invalid
-from extender.objects.fields import Json, embedded, integer, mapping, objects, shown, text
-from extender.objects.quantity import quantities
-from extender.objects.requests import Requests, amounts
 from extender.objects.topology import check_zones, read_policy
-from policies.demand import CPU, Amounts, ZoneDemand
-from policies.node import MAX_ZONE_ID, Alignment, Topology, Zone
+from extender.parsing.fields import Json, embedded, integer, mapping, objects, shown, text
+from extender.parsing.quantity import quantities
+from extender.parsing.requests import Requests, amounts
+from policies.model.demand import CPU, Amounts, ZoneDemand
+from policies.model.node import MAX_ZONE_ID, Alignment, Topology, Zone
 
 QOS_LEVEL = "katalyst.kubewharf.io/qos_level"
 ENHANCEMENT = "katalyst.kubewharf.io/memory_enhancement"

@@ -9,10 +9,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, InstanceOf, Validat
 from pydantic.alias_generators import to_camel
 
 from extender.errors import Invalid, first_problem
-from extender.objects.fields import Json, embedded, shown, text, text_map
-from extender.objects.quantity import quantity
-from extender.objects.selectors import LabelSelector, read_selector
-from policies.demand import CPU
+from extender.parsing.fields import Json, embedded, shown, text, text_map
+from extender.parsing.quantity import quantity
+from extender.parsing.selectors import LabelSelector, read_selector
+from policies.model.demand import CPU
 
 RATIO = "node.koordinator.sh/cpu-normalization-ratio"
 BASIC_INFO = "node.koordinator.sh/cpu-basic-info"

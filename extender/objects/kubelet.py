@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from extender.errors import Invalid
-from extender.objects.fields import Json, integer, mapping, objects, shown, text, text_map, texts
 from extender.objects.koordinator import CpuInfo, read_cpu_info
-from extender.objects.quantity import quantity
 from extender.objects.topology import check_zones, read_policy
-from policies.node import MAX_ZONE_ID, Alignment, Topology, Zone
+from extender.parsing.fields import Json, integer, mapping, objects, shown, text, text_map, texts
+from extender.parsing.quantity import quantity
+from policies.model.node import MAX_ZONE_ID, Alignment, Topology, Zone
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,11 +9,11 @@ from extender.dialects import hami
 from extender.dialects.dialect import NodeView
 from extender.errors import Invalid
 from extender.objects import koordinator
-from extender.objects.claim import Claim, read_claims
-from extender.objects.fields import Json, integer, mapping, objects, text, text_map
-from extender.objects.quantity import quantities
-from policies.demand import CPU, MEMORY
-from policies.node import MAX_DEVICES, MAX_ZONE_ID, Node
+from extender.objects.earmark import Earmark, read_earmarks
+from extender.parsing.fields import Json, integer, mapping, objects, text, text_map
+from extender.parsing.quantity import quantities
+from policies.model.demand import CPU, MEMORY
+from policies.model.node import MAX_DEVICES, MAX_ZONE_ID, Node
 
 GPU_ZONES = "snugfit.io/gpu-zones"
 
@@ -33,6 +33,8 @@ CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 
 @dataclass(frozen=True, slots=True)
 class NodeObject:
+    """What one Node object says: its capacity for the engine, and its labels and taints."""
+
     node: Node
     """Without what other objects say about it."""
     labels: Mapping[str, str]
@@ -42,8 +44,8 @@ class NodeObject:
     """Those that keep pods out."""
     allocatable: Mapping[str, int] = field(default_factory=dict)
     lock: str = ""
-    claims: Mapping[str, Claim] = field(default_factory=dict)
-    shunned: bool = False
+    earmarks: Mapping[str, Earmark] = field(default_factory=dict)
+    soft_tainted: bool = False
     """It has a taint that lets pods in, but lowers its score."""
 
 
@@ -80,14 +82,14 @@ def read_node(raw: Json) -> NodeObject:
         ratio = 1.0  # Its allocatable may be amplified already.
         warnings.append(str(error))
     try:
-        claims = read_claims(annotations)
+        earmarks = read_earmarks(annotations)
     except Invalid as error:
-        claims = {}
+        earmarks = {}
         warnings.append(str(error))
     lock = annotations.get(hami.LOCK, "")
     hard = tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
     return NodeObject(
-        node, labels, ratio, tuple(warnings), hard, allocatable, lock, claims, hard != taints
+        node, labels, ratio, tuple(warnings), hard, allocatable, lock, earmarks, hard != taints
     )
 
 

@@ -12,11 +12,11 @@ from extender import dialects
 from extender.dialects.dialect import PodView, read_indexes
 from extender.errors import Invalid
 from extender.objects import katalyst
-from extender.objects.affinity import Label, sought_labels
-from extender.objects.fields import Json, mapping, number, objects, text, text_map, timestamp
-from extender.objects.requests import Requests, extract, read_requests
-from policies.demand import CPU, MEMORY, Demand
-from policies.node import MAX_ZONE_ID
+from extender.objects.affinity import Label, affinity_labels
+from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
+from extender.parsing.requests import Requests, extract, read_requests
+from policies.model.demand import CPU, MEMORY, Demand
+from policies.model.node import MAX_ZONE_ID
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ class Needs:
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """What snugfit keeps of one Pod object."""
+
     uid: str
     namespace: str
     name: str
@@ -67,7 +69,7 @@ class Pod:
     owner: str
     """The UID of its controller."""
     labels: Mapping[str, str]
-    sought: tuple[Label, ...] = ()
+    affinity_labels: tuple[Label, ...] = ()
     """The labels of the pods that its affinity is about."""
 
     @property
@@ -112,7 +114,7 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
         "" if node else text(status, "nominatedNodeName"),
         controller,
         _labels(labels) if len(labels) <= _CACHED_BYTES else text_map(metadata, "labels"),
-        sought_labels(spec),
+        affinity_labels(spec),
     )
 
 

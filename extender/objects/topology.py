@@ -1,8 +1,8 @@
 """What both kinds of topology object have in common."""
 
 from extender.errors import Invalid
-from extender.objects.fields import shown
-from policies.node import MAX_ZONES, Alignment, Zone
+from extender.parsing.fields import shown
+from policies.model.node import MAX_ZONES, Alignment, Zone
 
 _POLICIES = {
     "": Alignment.NONE,

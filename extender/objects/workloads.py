@@ -1,6 +1,6 @@
 """The pod that a manifest would create."""
 
-from extender.objects.fields import Json, mapping, text
+from extender.parsing.fields import Json, mapping, text
 
 
 def pod_of(raw: Json) -> Json | None:

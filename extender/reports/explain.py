@@ -1,16 +1,16 @@
 """Why each node refuses a pod, which comes nearest, and how the others rank."""
 
 from extender.objects.eligibility import Eligibility
-from extender.objects.fields import Json
 from extender.objects.pod import Pod
+from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
 from extender.reports.status import zone_figures
 from extender.state.store import Store
-from policies.demand import Demand
+from policies.capacity.room import Room
+from policies.constraints.shortfall import distance, shortfalls
 from policies.engine import Ranking
-from policies.placement import Refusal
-from policies.room import Room
-from policies.shortfall import distance, shortfalls
+from policies.model.demand import Demand
+from policies.model.placement import Refusal
 
 NEVER_EVALUATED = (
     "NodeResourcesFit (pod counts and resources other than CPU, memory and GPUs)",

@@ -1,7 +1,7 @@
 """A demand in a few words."""
 
 from policies.constraints.host import cores
-from policies.demand import WHOLE, Demand, GpuRequest
+from policies.model.demand import WHOLE, Demand, GpuRequest
 
 
 def describe_shape(demand: Demand) -> str:
@@ -12,7 +12,7 @@ def describe_shape(demand: Demand) -> str:
     if gpu := demand.gpu:
         models = f" ({'|'.join(sorted(gpu.models.include))})" if gpu.models.include else ""
         parts.append(" + ".join(map(_request, gpu.requests)) + models)
-    if demand.zones.binding:
+    if demand.zones.numa_binding:
         parts.append("NUMA-exclusive" if demand.zones.exclusive else "NUMA-bound")
     return ", ".join(parts)
 

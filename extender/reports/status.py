@@ -5,16 +5,16 @@ from dataclasses import asdict
 import numpy as np
 
 from extender.dialects.cgpu import idle_report
-from extender.objects.fields import Json
 from extender.objects.node import CORDON
+from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
 from extender.state.store import Store
-from policies.demand import CPU, MEMORY
-from policies.placement import Tenant
-from policies.room import Room
-from policies.shapes import shapes
-from policies.slots import slots
+from policies.capacity.room import Room
+from policies.model.demand import CPU, MEMORY
+from policies.model.placement import Tenant
+from policies.workload.pod_counts import pod_counts
+from policies.workload.shapes import shapes
 
 _GPU_SHAPES, _OTHER_SHAPES = 8, 2
 
@@ -113,13 +113,13 @@ def _common_shapes(store: Store) -> list[Json]:
     vacancies = [
         n.allocatable.get("pods", np.inf) - len(cluster.tenants(k)) for k, n in nodes.items()
     ]
-    fitting = slots(cluster.table, rows, shapes(common, cluster.kinds))
+    fitting = pod_counts(cluster.table, rows, shapes(common, cluster.kinds))
     found = []
     for (demand, count), by_node in zip(common.items(), fitting.T, strict=True):
-        # Slots count room. The constraints also know why a node with room refuses.
+        # The counts are of room alone. The constraints also know why a node with room refuses.
         more = np.minimum(by_node.clip(1), vacancies).clip(0)[
             store.engine.fit(demand, rows).passing
         ]
-        named = {"shape": describe_shape(demand), "pool": demand.gpu and demand.gpu.pool}
+        named = {"shape": describe_shape(demand), "pool": demand.gpu and demand.gpu.resource}
         found.append(named | {"pods": count, "more_fit": int(more.sum())})
     return found

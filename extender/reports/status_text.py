@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.reports.text import columns, free_devices, free_zones, gibibytes, listed, paragraphs
 from policies.analysis.classes import CLASSES
 from policies.constraints.host import cores

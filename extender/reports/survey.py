@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.state.store import Store
 from policies.analysis.classes import CLASSES, classifier
 from policies.analysis.stranded import Stranding
-from policies.demand import WHOLE
-from policies.room import Problem, Room
-from policies.shapes import typical_pods
+from policies.capacity.room import Problem, Room
+from policies.model.demand import WHOLE
+from policies.workload.shapes import typical_pods
 
 MAX_MODELS = 50
 """Further ones are summed as "other", which bounds the number of series."""
@@ -55,7 +55,10 @@ class Surveyor:
             self._stranding = Stranding(mix.counts, cluster.kinds)
         names = [name for name in names if name in cluster.nodes]
         rows = cluster.rows(names)
-        arrays = (*self._stranding(cluster.table, rows), self._classify(cluster.table, rows))
+        arrays = (
+            *self._stranding(cluster.table, rows, cluster),
+            self._classify(cluster.table, rows),
+        )
         return [
             self._node(cluster.room(name), *figures)
             for name, *figures in zip(names, *(array.tolist() for array in arrays), strict=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from policies.constraints.host import cores
 
 

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 from extender.dialects import gpushare
 from extender.errors import Invalid
-from extender.objects.fields import Json
+from extender.parsing.fields import Json
 from extender.server import wire
 from extender.server.guard import guard
 from extender.server.ops import ops_routes

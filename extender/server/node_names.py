@@ -6,8 +6,8 @@ A string for each would cost more than all the rest of reading the request.
 
 import numpy as np
 
-from policies.kernel import Bytes, Ints, kernel
-from policies.row_index import PackedNames
+from policies.compiled.kernel import Bytes, Ints, kernel
+from policies.compiled.row_index import PackedNames
 
 _START, _END = b',"NodeNames":[', b"]}"
 _LONGEST = 4 << 20

@@ -74,7 +74,7 @@ def _json(value: object) -> web.Response:
 
 
 def _asset(name: str, content_type: str) -> Handler:
-    text = (files("extender.server") / "page" / name).read_text(encoding="utf-8")
+    text = (files("extender.observability") / "page" / name).read_text(encoding="utf-8")
 
     async def handle(_: web.Request) -> web.Response:
         return web.Response(text=text, content_type=content_type, headers=_HEADERS)

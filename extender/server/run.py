@@ -12,9 +12,9 @@ from aiohttp import web
 from extender.config import Config
 from extender.errors import UserError
 from extender.kube.api import Api
+from extender.scheduling.binder import BIND_SECONDS
 from extender.server.address import Address
 from extender.server.app import make_app
-from extender.server.binder import BIND_SECONDS
 from extender.server.service import Service
 
 log = logging.getLogger(__name__)

@@ -7,15 +7,16 @@ from pathlib import Path
 from extender.config import Config, load_config
 from extender.errors import UserError
 from extender.kube.api import Api
-from extender.kube.sync import Sync
-from extender.server.binder import Binder
-from extender.server.decisions import Decisions
-from extender.server.metrics import Metrics
-from extender.server.overview import Overview, compile_kernels
-from extender.server.retry import Retrier
-from extender.server.turns import Turns
-from extender.server.verbs import Verbs
+from extender.observability.decisions import Decisions
+from extender.observability.metrics import Metrics
+from extender.observability.overview import Overview
+from extender.scheduling.binder import Binder
+from extender.scheduling.retry import Retrier
+from extender.scheduling.turns import Turns
+from extender.scheduling.verbs import Verbs
+from extender.server.warm_up import compile_kernels
 from extender.state.store import Store
+from extender.state.sync import Sync
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ _CHORE_SECONDS = 0.5
 
 
 class Service:
+    """One running extender: its view of the cluster, its verbs and its background work."""
+
     def __init__(self, api: Api, config: Config, config_file: Path | None = None) -> None:
         self.store = store = Store(config)
         self.sync = Sync(api, store)

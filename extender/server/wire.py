@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import orjson
 
 from extender.errors import Invalid
 from extender.objects.affinity import PREFERRED
-from extender.objects.fields import Json, mapping, number, objects, text, texts
 from extender.objects.pod import Pod, read_pod
+from extender.parsing.fields import Json, mapping, number, objects, text, texts
+from extender.scheduling.calls import BindRequest, Candidates, Filtered, Victims
 from extender.server.node_names import split_off
+from policies.compiled.kernel import Ints
+from policies.compiled.row_index import PackedNames
 from policies.engine import TOP_SCORE
-from policies.kernel import Ints
-from policies.placement import Refusal
-from policies.row_index import PackedNames
 
 MAX_BODY_BYTES = 256 << 20
 MAX_VALUES = 8_000_000
@@ -25,42 +24,6 @@ MAX_VICTIMS = 2000
 
 _NO_PODS: Mapping[str, Pod] = {}
 _OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
-
-
-@dataclass(frozen=True, slots=True)
-class Candidates:
-    """The arguments of filter and prioritize."""
-
-    pod: Pod
-    names: PackedNames
-    nodes: list[Json] | None
-    """The whole nodes, if the scheduler sent them, only to be sent back."""
-    has_preferences: bool
-    """The pod asks for something that one of kube-scheduler's own scores looks after."""
-
-
-@dataclass(frozen=True, slots=True)
-class BindRequest:
-    namespace: str
-    name: str
-    uid: str
-    node: str
-
-
-@dataclass(frozen=True, slots=True)
-class Victims:
-    uids: tuple[str, ...]
-    violations: int
-    """Of disruption budgets."""
-
-
-@dataclass(frozen=True, slots=True)
-class Filtered:
-    passing: Ints
-    """Positions among the candidates."""
-    refused: list[tuple[Refusal, Ints]]
-    error: str = ""
-    """Makes the scheduler try again soon, without waiting for the cluster to change."""
 
 
 def read_body(body: bytes) -> Json:

@@ -5,8 +5,8 @@ from extender.dialects.dialect import GPUS, Grants, join_indexes
 from extender.errors import Invalid
 from extender.objects.pod import ZONES, Pod
 from extender.state.usage import Usage
-from policies.node import Node
-from policies.placement import Placement, Tenant
+from policies.model.node import Node
+from policies.model.placement import Placement, Tenant
 
 
 def write_assignment(pod: Pod, placement: Placement, node: Node, now: float) -> dict[str, str]:

@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from policies.demand import CPU, MEMORY, Amounts
-from policies.node import Topology
+from policies.model.demand import CPU, MEMORY, Amounts
+from policies.model.node import Topology
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,22 +6,25 @@ from dataclasses import replace
 from typing import TypeVar
 
 from extender.errors import Invalid
-from extender.objects.claim import Claim
+from extender.objects.earmark import Earmark
 from extender.objects.katalyst import KatalystReport
 from extender.objects.kubelet import KubeletReport
 from extender.objects.node import NodeObject
 from extender.state.coverage import Coverage
 from extender.state.ratios import Ratios
-from policies.cluster import Cluster
-from policies.demand import Amounts
-from policies.node import Node, Topology
+from policies.capacity.cluster import Cluster
+from policies.model.demand import Amounts
+from policies.model.node import Node, Topology
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
 class Inventory:
-    """Each setter takes None for a deleted object, and returns whether anything changed."""
+    """The Node objects and topology reports that snugfit knows, joined into the cluster's nodes.
+
+    Each setter takes None for a deleted object, and returns whether anything changed.
+    """
 
     def __init__(
         self, cluster: Cluster, ratios: Ratios, settle_seconds: float, clock: Callable[[], float]
@@ -31,7 +34,7 @@ class Inventory:
         self.nodes: dict[str, NodeObject] = {}
         self.katalyst: dict[str, KatalystReport] = {}
         self.kubelet: dict[str, KubeletReport] = {}
-        self.claimed: dict[str, Mapping[str, Claim]] = {}
+        self.earmarked: dict[str, Mapping[str, Earmark]] = {}
         self.warnings: dict[str, tuple[str, ...]] = {}
         """By node: what was ignored because it could not be read."""
         self.bound: Callable[[str], list[tuple[str, Amounts]]] | None = None
@@ -43,9 +46,9 @@ class Inventory:
         """By node: pods that are gone but still in its Katalyst report."""
 
     def set_node(self, name: str, node: NodeObject | None) -> bool:
-        self.claimed.pop(name, None)
-        if node and node.claims:
-            self.claimed[name] = node.claims
+        self.earmarked.pop(name, None)
+        if node and node.earmarks:
+            self.earmarked[name] = node.earmarks
         return self._store(self.nodes, name, node)
 
     def set_katalyst(self, name: str, report: KatalystReport | None) -> bool:

@@ -7,29 +7,31 @@ be promised the same device. Nothing here awaits: a check and its update are one
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 
 from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
-from extender.state.census import Census
+from extender.state.followers import Followers
 from extender.state.inventory import Inventory
 from extender.state.reservations import Reservations
 from extender.state.usage import Usage
-from policies.demand import Amounts
 from policies.engine import Engine
-from policies.mix import WINDOW
-from policies.placement import Placement, Refusal, Tenant
+from policies.model.demand import Amounts
+from policies.model.placement import Placement, Refusal, Tenant
 
 _REMEMBERED_UIDS = 20_000
-_ECHO_SECONDS = 3
 
-BINDING = Refusal("bind_in_progress", "an earlier bind of this pod is still being confirmed")
+BIND_IN_PROGRESS = Refusal(
+    "bind_in_progress", "an earlier bind of this pod is still being confirmed"
+)
 NOT_WAITING = Refusal("not_waiting", "the pod is already bound, or gone", resolvable=False)
 
 
 class Stage(Enum):
+    """How far a hold has come, which says what can end it."""
+
     HELD = "held"
     """Until bind is called, or the hold expires."""
     WRITING = "writing"
@@ -40,6 +42,8 @@ class Stage(Enum):
 
 @dataclass(slots=True)
 class Hold:
+    """Room that is promised to a pod which the watch has not yet shown as bound."""
+
     pod: Pod
     placement: Placement
     expires: float
@@ -51,6 +55,11 @@ class Hold:
 
 
 class Ledger:
+    """The record of every pod that takes room, and the only thing that changes the cluster's tenants.
+
+    A hold goes from HELD to WRITING to WRITTEN, and each step is a method here.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -58,26 +67,19 @@ class Ledger:
         usage: Usage,
         hold_seconds: float,
         clock: Callable[[], float] = time.monotonic,
+        followers: Followers | None = None,
     ) -> None:
         self.engine = engine
         self.cluster = engine.cluster
         self.pods: dict[str, Pod] = {}
         self.holds: dict[str, Hold] = {}
-        self.census = Census()
         self.reservations = Reservations(engine, inventory, self.pods)
-        self.learning = False
-        """Off until the first list has been put in order of age by `start_learning`."""
+        self.followers = followers or Followers(engine, clock)
         self._inventory = inventory
         self._usage = usage
         self._hold_seconds = hold_seconds
         self._clock = clock
         self._gone: OrderedDict[str, None] = OrderedDict()
-        self._echoed = -math.inf
-
-    @property
-    def sole_binder(self) -> bool:
-        """The watch has just shown a Binding of ours, and so all those of any earlier leader."""
-        return self._clock() - self._echoed < _ECHO_SECONDS
 
     # What the API server says.
 
@@ -90,18 +92,16 @@ class Ledger:
             self._gone.pop(pod.uid, None)
         elif pod.uid in self._gone or (known and known.node and not pod.node):
             return False  # Older than what is known: a pod never returns, or becomes unbound.
-        if known is None and self.learning:
-            self._learn([pod])
         if known and known.node and known.node == pod.node:
             pod = self._as_first_bound(known, pod)
         self.pods[pod.uid] = pod
-        self.census.replace(known, pod)
+        self.followers.pod_changed(known, pod)
         self.reservations.observe(pod.uid, pod)
 
         if pod.node:
             hold = self.holds.pop(pod.uid, None)
             if hold and hold.stage is not Stage.HELD and not hold.foreign:
-                self._echoed = self._clock()
+                self.followers.own_binding_seen()
             return self._count(pod) or known != pod
         if known and known.node:
             self._uncount(pod.uid)
@@ -110,7 +110,7 @@ class Ledger:
     def forget(self, uid: str) -> bool:
         """The pod is deleted or has finished."""
         known = self.pods.pop(uid, None)
-        self.census.replace(known, None)
+        self.followers.pod_changed(known, None)
         self.holds.pop(uid, None)
         self.reservations.observe(uid, None)
         self._gone[uid] = None
@@ -141,7 +141,7 @@ class Ledger:
         """Read a node's tenants again. Device ids, zones and usage all depend on other objects."""
         for uid, tenant in list(self.cluster.tenants(name).items()):
             if (
-                everyone or tenant.demand.gpu or tenant.demand.zones.binding
+                everyone or tenant.demand.gpu or tenant.demand.zones.numa_binding
             ) and uid not in self.holds:
                 self._count(self.pods[uid])
 
@@ -150,17 +150,13 @@ class Ledger:
         bound.sort(key=lambda pod: pod.started)
         return [(pod.uid, pod.needs.demand.zones.pinned_total) for pod in bound]
 
-    def start_learning(self) -> None:
-        self._learn(sorted(self.pods.values(), key=lambda pod: pod.created))
-        self.learning = True
-
     # What the verbs decide.
 
     def reopen(self, pod: Pod) -> Refusal | None:
         """Start afresh on a pod that the scheduler asks about, or say why it is too late."""
         hold = self.holds.get(pod.uid)
         if hold and hold.stage is Stage.WRITING:
-            return BINDING
+            return BIND_IN_PROGRESS
         known = self.pods.get(pod.uid)
         if (
             (hold and hold.stage is Stage.WRITTEN)
@@ -177,6 +173,7 @@ class Ledger:
         estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
         self.cluster.add(pod.uid, Tenant(pod.full_name, pod.needs.demand, placement, "", estimate))
         hold.node_revision = self.cluster.node_revisions[placement.node]
+        self.reservations.held_or_released(pod.uid)
         return hold
 
     def confirm(self, pod: Pod, node: str) -> Hold | Refusal:
@@ -190,9 +187,25 @@ class Ledger:
         ranking = self.reservations.rank(pod, self.cluster.rows([node]))
         return ranking.fit.refusal(0) or self.hold(pod, ranking.placement(), Stage.WRITING)
 
+    def written(self, uid: str) -> None:
+        """The pod's Binding has landed, so its hold stays until the watch shows that."""
+        if hold := self.holds.get(uid):
+            hold.stage = Stage.WRITTEN
+
+    def not_written(self, hold: Hold) -> None:
+        """The Binding has not landed and never will. The room stays held for another try."""
+        hold.stage = Stage.HELD
+
+    def give_up(self, uid: str) -> None:
+        """End a pod's hold, unless a Binding for it is on its way or has landed."""
+        hold = self.holds.get(uid)
+        if hold and hold.stage is Stage.HELD:
+            self.release(uid)
+
     def release(self, uid: str) -> None:
         if self.holds.pop(uid, None):
             self.cluster.remove(uid)
+            self.reservations.held_or_released(uid)
 
     def expire(self) -> int:
         now = self._clock()
@@ -209,12 +222,6 @@ class Ledger:
             and hold.node_revision == self.cluster.node_revisions.get(node)
             and not self.reservations
         )
-
-    def _learn(self, pods: Iterable[Pod]) -> None:
-        demands = [pod.needs.demand for pod in pods if not pod.daemon and not pod.needs.invalid]
-        last_gpu_pods = [number for number, demand in enumerate(demands) if demand.gpu][-WINDOW:]
-        for number in sorted({*last_gpu_pods, *range(len(demands))[-WINDOW:]}):
-            self.engine.mix.observe(demands[number])
 
     def _as_first_bound(self, known: Pod, pod: Pod) -> Pod:
         """An owner can edit a bound pod's annotations, but the devices and zones stay taken."""

@@ -1,136 +1,170 @@
 """Room that is being made for a waiting pod, by preemption or by `defrag`, and is kept from others.
 
-A reservation is a tenant that exists only while some other pod is judged. Until the victims have
-gone it overlaps with them, which errs on the side of the waiting pod, as kube-scheduler does.
+A reservation is a tenant on a Trial, on which other pods are judged. Until the victims have gone it
+overlaps with them, which errs on the side of the waiting pod, as kube-scheduler does.
 """
 
+import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from extender.objects.claim import RESERVED, Claim
+from extender.objects.earmark import RESERVED, Earmark
 from extender.objects.pod import Pod
 from extender.state.inventory import Inventory
 from policies import constraints
-from policies.departure import without
+from policies.compiled.kernel import Ints
 from policies.engine import Engine, Ranking
-from policies.kernel import Ints
-from policies.placement import Placement, Refusal, Tenant
+from policies.model.placement import Refusal, Tenant
+from policies.trial import Trial
 
 _ELSEWHERE = Refusal("defrag", "a defragmentation plan has room for the pod on another node")
 _NOMINATION_SECONDS = 5
+_MOST_VIEWS = 8
+
+_Wanted = list[tuple[Pod, Earmark | None]]
+
+
+@dataclass(slots=True)
+class _View:
+    """The cluster as pods of one priority see it. It is kept, and mended node by node."""
+
+    trial: Trial
+    outdated: set[str]
+    expiring: dict[str, _Wanted] = field(default_factory=dict)
+    left_out: str = ""
+    """The node on which the last pod to ask had a reservation of its own."""
 
 
 class Reservations:
+    """Keeps nominated pods' room, and the room that `defrag` has earmarked, from other pods."""
+
     def __init__(self, engine: Engine, inventory: Inventory, pods: Mapping[str, Pod]) -> None:
-        self._nominated: dict[str, Pod] = {}
-        """Waiting pods for which the scheduler has preempted."""
         self._engine, self._cluster = engine, engine.cluster
         self._inventory, self._pods = inventory, pods
+        self._nominated: dict[str, Pod] = {}
+        """Waiting pods for which the scheduler has preempted."""
+        self._by_node: dict[str, dict[str, Pod]] = {}
+        self._priorities: Counter[int] = Counter()
         self._offers: dict[str, tuple[Pod, Mapping[str, Sequence[str]], float]] = {}
-        self._seats: dict[str, tuple[object, Placement | None]] = {}
-        """By pod: the state of its node, and its seat in that state."""
+        self._views: dict[float, _View] = {}
+        """By the lowest priority whose nominations count."""
 
     def __bool__(self) -> bool:
         """Whether any room may be reserved."""
-        return bool(self._nominated or self._offers or self._inventory.claimed)
+        return bool(self._nominated or self._offers or self._inventory.earmarked)
 
     def observe(self, uid: str, pod: Pod | None) -> None:
-        """None is a pod that has gone."""
-        before = self._nominated.pop(uid, None)
+        """Take in a change to a pod. None is a pod that has gone."""
+        if before := self._nominated.pop(uid, None):
+            del self._by_node[before.nominated][uid]
+            if not self._by_node[before.nominated]:
+                del self._by_node[before.nominated]
+            self._priorities -= Counter([before.priority])
+            self._outdate(before.nominated)
         if pod and pod.nominated:
-            self._nominated[uid] = pod
+            self._nominated[uid] = self._by_node.setdefault(pod.nominated, {})[uid] = pod
+            self._priorities[pod.priority] += 1
+            self._outdate(pod.nominated)
         elif pod and before and not pod.node:
             # The scheduler also withdraws a nomination if it sees a victim go before snugfit does.
             self.offer(pod, {before.nominated: ()})
+        elif pod and pod.terminating:
+            self._outdate(pod.node)
+
+    def held_or_released(self, uid: str) -> None:
+        """A pod's reservation counts only while it has no hold."""
+        if pod := self._nominated.get(uid):
+            self._outdate(pod.nominated)
 
     def offer(self, pod: Pod, victims: Mapping[str, Sequence[str]]) -> None:
         """The scheduler will pick one of these nodes, and its victims may go before it says which."""
         self._offers[pod.uid] = (pod, victims, time.monotonic() + _NOMINATION_SECONDS)
 
     def rank(self, pod: Pod, rows: Ints, avoid: constraints.Barred | None = None) -> Ranking:
-        """As the engine does, but a plan's seat comes first, and nodes to `avoid` come last."""
+        """Rank as the engine does, but a plan's seat comes first, and nodes to `avoid` come last."""
         demand = pod.needs.demand
-        if not (self or avoid or self._seats):
-            return self._engine.rank(demand, rows)
-        for name, annotation, claim in self._claims():
-            if claim.uid == (pod.uid if annotation == RESERVED else pod.owner or None):
+        for name, annotation, earmark in self._earmarks():
+            if earmark.uid == (pod.uid if annotation == RESERVED else pod.owner or None):
                 elsewhere = (rows != self._cluster.rows([name])[0], _ELSEWHERE)
-                confined = self._cluster.nodes[name].confine(demand, claim.devices)
+                confined = self._cluster.nodes[name].confine(demand, earmark.devices)
                 if len(ranking := self._engine.rank(confined, rows, elsewhere)):
                     return ranking
-        with self.kept_from(pod):
-            if avoid and len(ranking := self._engine.rank(demand, rows, avoid)):
-                return ranking
-            return self._engine.rank(demand, rows)
+        engine = self.engine_for(pod)
+        if avoid and len(ranking := engine.rank(demand, rows, avoid)):
+            return ranking
+        return engine.rank(demand, rows)
 
-    @contextmanager
-    def kept_from(self, pod: Pod | None) -> Iterator[None]:
-        """None stands for a pod that outranks nobody."""
-        added = []
-        try:
-            for other, placement in self._reserved(pod):
-                self._cluster.add(other.uid, Tenant(other.full_name, other.needs.demand, placement))
-                added.append(other.uid)
-            yield
-        finally:
-            for uid in added:
-                self._cluster.remove(uid)
+    def engine_for(self, asker: Pod | None) -> Engine:
+        """Returns an engine on which the room that is kept from this pod is taken.
 
-    def _reserved(self, asker: Pod | None) -> Iterator[tuple[Pod, Placement]]:
+        None stands for a pod that outranks nobody. The engine is for reading, until the next call.
+        """
         if not self:
-            self._seats.clear()
-            return
-        wanted: list[tuple[Pod, str, Claim | None]] = [
-            (self._pods[claim.uid], name, claim)
-            for name, annotation, claim in self._claims()
-            if annotation == RESERVED and claim.uid in self._pods and not (asker and asker.daemon)
-        ]
-        wanted += [
-            (pod, name, None)
-            for pod, name in self._nominations()
-            if asker is None or pod.priority >= asker.priority
-        ]
-        self._seats = {p.uid: self._seats[p.uid] for p, *_ in wanted if p.uid in self._seats}
-        for pod, name, claim in wanted:
-            waits = self._cluster.tenant(pod.uid) is None and not pod.needs.invalid
-            other = asker is None or asker.uid != pod.uid
-            if (
-                waits
-                and other
-                and name in self._cluster.nodes
-                and (seat := self._seat(pod, name, claim))
-            ):
-                yield pod, seat
+            self._views.clear()
+            return self._engine
+        priority = asker.priority if asker else -math.inf
+        lowest = min((p for p in self._priorities if p >= priority), default=math.inf)
+        view = self._views.pop(lowest, None) or _View(Trial(self._cluster), set(self._by_node))
+        self._views[lowest] = view
+        if len(self._views) > _MOST_VIEWS:
+            del self._views[next(iter(self._views))]
 
-    def _claims(self) -> Iterator[tuple[str, str, Claim]]:
-        for name, claims in self._inventory.claimed.items():
-            yield from ((name, key, c) for key, c in claims.items() if c.until > time.time())
+        expiring: dict[str, _Wanted] = {}
+        for name, pod, earmark in self._expiring(asker):
+            if self._waits(pod, asker):
+                expiring.setdefault(name, []).append((pod, earmark))
+        own = self._nominated.get(asker.uid) if asker else None
+        differing = (n for n in expiring | view.expiring if expiring.get(n) != view.expiring.get(n))
+        outdated = {*view.outdated, *differing, view.left_out, own.nominated if own else ""}
+        view.outdated, view.expiring, view.left_out = set(), expiring, own.nominated if own else ""
 
-    def _nominations(self) -> Iterator[tuple[Pod, str]]:
-        yield from ((pod, pod.nominated) for pod in self._nominated.values())
+        for name in sorted(view.trial.catch_up(outdated)):
+            for pod, earmark in expiring.get(name, ()):
+                self._reserve(view.trial, name, pod, earmark)
+            for pod in self._by_node.get(name, {}).values():
+                if pod.priority >= lowest and self._waits(pod, asker):
+                    self._reserve(view.trial, name, pod, None)
+        return self._engine.on(view.trial)
+
+    def _outdate(self, name: str) -> None:
+        for view in self._views.values() if name in self._cluster.nodes else ():
+            view.outdated.add(name)
+
+    def _waits(self, pod: Pod, asker: Pod | None) -> bool:
+        other = asker is None or asker.uid != pod.uid
+        return other and self._cluster.tenant(pod.uid) is None and not pod.needs.invalid
+
+    def _earmarks(self) -> Iterator[tuple[str, str, Earmark]]:
+        for name, earmarks in self._inventory.earmarked.items():
+            yield from ((name, key, e) for key, e in earmarks.items() if e.until > time.time())
+
+    def _expiring(self, asker: Pod | None) -> Iterator[tuple[str, Pod, Earmark | None]]:
+        """Yields the reservations that end by the clock: earmarks, and offers to the scheduler."""
+        for name, annotation, earmark in () if asker and asker.daemon else self._earmarks():
+            if annotation == RESERVED and earmark.uid in self._pods:
+                yield name, self._pods[earmark.uid], earmark
         now = time.monotonic()
         self._offers = {uid: offer for uid, offer in self._offers.items() if offer[2] > now}
         for uid, (pod, victims, _) in self._offers.items():
-            if uid in self._pods and uid not in self._nominated:
+            outranked = asker and pod.priority < asker.priority
+            if uid in self._pods and uid not in self._nominated and not outranked:
                 for name, some in victims.items():
-                    if not some or any(
-                        v not in self._pods or self._pods[v].terminating for v in some
-                    ):
-                        yield pod, name
+                    if not some or any(v not in self._pods or self._is_leaving(v) for v in some):
+                        yield name, pod, None
 
-    def _seat(self, pod: Pod, name: str, claim: Claim | None) -> Placement | None:
-        """Where a plan says, or else where the pod fits once the terminating pods have gone."""
-        node, tenants = self._cluster.nodes[name], tuple(self._cluster.tenants(name))
-        leaving = [k for k in tenants if claim or (k in self._pods and self._pods[k].terminating)]
-        state = (node, frozenset(tenants), frozenset(leaving), claim)
-        if self._seats.get(pod.uid, (None,))[0] != state:
-            demand = node.confine(pod.needs.demand, claim.devices if claim else ())
-            with without(self._cluster, name, leaving):
-                seat = self._engine.place(demand, self._cluster.rows([name]))
-            self._seats[pod.uid] = (
-                state,
-                replace(seat, zones=claim.zones) if seat and claim else seat,
-            )
-        return self._seats[pod.uid][1]
+    def _is_leaving(self, uid: str) -> bool:
+        return uid in self._pods and self._pods[uid].terminating
+
+    def _reserve(self, trial: Trial, name: str, pod: Pod, earmark: Earmark | None) -> None:
+        """Seat a pod where a plan says, or else where it fits once the terminating pods have gone."""
+        # A pod may be offered several nodes, so its UID alone would not do as a key.
+        if trial.tenant(key := f"{pod.uid}@{name}"):
+            return
+        demand = trial.nodes[name].confine(pod.needs.demand, earmark.devices if earmark else ())
+        with trial.without([k for k in trial.tenants(name) if earmark or self._is_leaving(k)]):
+            seat = self._engine.on(trial).place(demand, trial.rows([name]))
+        if seat:
+            seat = replace(seat, zones=earmark.zones) if earmark else seat
+            trial.add(key, Tenant(pod.full_name, pod.needs.demand, seat))

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from extender.config import Config
 from extender.errors import Invalid, UserError
-from extender.files import read_documents
 from extender.kube.api import Api, ApiError
+from extender.kube.feed import Feed
 from extender.kube.mirror import locate
-from extender.objects.fields import Json, mapping, objects, text
-from extender.state.store import Feed, Store
+from extender.parsing.fields import Json, mapping, objects, text
+from extender.parsing.files import read_documents
+from extender.state.store import Store
 
 MAX_SNAPSHOT_BYTES = 2 << 30
 

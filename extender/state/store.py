@@ -1,59 +1,33 @@
 """The kinds of object that snugfit reads, and where each goes. Watches and snapshots both feed it."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 from extender.config import Config
+from extender.kube.feed import Feed
 from extender.objects import katalyst, kubelet
 from extender.objects.budget import Budgets
-from extender.objects.fields import Json, mapping, text
 from extender.objects.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.objects.node import read_node
 from extender.objects.pod import read_any_pod
+from extender.parsing.fields import Json, mapping, text
+from extender.state.followers import Followers
 from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger, Stage
 from extender.state.ratios import Ratios
 from extender.state.usage import Usage
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.capacity.estimation import Estimator
 from policies.engine import Engine
-from policies.estimation import Estimator
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Feed:
-    """One kind of object. `apply` and `delete` return whether anything changed."""
-
-    kind: str
-    plural: str
-    apis: tuple[str, ...]
-    """Paths that may serve it, best first."""
-    key: Callable[[Json], str]
-    apply: Callable[[Json, bool], bool]
-    """Its second argument says that the object comes from a list."""
-    delete: Callable[[str], bool]
-    known: Callable[[], Collection[str]]
-    expected: Callable[[], Collection[str]] = tuple
-    """Keys not seen yet, of objects that are known to have existed."""
-    selector: str = ""
-    essential: bool = True
-    """Without it, snugfit cannot tell what fits."""
-    poll_seconds: float = 0
-    """For an API that cannot be watched."""
-
-    @property
-    def label(self) -> str:
-        return "podmetrics" if self.poll_seconds else self.plural
-
-    @property
-    def query(self) -> dict[str, str]:
-        return {"fieldSelector": self.selector} if self.selector else {}
-
-
 class Store:
+    """All that snugfit knows about one cluster, with a Feed for each kind of object."""
+
     def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
         self.cluster = Cluster(config.seed)
@@ -61,7 +35,10 @@ class Store:
         self.ratios = Ratios(config.cpu_normalization)
         self.usage = Usage(Estimator(config.reclaim, config.requestless_cpu_milli))
         self.inventory = Inventory(self.cluster, self.ratios, config.topology_settle_seconds, clock)
-        self.ledger = Ledger(self.engine, self.inventory, self.usage, config.hold_seconds, clock)
+        self.followers = Followers(self.engine, clock)
+        self.ledger = Ledger(
+            self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.followers
+        )
         usage = [self._usage_feed()] if config.reclaim else []
         self.budgets = Budgets()
         optional = (self._config_map_feed(), self._budget_feed(), *usage)
@@ -72,7 +49,7 @@ class Store:
         self.inventory.join_all()  # Before small changes of ratio start to be ignored.
         self.inventory.bound = self.ledger.pinned_on
         self.inventory.join_all()
-        self.ledger.start_learning()
+        self.followers.learner.start(self.ledger.pods.values())
 
     def _node_feeds(self) -> list[Feed]:
         def feed(

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from extender.errors import Invalid
-from extender.objects.fields import Json, mapping, objects, text, timestamp
 from extender.objects.pod import Pod
-from extender.objects.quantity import quantity
-from policies.demand import CPU
-from policies.estimation import ContainerLoad, Estimator, PodLoad
-from policies.node import Node
-from policies.placement import Placement
-from policies.zone_room import amount
+from extender.parsing.fields import Json, mapping, objects, text, timestamp
+from extender.parsing.quantity import quantity
+from policies.capacity.estimation import ContainerLoad, Estimator, PodLoad
+from policies.capacity.zone_room import amount
+from policies.model.demand import CPU
+from policies.model.node import Node
+from policies.model.placement import Placement
 
 STALE_SECONDS = 180
 
@@ -50,7 +50,7 @@ class Usage:
 
     def estimate(self, pod: Pod, placement: Placement, node: Node | None) -> int:
         needs = pod.needs
-        if needs.demand.zones.binding or self.fresh(pod):
+        if needs.demand.zones.numa_binding or self.fresh(pod):
             return self.estimator.pod(self.load(pod, placement, node))
         # The common case, without building a load for each of a hundred thousand pods.
         return sum(milli or self.estimator.requestless_milli for _, milli in needs.running_cpu)
@@ -68,7 +68,7 @@ class Usage:
             {zone.id: amount(zone.allocatable, CPU) for zone in topology.zones} if topology else {}
         )
         own = (topology and topology.reported.get(pod.uid)) or placement.zones
-        bound = needs.demand.zones.binding and any(cpus.get(zone) for zone in own)
+        bound = needs.demand.zones.numa_binding and any(cpus.get(zone) for zone in own)
         if bound:
             cpus = {zone: cpus[zone] for zone in own if zone in cpus}
         return PodLoad(containers, time.time() - pod.started, bound, cpus)

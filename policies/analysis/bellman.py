@@ -3,10 +3,10 @@
 from collections.abc import Generator, Iterable, Mapping
 
 from policies.analysis.classes import share_milli
-from policies.cluster import Kind
-from policies.demand import Demand
-from policies.shapes import shapes
-from policies.table import Table, idle_milli
+from policies.capacity.cluster import Kind
+from policies.capacity.table import Table, idle_milli
+from policies.model.demand import Demand
+from policies.workload.shapes import shapes
 
 _Devices = tuple[tuple[int, int], ...]
 """Idle milli and a number for the sort of device, tightest first."""

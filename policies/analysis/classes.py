@@ -1,15 +1,19 @@
-"""Sorts each node's idle GPU into seven classes, by what stops a typical pod from using it."""
+"""Sorts each node's idle GPU into seven classes, by what stops a typical pod from using it.
+
+This is the paper's measure, which ignores host memory, zones and tenant limits. It decides no fit.
+"""
 
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from policies.cluster import Kind
-from policies.demand import WHOLE, Demand
-from policies.kernel import Bools, Floats, Ints, Record, Records, kernel
-from policies.memo import Memo
-from policies.shapes import shapes
-from policies.table import Table, idle_milli, memory_needed
+from policies.capacity.cluster import Kind
+from policies.capacity.memo import Memo
+from policies.capacity.table import Table, idle_milli
+from policies.compiled.kernel import Bools, Floats, Ints, Record, Records, kernel
+from policies.constraints.rules import memory_needed
+from policies.model.demand import WHOLE, Demand
+from policies.workload.shapes import shapes
 
 CLASSES = (
     "q1_lack_both",

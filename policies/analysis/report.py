@@ -7,10 +7,10 @@ from enum import StrEnum
 from policies.analysis.bellman import Bellman
 from policies.analysis.classes import CLASSES, Q1, Q2, Q4, classifier, fragmentation
 from policies.analysis.skyline import Skyline
-from policies.cluster import Cluster
-from policies.demand import WHOLE, Demand
-from policies.shapes import typical_pods
-from policies.table import idle_by_row
+from policies.capacity.cluster import Cluster
+from policies.capacity.table import idle_by_row
+from policies.model.demand import WHOLE, Demand
+from policies.workload.shapes import typical_pods
 
 
 class Tag(StrEnum):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from policies.analysis.classes import Q3, classifier
-from policies.cluster import Kind
-from policies.demand import Demand, GpuDemand
-from policies.kernel import Floats, Ints
-from policies.shapes import published_shape
-from policies.table import Table
+from policies.capacity.cluster import Kind
+from policies.capacity.table import Table
+from policies.compiled.kernel import Floats, Ints
+from policies.model.demand import Demand, GpuDemand
+from policies.workload.shapes import published_shape
 
 
 def skyline_pods(demands: Iterable[Demand]) -> list[Demand]:

@@ -5,23 +5,37 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from policies.cluster import Kind
-from policies.demand import Demand
-from policies.kernel import Bools, Floats, Ints, Records, kernel
-from policies.shapes import commonest, shapes
-from policies.slots import slots
-from policies.table import Table, has_compute, idle_milli, memory_needed
+from policies import constraints
+from policies.capacity.cluster import Cluster, Kind
+from policies.capacity.table import Table, idle_milli
+from policies.compiled.kernel import Bools, Ints, Records, kernel
+from policies.constraints.rules import lacks
+from policies.model.demand import Demand
+from policies.workload.pod_counts import pod_counts
+from policies.workload.shapes import commonest, shapes
 
 
 class Stranding:
+    """Judges devices by the commonest GPU pods. With no pod to judge by, all are usable."""
+
     def __init__(self, counts: Mapping[Demand, int], kinds: Iterable[Kind]) -> None:
-        usual = commonest(Counter({demand: n for demand, n in counts.items() if demand.gpu}))
-        self._shapes = shapes(usual, kinds)
+        self._usual = commonest(Counter({demand: n for demand, n in counts.items() if demand.gpu}))
+        self._shapes = shapes(self._usual, kinds)
         self._open = np.array([not kind.closed for kind in kinds], np.bool_)
 
-    def __call__(self, table: Table, rows: Ints) -> tuple[Ints, Bools]:
-        """[row, index]: idle milli, and whether it is usable. With no pod to judge by, it is."""
-        fitting = slots(table, rows, self._shapes)
+    def __call__(
+        self, table: Table, rows: Ints, cluster: Cluster | None = None
+    ) -> tuple[Ints, Bools]:
+        """Returns each device's idle milli, and whether that is usable, by row and index.
+
+        Given the table's cluster, the filter itself judges the nodes that have zones. It knows each
+        container and each resource, of which a shape has only the outline.
+        """
+        fitting = pod_counts(table, rows, self._shapes) > 0
+        zoned = table.nodes["zone_count"][rows] > 0
+        for number, demand in enumerate(self._usual if cluster and zoned.any() else ()):
+            if cluster and (demand.zones.numa_binding or demand.zones.pinned):
+                fitting[zoned, number] = constraints.check(cluster, demand, rows[zoned])[0].passing
         return _usable(table.nodes, table.devices, rows, fitting, *self._shapes, self._open)
 
 
@@ -30,7 +44,7 @@ def _usable(
     nodes: Records,
     devices: Records,
     rows: Ints,
-    fitting: Floats,
+    fitting: Bools,
     usual: Records,
     accepts: Bools,
     open_kinds: Bools,
@@ -44,10 +58,9 @@ def _usable(
             wanted = len(usual) == 0
             for number in range(len(usual)):
                 wanted |= (
-                    fitting[position, number] > 0
+                    fitting[position, number]
                     and accepts[number, device["kind"]]
-                    and has_compute(usual[number]["compute"], device["compute"], device["tenants"])
-                    and memory_needed(usual[number], device) <= device["memory"]
+                    and not lacks(usual[number], device, 0, 0, 0)
                 )
             takes_pods = open_kinds[device["kind"]] and device["slots"] > 0
             usable[position, index] = wanted and takes_pods and not nodes[row]["has_unreadable"]

@@ -1,12 +1,12 @@
 """Which nodes fit a demand. A constraint is a module with a `check(fit)` that refuses nodes."""
 
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Bools, Ints
 from policies.constraints import devices, host, known, zones
 from policies.constraints.fit import Fit
 from policies.constraints.options import Options, find_options
-from policies.demand import Demand
-from policies.kernel import Bools, Ints
-from policies.placement import Refusal
+from policies.model.demand import Demand
+from policies.model.placement import Refusal
 
 Barred = tuple[Bools, Refusal]
 """Positions that the caller rules out, and why."""

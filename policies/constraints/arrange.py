@@ -5,11 +5,12 @@ A *unit* is one share of one device. `picks[option, unit]` is the index of the d
 
 import numpy as np
 
+from policies.capacity.table import UNLIMITED
+from policies.compiled.kernel import Bools, Ints, Record, Records, kernel
 from policies.constraints.devices import PASSED
-from policies.demand import WHOLE
-from policies.kernel import Bools, Ints, Record, Records, kernel
-from policies.node import MAX_DEVICES, NO_ZONE
-from policies.table import has_compute, memory_needed
+from policies.constraints.rules import ANY_ZONE, is_in_zones, lacks, memory_needed
+from policies.model.demand import WHOLE
+from policies.model.node import MAX_DEVICES, NO_ZONE
 
 SITE = np.dtype(
     [
@@ -67,7 +68,7 @@ def arrange(
             allowed[index] = (
                 stages[device["kind"]] == PASSED
                 and (not len(selected) or selected[site["position"], index])
-                and (not site["holds_devices"] or zone == NO_ZONE or site["zones"] >> zone & 1)
+                and is_in_zones(device, site["zones"] if site["holds_devices"] else ANY_ZONE)
             )
             if allowed[index] and zone != NO_ZONE:
                 device_zones |= 1 << zone
@@ -77,7 +78,7 @@ def arrange(
             tightest = 0
             for index in range(count):
                 device = devices[row, index]
-                if not allowed[index] or not _takes(device, requests[0], 0, 0, 0):
+                if not allowed[index] or lacks(requests[0], device, 0, 0, 0):
                     continue
                 if every_device:
                     repeated = False
@@ -146,7 +147,7 @@ def _search(
                 failed = keys[unit] % MAX_DEVICES
                 if key - index == keys[unit] - failed and _alike(device, devices[row, failed]):
                     continue
-            if key > keys[unit] and _takes(device, request, compute, memory, tenants):
+            if key > keys[unit] and not lacks(request, device, compute, memory, tenants):
                 candidates += 1
                 if best < 0 or key < best:
                     best = key
@@ -182,17 +183,6 @@ def _load(
                 memory += needed
                 tenants += 1
     return compute, memory, tenants, peak_compute, peak_memory, peak_tenants
-
-
-@kernel
-def _takes(device: Record, request: Record, compute: int, memory: int, tenants: int) -> bool:
-    """Whether a device has room for a share, on top of a load that the same pod puts on it."""
-    takes: bool = (
-        has_compute(request["compute"], device["compute"] - compute, device["tenants"] + tenants)
-        and memory_needed(request, device) <= device["memory"] - memory
-        and device["slots"] > tenants
-    )
-    return takes
 
 
 @kernel
@@ -246,6 +236,7 @@ def take(
                 device["slots"] -= load[5]
 
         zone_cpu, zone_memory = site["cpu"], site["memory"]
+        zone_devices = len(units) * site["holds_devices"]
         whole_cpu = whole_memory = 0
         for index in range(node["zone_count"]):
             zone = zones[option, index]
@@ -259,6 +250,10 @@ def take(
                 zone_cpu -= taken_cpu
                 zone_memory -= taken_memory
                 zone["vacant"] = False
+                if zone["devices_size"] < UNLIMITED:
+                    taken = zone["devices"] if exclusive else min(zone_devices, zone["devices"])
+                    zone["devices"] -= taken
+                    zone_devices -= taken
         node["cpu"] -= max(cpu, min(whole_cpu, node["cpu"])) if exclusive and site["cpu"] else cpu
         node["memory"] -= (
             max(memory, min(whole_memory, node["memory"]))

@@ -5,12 +5,19 @@ from functools import lru_cache
 
 import numpy as np
 
-from policies.cluster import Cluster, Kind
+from policies.capacity.cluster import Cluster, Kind
+from policies.compiled.kernel import Bools, Ints, Record, Records, kernel
 from policies.constraints.fit import Fit
-from policies.demand import ANY, WHOLE, GpuDemand, GpuRequest
-from policies.kernel import Bools, Ints, Records, kernel
-from policies.placement import Refusal
-from policies.table import has_compute, memory_needed
+from policies.constraints.rules import (
+    LACKS_COMPUTE,
+    LACKS_MEMORY,
+    LACKS_SOLE_USE,
+    is_too_small,
+    lacks,
+)
+from policies.model.demand import ANY, WHOLE, GpuDemand, GpuRequest
+from policies.model.node import Node
+from policies.model.placement import Refusal
 
 REQUEST = np.dtype(
     [
@@ -24,9 +31,9 @@ REQUEST = np.dtype(
 )
 
 # The tests that a device must pass, in order. A node fails at the first that too few pass.
-POOL, MODEL, SELECTED, OPEN, SIZE, COMPUTE, MEMORY, SLOTS, PASSED = range(9)
-ABSENT, SCATTERED = 9, 10
-_SHORTAGES = 11
+OFFERED, MODEL, SELECTED, OPEN, SIZE, COMPUTE, _SOLE_USE, MEMORY, SLOTS, PASSED = range(10)
+ABSENT, SCATTERED = 10, 11
+_SHORTAGES = 12
 
 _UNREADABLE_TENANT = Refusal(
     "gpu_tenant_unreadable",
@@ -63,9 +70,9 @@ def kind_stages(kinds: Iterable[Kind], gpu: GpuDemand) -> Ints:
 def _kind_stages(kinds: tuple[Kind, ...], gpu: GpuDemand) -> Ints:
     stages = []
     for kind in kinds:
-        models = [offer.model for offer in kind.offers if offer.pool == gpu.pool]
+        models = [offer.model for offer in kind.offers if offer.resource == gpu.resource]
         if not models:
-            stages.append(POOL)
+            stages.append(OFFERED)
         elif not any(map(gpu.models.accepts, models)):
             stages.append(MODEL)
         else:
@@ -87,6 +94,22 @@ def selection(cluster: Cluster, gpu: GpuDemand, rows: Ints) -> Bools:
             for index, device in enumerate(rooms[row].node.devices):
                 selected[position, index] &= gpu.ids.accepts(device.id)
     return selected
+
+
+def acceptable(node: Node, gpu: GpuDemand) -> Bools:
+    """Returns which of one node's devices the demand could use, whatever their load."""
+    stages = kind_stages((Kind(device.offers, device.closed) for device in node.devices), gpu)
+    selected = [
+        gpu.ids.accepts(device.id) and (not gpu.preset or index in gpu.preset)
+        for index, device in enumerate(node.devices)
+    ]
+    allowed: Bools = (stages == PASSED) & np.array(selected, np.bool_)
+    return allowed
+
+
+def largest_request(gpu: GpuDemand) -> Records:
+    """Returns an array of one record."""
+    return request_records(gpu)[[gpu.requests.index(gpu.largest)]]
 
 
 @lru_cache(maxsize=1024)
@@ -113,25 +136,14 @@ def _shortages(
             for index in range(nodes[row]["device_count"]):
                 device = devices[row, index]
                 stage = stages[device["kind"]]
-                memory = memory_needed(request, device)
                 if stage > SELECTED and len(selected) and not selected[position, index]:
                     stage = SELECTED
                 if stage == PASSED:
                     free_compute += max(device["compute"], 0)
-                    if (
-                        request["compute"] > device["compute_size"]
-                        or memory > device["memory_size"]
-                    ):
-                        stage = SIZE
-                    elif not has_compute(request["compute"], device["compute"], device["tenants"]):
-                        stage = COMPUTE
-                    elif memory > device["memory"]:
-                        stage = MEMORY
-                    elif device["slots"] <= 0:
-                        stage = SLOTS
+                    stage = _stage(request, device)
                 stopped[stage] += 1
             left = nodes[row]["device_count"]
-            shortage = ABSENT if left == stopped[POOL] else PASSED
+            shortage = ABSENT if left == stopped[OFFERED] else PASSED
             for stage in range(PASSED):
                 left -= stopped[stage]
                 if shortage == PASSED and left < request["count"]:
@@ -145,20 +157,32 @@ def _shortages(
     return codes
 
 
+@kernel
+def _stage(request: Record, device: Record) -> int:
+    short = lacks(request, device, 0, 0, 0)
+    if not short:
+        return PASSED
+    if is_too_small(request, device):
+        return SIZE
+    if short & LACKS_COMPUTE:
+        return COMPUTE
+    return _SOLE_USE if short & LACKS_SOLE_USE else MEMORY if short & LACKS_MEMORY else SLOTS
+
+
 @lru_cache(maxsize=4096)
 def _refusal(gpu: GpuDemand, code: int) -> Refusal:
     number, shortage = divmod(code, _SHORTAGES)
     request = gpu.requests[number]
-    lacks = "no GPU has" if request.count == 1 else f"fewer than {request.count} GPUs have"
+    few = "no GPU has" if request.count == 1 else f"fewer than {request.count} GPUs have"
     if gpu.preset:
-        lacks = f"a GPU named in {gpu.preset_source} does not have"
+        few = f"a GPU named in {gpu.preset_source} does not have"
     compute = "all its compute" if request.compute_milli == WHOLE else _compute(request)
     if shortage == SELECTED and gpu.preset:
         message = f"{gpu.preset_source} names a GPU index that this node does not have"
         return Refusal("gpu_index_absent", message, resolvable=False)
     code_name, message = {
-        ABSENT: ("gpu_absent", f"node offers no {gpu.pool}"),
-        POOL: ("gpu_too_few", f"node has fewer than {request.count} GPUs"),
+        ABSENT: ("gpu_absent", f"node offers no {gpu.resource}"),
+        OFFERED: ("gpu_too_few", f"node has fewer than {request.count} GPUs"),
         MODEL: ("gpu_model", f"too few GPUs of an accepted model{_models(gpu)}"),
         SELECTED: ("gpu_id", "too few GPUs with an accepted id"),
         OPEN: (
@@ -166,13 +190,17 @@ def _refusal(gpu: GpuDemand, code: int) -> Refusal:
             "too few GPUs are open: others are unhealthy, cordoned or in MIG mode",
         ),
         SIZE: ("gpu_too_small", f"the share ({_size(request)}) is larger than any GPU on the node"),
-        COMPUTE: ("gpu_short", f"{lacks} {compute} free"),
+        COMPUTE: ("gpu_short", f"{few} {compute} free"),
         SCATTERED: (
             "gpu_scattered",
-            f"{lacks} {compute} free; the node has enough in total, but split across GPUs",
+            f"{few} {compute} free; the node has enough in total, but split across GPUs",
         ),
-        MEMORY: ("gpu_memory_short", f"{lacks} {_memory(request)} free"),
-        SLOTS: ("gpu_tenant_limit", f"{lacks} room under the tenant limit"),
+        _SOLE_USE: (
+            "gpu_short",
+            "too few GPUs are free of other pods, and a pod that wants all the compute cannot share",
+        ),
+        MEMORY: ("gpu_memory_short", f"{few} {_memory(request)} free"),
+        SLOTS: ("gpu_tenant_limit", f"{few} room under the tenant limit"),
     }[shortage]
     return Refusal(code_name, message, resolvable=shortage > SIZE and shortage != ABSENT)
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from policies.cluster import Cluster
-from policies.demand import Demand
-from policies.kernel import Bools, Ints, Records, kernel
-from policies.placement import Refusal
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Bools, Ints, Records, kernel
+from policies.model.demand import Demand
+from policies.model.placement import Refusal
 
 FITS = -1
 
@@ -27,6 +27,8 @@ class ZoneChoice:
 
 
 class Fit:
+    """For one demand, whether each of some nodes fits it, and the refusal if it does not."""
+
     def __init__(self, cluster: Cluster, demand: Demand, rows: Ints) -> None:
         self.cluster = cluster
         self.demand = demand

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from policies.constraints.fit import Fit
-from policies.placement import Refusal
+from policies.model.placement import Refusal
 
 
 def check(fit: Fit) -> None:

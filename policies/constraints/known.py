@@ -1,8 +1,8 @@
 """What snugfit cannot read, it does not promise."""
 
-from policies.cluster import UNKNOWN
+from policies.capacity.cluster import UNKNOWN
 from policies.constraints.fit import Fit
-from policies.placement import Refusal
+from policies.model.placement import Refusal
 
 UNKNOWN_NODE = Refusal("unknown_node", "snugfit has not seen this node", resolvable=False)
 
@@ -12,7 +12,7 @@ def check(fit: Fit) -> None:
     refusals = {}
     for position in fit.nodes["unreadable"].nonzero()[0].tolist():
         node = fit.cluster.rooms[fit.rows[position]].node
-        needs_zones = fit.demand.zones.binding or fit.demand.zones.pinned
+        needs_zones = fit.demand.zones.numa_binding or fit.demand.zones.pinned
         cause = (
             node.unreadable
             or (node.unreadable_gpus if fit.demand.gpu else "")

@@ -9,12 +9,13 @@ topologymanager package, and the hint generators of its CPU, memory and device m
 from collections.abc import Mapping
 from itertools import combinations
 
-from policies.constraints.binding import aligned, describe, fewest_zones
+from policies.capacity.zone_room import ZoneRoom, spread
 from policies.constraints.fit import ZoneChoice
-from policies.demand import CPU, MEMORY, Pinned, ZoneDemand
-from policies.node import Alignment
-from policies.placement import Refusal
-from policies.zone_room import ZoneRoom, spread
+from policies.constraints.numa import aligned, describe, fewest_zones
+from policies.constraints.rules import holds
+from policies.model.demand import CPU, MEMORY, Pinned, ZoneDemand
+from policies.model.node import Alignment
+from policies.model.placement import Refusal
 
 
 def admit(room: ZoneRoom, demand: ZoneDemand) -> Refusal | ZoneChoice:
@@ -46,8 +47,7 @@ def _align(room: ZoneRoom, containers: tuple[Pinned, ...]) -> Refusal | tuple[in
         sets = [
             zones
             for zones in combinations(range(len(free)), size)
-            if forced.issubset(zones)
-            and all(sum(free[i].get(r, 0) for i in zones) >= n for r, n in need.items())
+            if forced.issubset(zones) and holds((free[i].items() for i in zones), need)
         ]
         if not sets:
             where = "no NUMA zone has" if size == 1 else f"no {size} NUMA zones have"

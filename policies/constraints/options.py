@@ -5,13 +5,13 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from policies.capacity.table import Table
+from policies.compiled.kernel import Bools, Ints, Records
 from policies.constraints.arrange import SITE, arrange, take
 from policies.constraints.devices import REQUEST, kind_stages, request_records, selection
 from policies.constraints.fit import Fit, ZoneChoice
-from policies.demand import GpuDemand
-from policies.kernel import Bools, Ints, Records
-from policies.placement import Placement, Refusal, Share
-from policies.table import Table
+from policies.model.demand import GpuDemand
+from policies.model.placement import Placement, Refusal, Share
 
 _NOT_IN_ZONE = Refusal("gpu_not_in_zone", "no NUMA zone has room for both the pod and its GPUs")
 _NO_ARRANGEMENT = Refusal("gpu_containers", "the GPUs have room for each container, not for all")
@@ -22,7 +22,7 @@ _ANYWHERE = ZoneChoice()
 
 @dataclass(frozen=True)
 class Options:
-    """Arrays with an entry per option. A node's options are adjacent."""
+    """The ways to place one demand, as arrays with an entry for each. A node's are adjacent."""
 
     fit: Fit
     sites: Records
@@ -37,11 +37,16 @@ class Options:
     def rows(self) -> Ints:
         return np.ascontiguousarray(self.sites["row"])
 
+    @property
+    def before(self) -> Table:
+        """The table of the cluster that was judged. `rows` index it."""
+        return self.fit.cluster.table
+
     @cached_property
     def after(self) -> Table:
         """Each option's node, as the option would leave it."""
         demand = self.fit.demand
-        table = Table(*(array.take(self.rows, axis=0) for array in self.fit.cluster.table))
+        table = Table(*(array.take(self.rows, axis=0) for array in self.before))
         requests = request_records(demand.gpu) if demand.gpu else _NO_REQUESTS
         units = _units(demand.gpu) if demand.gpu else _NO_UNITS
         host = (demand.cpu_milli, demand.memory_bytes, demand.zones.exclusive)

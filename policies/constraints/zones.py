@@ -4,24 +4,24 @@ from functools import lru_cache
 
 import numpy as np
 
-from policies.constraints.binding import bind_to_zones
+from policies.capacity.zone_room import ZoneRoom
 from policies.constraints.fit import Fit, ZoneChoice
 from policies.constraints.kubelet import admit
-from policies.demand import ZoneDemand
-from policies.placement import Refusal
-from policies.zone_room import ZoneRoom
+from policies.constraints.numa import bind_to_zones
+from policies.model.demand import ZoneDemand
+from policies.model.placement import Refusal
 
 Verdict = Refusal | tuple[ZoneChoice, ...]
 
 _NO_TOPOLOGY = Refusal(
-    "numa_no_topology", "node reports no NUMA topology, which the pod's binding needs", False
+    "numa_no_topology", "node reports no NUMA topology, which the pod's NUMA binding needs", False
 )
 _SPARE_VERDICTS = 256
 
 
 def check(fit: Fit) -> None:
     demand = fit.demand.zones
-    if demand.binding:
+    if demand.numa_binding:
         fit.refuse(fit.nodes["zone_count"] == 0, _NO_TOPOLOGY)
         positions = np.flatnonzero(fit.passing)
     elif demand.pinned:
@@ -36,7 +36,7 @@ def check(fit: Fit) -> None:
     for position, row in zip(positions.tolist(), fit.rows[positions].tolist(), strict=True):
         zones = rooms[row].zones
         assert zones is not None
-        verdict = known.get(zones) or known.setdefault(zones, _judge(zones, demand))
+        verdict = known.get(zones) or known.setdefault(zones, judge(zones, demand))
         if isinstance(verdict, Refusal):
             refusals[position] = verdict
         else:
@@ -50,11 +50,12 @@ def _verdicts(_demand: ZoneDemand) -> dict[ZoneRoom, Verdict]:
     return {}
 
 
-def _judge(room: ZoneRoom, demand: ZoneDemand) -> Verdict:
+def judge(room: ZoneRoom, demand: ZoneDemand) -> Verdict:
+    """Returns the zones that a pod may take on one node, or why there are none."""
     predicted = admit(room, demand) if room.pins_all else ZoneChoice()
     if isinstance(predicted, Refusal):
         return predicted
-    if not demand.binding:
+    if not demand.numa_binding:
         return (predicted,)
     choices = bind_to_zones(room, demand)
     if isinstance(choices, Refusal):

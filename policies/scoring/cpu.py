@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from policies.kernel import Floats, Ints, Records, kernel
+from policies.compiled.kernel import Floats, Ints, Records, kernel
 
 DEFAULT_CPU_WEIGHT = 0.5
 _AMPLE_MILLI = 32_000

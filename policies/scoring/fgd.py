@@ -3,12 +3,12 @@
 import numpy as np
 
 from policies.analysis.classes import classifier, fragmentation
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Floats
 from policies.constraints.options import Options
-from policies.kernel import Floats
-from policies.mix import Mix
 from policies.scoring.policy import Policy
-from policies.shapes import typical_pods
+from policies.workload.mix import Mix
+from policies.workload.shapes import typical_pods
 
 
 class Fgd(Policy):
@@ -23,7 +23,7 @@ class Fgd(Policy):
         if self._learned != (current := (self.mix.epoch, len(self.cluster.kinds))):
             self._learned = current
             self._classify = classifier(typical_pods(self.mix.counts), self.cluster.kinds)
-        before = fragmentation(self._classify(self.cluster.table, options.rows))
+        before = fragmentation(self._classify(options.before, options.rows))
         after = fragmentation(self._classify(options.after))
         # The coarse integer score is part of the policy: its ties fill nodes in one fixed order.
         # The inner rounding keeps float noise from turning "no change" into 49.

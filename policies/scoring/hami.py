@@ -4,8 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from policies.compiled.kernel import Floats, Ints, Records, kernel
 from policies.constraints.options import Options
-from policies.kernel import Floats, Ints, Records, kernel
 from policies.scoring.stock import LeastAllocated
 
 _DEVICE_WEIGHT = 1e-6
@@ -21,7 +21,7 @@ class Binpack(LeastAllocated):
     def costs(self, options: Options) -> Floats:
         if not options.fit.demand.gpu:
             return super().costs(options)
-        table = self.cluster.table
+        table = options.before
         return self._sign * _fullness(table.nodes, table.devices, options.rows, options.picks)
 
 

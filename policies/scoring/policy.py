@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Floats
 from policies.constraints.options import Options
-from policies.kernel import Floats
-from policies.mix import Mix
+from policies.workload.mix import Mix
 
 
 class Policy(ABC):
+    """A way to rank placements. It learns from the live cluster and the mix, but prices the options
+    that it is given, which may lie on a Trial."""
+
     picks_devices: ClassVar[bool] = False
     """It is offered every distinct device for a share, not only the tightest."""
     weighs_cpu: ClassVar[bool] = False

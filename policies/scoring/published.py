@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.capacity.table import idle_by_row
+from policies.compiled.kernel import Floats
 from policies.constraints.options import Options
-from policies.demand import WHOLE
-from policies.kernel import Floats
-from policies.mix import Mix
+from policies.model.demand import WHOLE
 from policies.scoring.policy import Policy
-from policies.table import idle_by_row
+from policies.workload.mix import Mix
 
 
 class Random(Policy):
@@ -28,7 +28,7 @@ class Random(Policy):
 
 class BestFit(Policy):
     def costs(self, options: Options) -> Floats:
-        table, demand = self.cluster.table, options.fit.demand
+        table, demand = options.before, options.fit.demand
         cpu = table.nodes["cpu"][options.rows] - demand.cpu_milli
         gpu = idle_by_row(table, options.rows) - demand.gpu_milli
         return _negated(100 * (1 - cpu / 256_000 - gpu / 16_000))
@@ -36,7 +36,7 @@ class BestFit(Policy):
 
 class DotProduct(Policy):
     def costs(self, options: Options) -> Floats:
-        table, demand = self.cluster.table, options.fit.demand
+        table, demand = options.before, options.fit.demand
         most_cpu = float(max(table.nodes["cpu_size"].max(), 1))
         most_gpu = float(max(table.nodes["device_count"].max(), 1) * WHOLE)
         cpu = table.nodes["cpu"][options.rows] / most_cpu * demand.cpu_milli / most_cpu
@@ -48,7 +48,7 @@ class GpuPacking(Policy):
     def costs(self, options: Options) -> Floats:
         if not options.fit.demand.gpu:
             return np.zeros(len(options))
-        table, rows = self.cluster.table, options.rows
+        table, rows = options.before, options.rows
         count = table.nodes["device_count"][rows]
         free = table.devices["compute"][rows[:, None], options.picks]
         fresh = (free == WHOLE).sum(axis=1)
@@ -63,7 +63,7 @@ class GpuClustering(Policy):
         gpu = options.fit.demand.gpu
         if not gpu:
             return np.zeros(len(options))
-        table = self.cluster.table
+        table = options.before
         sizes = table.nodes["tenant_sizes"][options.rows]
         company = np.where(
             sizes & gpu.size_bit, 50 + 25 * (sizes == gpu.size_bit), 25 * (sizes == 0)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from policies.compiled.kernel import Floats
 from policies.constraints.options import Options
-from policies.kernel import Floats
 from policies.scoring.policy import Policy
 
 
@@ -27,7 +27,7 @@ def _negated_mean(cpu: Floats, memory: Floats) -> Floats:
 
 def _free_percent(options: Options) -> tuple[Floats, Floats]:
     """After placing."""
-    nodes, demand = options.fit.cluster.table.nodes.take(options.rows), options.fit.demand
+    nodes, demand = options.before.nodes.take(options.rows), options.fit.demand
     return (
         100 * (nodes["cpu"] - demand.cpu_milli) / np.maximum(nodes["cpu_size"], 1),
         100 * (nodes["memory"] - demand.memory_bytes) / np.maximum(nodes["memory_size"], 1),

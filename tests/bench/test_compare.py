@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from tests.bench.files import PODS, bench, write
 from tests.manifests import node, pod, share, snapshot_file
 
 
+@pytest.mark.slow
 def test_compare_writes_its_report_and_resumes(tmp_path):
     out = tmp_path / "out"
     (marked := tmp_path / "<b>x.csv").write_text(PODS)

@@ -56,6 +56,7 @@ def test_the_audit_finds(fault):
     assert fault in violation
 
 
+@pytest.mark.slow
 def test_fgd_reproduces_the_published_figure(openb):
     nodes = reader.read_nodes(openb / "openb_node_list_gpu_node.csv")
     trace = Trace("default", nodes, reader.read_pods(openb / "openb_pod_list_default.csv"))

@@ -4,12 +4,12 @@ import pytest
 
 from bench.sim.audit import audit
 from bench.sim.outcome import Seat
-from bench.traces.trace import gpu_node, gpu_pod, with_binding, with_zones
+from bench.traces.trace import gpu_node, gpu_pod, with_numa_binding, with_zones
 from tests.bench.files import bench, write
 
 
 def bound(cores, zones, exclusive=False, gpu=None):
-    pod = with_binding(gpu_pod("p", 1000 * cores, 1, int(gpu is not None)), exclusive)
+    pod = with_numa_binding(gpu_pod("p", 1000 * cores, 1, int(gpu is not None)), exclusive)
     return pod, Seat("n", () if gpu is None else ((gpu,),), zones)
 
 

@@ -22,8 +22,9 @@ def test_live_places_as_the_replay_does(tmp_path):
     assert (live["allocated_pct"], live["refused"]) == (replay["allocated_pct"], 1)
 
 
-def test_the_demo_shows_snugfit_ahead():
-    printed = subprocess.check_output([BENCH, "demo"], text=True)
+def test_the_demo_shows_snugfit_ahead_whatever_lies_in_the_working_directory(tmp_path):
+    (tmp_path / "policies.py").write_text("raise SystemExit('this is not the package')")
+    printed = subprocess.check_output([BENCH, "demo"], text=True, cwd=tmp_path)
     line = next(line for line in printed.splitlines() if "GPU allocated" in line)
     stock, snugfit = (float(word[:-1]) for word in line.split() if word.endswith("%"))
     assert snugfit > stock

@@ -20,6 +20,7 @@ async def proxy(cluster):
         yield opened
 
 
+@pytest.mark.longest
 async def test_one_seed_of_every_fault():
     run = await fault_run(0, list(FAULTS))
     assert run["violations"] == []
@@ -27,7 +28,6 @@ async def test_one_seed_of_every_fault():
 
 
 async def test_a_deletion_during_a_silent_watch_is_not_missed(cluster, proxy):
-    """Field failures 2 and 13."""
     await cluster.create(node("n", gpus=8), pod("old", share(1000, 8, "0-1-2-3-4-5-6-7"), on="n"))
     await cluster.start({"stale_seconds": 3}, kubeconfig=proxy.kubeconfig)
     await cluster.create(pod("new", share(1000, 8)))

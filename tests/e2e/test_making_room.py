@@ -150,7 +150,6 @@ async def test_apply_stops_when_the_cluster_departs_from_the_plan(cluster, workl
 
 
 async def test_apply_moves_a_share_to_the_other_device_of_its_node(cluster, workloads):
-    """Field failure 1."""
     fixed = [pod(f"t{i}", share(milli, index=i), on="n") for i, milli in enumerate((400, 600))]
     blocker = pod("blocker", share(400, index=1), on="n")
     await cluster.create(node("n", gpus=2), *fixed, blocker)
@@ -167,7 +166,7 @@ async def test_apply_moves_a_share_to_the_other_device_of_its_node(cluster, work
 
 @pytest.mark.parametrize("rest", ["middle", "high"])
 async def test_preemption_frees_one_device_or_evicts_nobody(cluster, rest):
-    """Field failure 12. By totals, the two 30% pods of lowest priority would do."""
+    """By totals, the two 30% pods of lowest priority would do."""
     for name, value in {"middle": 5, "high": 10}.items():
         if not await cluster.api.get(f"{PRIORITIES}/{name}"):
             await cluster.api.call("POST", PRIORITIES, {"metadata": {"name": name}, "value": value})

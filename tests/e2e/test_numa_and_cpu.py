@@ -36,7 +36,6 @@ async def until_ranked(cluster, *names):
 
 @pytest.mark.parametrize("version", ["v1alpha2", "v1alpha1"])
 async def test_kubelet_topology_installed_after_the_start(cluster, version):
-    """Field failures 9 and 10."""
 
     def report(*free):
         older = {"attributes": [], "topologyPolicies": ["SingleNUMANodeContainerLevel"]}

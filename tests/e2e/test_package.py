@@ -4,12 +4,14 @@ import subprocess
 import sys
 
 import aiohttp
+import pytest
 
 from tests.bench.files import write
 from tests.manifests import node, pod, share
 from tests.programs import ROOT
 
 
+@pytest.mark.longest
 async def test_the_built_package_serves_and_replays_with_nowhere_to_write(
     cluster, tmp_path, monkeypatch
 ):
@@ -21,6 +23,7 @@ async def test_the_built_package_serves_and_replays_with_nowhere_to_write(
     # Root can write anywhere, so a path below a file stands in for a read-only file system.
     monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "UserProvidedCacheLocator")
     monkeypatch.setenv("NUMBA_CACHE_DIR", f"{os.devnull}/kernels")
+    monkeypatch.setenv("NUMBA_OPT", "0")  # Each process compiles anew, and this is quicker.
     where = [sys.executable, "-c", "import extender; print(extender.__file__)"]
     assert subprocess.check_output(where, text=True).startswith(str(site))
 

@@ -38,7 +38,7 @@ async def test_bursts_fill_devices_and_zones_exactly_and_survive_a_restart(clust
 
 
 async def test_refusals_reach_the_pods_event(cluster):
-    """Field failure 1, and an invalid annotation."""
+    """One pod has room in total but on no one GPU, and one has an invalid annotation."""
     tenants = [pod(f"t{index}", share(600, index=index), on="n") for index in range(2)]
     await cluster.create(node("n", gpus=2), *tenants)
     await cluster.start()
@@ -57,7 +57,6 @@ async def test_refusals_reach_the_pods_event(cluster):
 
 
 async def test_a_terminating_tenant_keeps_its_share_across_a_restart(cluster):
-    """Field failure 3."""
     await cluster.create(node("n", gpus=1), pod("leaving", share(600, index=0), on="n"))
     await cluster.start()
     await cluster.api.call("DELETE", f"{PODS}/leaving", query={"gracePeriodSeconds": 3600})

@@ -1,10 +1,13 @@
 import json
 import subprocess
 
+import pytest
+
 from tests.bench.files import write
 from tests.e2e.test_commands import BENCH
 
 
+@pytest.mark.longest
 def test_every_measure_runs_on_a_small_cluster(tmp_path):
     nodes = "sn,cpu_milli,memory_mib,gpu,model\n" + "".join(
         f"n{n},64000,99999,8,T4\n" for n in range(20)
@@ -16,5 +19,10 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
     found = json.loads(subprocess.check_output(command))
     assert found["throughput"]["pods_per_second"].keys() == {"stock", "snugfit", "idle_extender"}
     assert found["throughput"]["to_stock"] > 0
-    assert found["latency"]["p99_to_echo"] >= found["latency"]["median_to_echo"]
+    latency = found["latency"]
+    assert latency["median_to_echo"] == pytest.approx(
+        latency["median_ms"] / latency["echo_median_ms"]
+    )
+    # Only pods that a node was held for have been ranked, which is what the figure is about.
+    assert 0.9 * latency["pods"] < latency["pods_held"] <= latency["pods"]
     assert found["startup"]["objects"] == 620

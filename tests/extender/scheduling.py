@@ -1,7 +1,7 @@
 """Asks a store about pods, without HTTP."""
 
 from extender.objects.pod import read_pod
-from extender.server.verbs import objection
+from extender.scheduling.verbs import objection
 from extender.state.assignment import write_assignment
 from tests.manifests import update, with_uid
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from extender.objects.claim import EXPECTED, RESERVED, Claim
+from extender.objects.earmark import EXPECTED, RESERVED, Earmark
 from extender.objects.pod import read_pod
 from tests.extender.test_cli import snugfit
 from tests.manifests import (
@@ -33,7 +33,6 @@ def moves(report):
 
 
 def test_a_move_between_two_devices_of_one_node(plan):
-    """Field failure 1."""
     shares = {"big": (600, 0), "mid": (400, 1), "small": (200, 1)}
     tenants = [owned(pod(name, share(m, index=i), on="n")) for name, (m, i) in shares.items()]
     objects = [node("n", gpus=2), *tenants, pod("p", share(600))]
@@ -137,8 +136,8 @@ def test_nothing_is_applied_to_a_snapshot(plan):
 @pytest.mark.parametrize(("until", "expected"), [(2**40, ["b", "c", "a"]), (1, ["a", "a", "a"])])
 def test_claims_direct_the_replacement_and_keep_the_room_until_they_expire(until, expected):
     nodes = [
-        node("a", cpu=90, annotations={RESERVED: str(Claim("p", (), (), until))}),
-        node("b", cpu=50, annotations={EXPECTED: str(Claim("owner-of-new", (), (), until))}),
+        node("a", cpu=90, annotations={RESERVED: str(Earmark("p", (), (), until))}),
+        node("b", cpu=50, annotations={EXPECTED: str(Earmark("owner-of-new", (), (), until))}),
         node("c", cpu=60),
     ]
     waiting = pod("p", cpu=50)

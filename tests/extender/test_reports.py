@@ -10,15 +10,18 @@ from extender.cli import main
 from extender.reports.survey import MAX_MODELS
 from tests.extender.test_cli import snugfit
 from tests.manifests import (
+    ALLOCATED,
     CGPU,
     EXCLUSIVE,
     RATIO,
+    hami_node,
     katalyst,
     kubelet,
     node,
     pod,
     share,
     snapshot_file,
+    vgpu,
 )
 
 
@@ -45,6 +48,36 @@ def test_status_divides_gpus_into_allocated_usable_and_stranded(run):
         "1 CPU, 1 GiB, 600m GPU": 2,
         "1 CPU, 1 GiB, 400m GPU": 4,
     }
+
+
+def test_a_pod_that_needs_both_zones_strands_nothing_on_an_empty_node(run):
+    gpus = {"nvidia.com/gpu": 8}
+    zones = kubelet("n", free=(48, 48), size=48, policy="restricted", gpus=[(4, 4)] * 2)
+    objects = [
+        node("n", cpu=96, resources=gpus),
+        zones,
+        pod("p", cpu=64, limits=gpus, guaranteed=True),
+    ]
+    assert len(run("explain p --json", *objects)["ranking"]) == 1
+    (figures,) = run("status --json", *objects)["totals"]["models"].values()
+    assert (figures["usable"], figures["stranded"]) == (8, 0)
+
+
+def memory_only_tenant():
+    return pod("t", {ALLOCATED: "GPU-n-0,NVIDIA,1000,0:;"}, on="n", limits=vgpu(1000))
+
+
+def test_explain_names_a_tenant_limit(run):
+    objects = [hami_node("n", {"count": 1}), memory_only_tenant(), pod("p", limits=vgpu(1000))]
+    miss = run("explain p --json", *objects)["nearest_miss"]
+    assert miss["lacks"] == ["room under the tenant limit of 1 on GPU 0"]
+
+
+def test_a_whole_gpu_beside_a_memory_only_tenant_lacks_sole_use(run):
+    objects = [hami_node("n", 16000), memory_only_tenant(), pod("p", limits=vgpu(1000, 100))]
+    miss = run("explain p --json", *objects)["nearest_miss"]
+    assert (miss["code"], miss["lacks"]) == ("gpu_short", ["sole use of GPU 0"])
+    assert "free of other pods" in miss["message"]
 
 
 def test_status_shows_zones_ratio_and_the_cgpu_report(run):

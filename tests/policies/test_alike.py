@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from policies.demand import GpuDemand, GpuRequest, Selector
-from policies.node import Alignment
-from policies.placement import Placement, Share, Tenant
+from policies.model.demand import GpuDemand, GpuRequest, Selector
+from policies.model.node import Alignment
+from policies.model.placement import Placement, Share, Tenant
 from policies.scoring import POLICIES
 from tests.policies.test_zones import bound, zoned
 from tests.policies.values import device, engine_with, wants

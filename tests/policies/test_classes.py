@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policies.analysis.classes import CLASSES, classifier, fragmentation
-from policies.shapes import typical_pods
+from policies.workload.shapes import typical_pods
 from tests.policies.values import engine_with, wants
 
 

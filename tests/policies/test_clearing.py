@@ -3,13 +3,13 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.traces.trace import gpu_node, gpu_pod, with_binding, with_zones
-from policies.clearing import Clearing
-from policies.defrag.board import Board, Mobility, Rules
-from policies.defrag.for_pod import make_room
-from policies.defrag.recover import recover
+from bench.traces.trace import gpu_node, gpu_pod, with_numa_binding, with_zones
 from policies.engine import Engine
-from policies.placement import Placement, Share, Tenant
+from policies.model.placement import Placement, Share, Tenant
+from policies.planning.board import Board, Mobility, Rules
+from policies.planning.clearing import Clearing
+from policies.planning.for_pod import make_room
+from policies.planning.recover import recover
 
 
 def demand(cores=1, gpus=1, milli=1000):
@@ -76,11 +76,11 @@ def test_a_crowded_node_is_cleared_on_its_emptiest_devices():
 
 
 def test_a_zone_is_cleared_for_an_exclusive_pod():
-    small = with_binding(gpu_pod("", 1000, 1), exclusive=False).demand
+    small = with_numa_binding(gpu_pod("", 1000, 1), exclusive=False).demand
     engine = filled([with_zones(gpu_node("n", 64_000, 1000, 0, ""), 2)], [])
     for number in range(20):
         engine.cluster.add(str(number), Tenant("", small, Placement("n", (), (int(number >= 14),))))
-    wanted = with_binding(gpu_pod("", 1000, 1), exclusive=True).demand
+    wanted = with_numa_binding(gpu_pod("", 1000, 1), exclusive=True).demand
     found = Clearing(engine.cluster, "n", wanted, list(engine.cluster.tenants("n"))).fewest()
     assert sorted(map(int, found)) == list(range(14, 20))
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.demand import Demand, GpuDemand, GpuRequest
 from policies.engine import Engine
-from policies.node import Node
-from policies.placement import Tenant
+from policies.model.demand import Demand, GpuDemand, GpuRequest
+from policies.model.node import Node
+from policies.model.placement import Tenant
 from policies.scoring import POLICIES
 from tests.policies.values import device, engine_with, wants
 

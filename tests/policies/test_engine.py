@@ -2,12 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.compiled.row_index import PackedNames
 from policies.engine import Engine
-from policies.mix import WINDOW, Mix
-from policies.node import Node
-from policies.placement import Placement, Tenant
+from policies.model.node import Node
+from policies.model.placement import Placement, Tenant
 from policies.scoring import POLICIES
+from policies.workload.mix import WINDOW, Mix
 from tests.policies.values import add_node, engine_with, wants
 
 OURS = [name for name, policy in POLICIES.items() if policy.weighs_cpu]
@@ -71,7 +72,7 @@ def test_a_node_that_returns_still_has_its_tenants():
 
 
 @given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 149))), max_size=3))
-def test_many_names_find_the_rows_that_each_finds_alone(changes):
+def test_packed_names_find_the_rows_of_exactly_the_nodes_that_exist(changes):
     cluster, names = Cluster(), [f"n{number}" for number in range(150)]
     for present, numbers in [(True, range(0, 150, 2)), *changes]:
         for number in numbers:
@@ -79,7 +80,8 @@ def test_many_names_find_the_rows_that_each_finds_alone(changes):
                 cluster.set_node(Node(names[number], 1, 1))
             else:
                 cluster.remove_node(names[number])
-        assert cluster.rows(names).tolist() == [cluster.rows([name])[0] for name in names]
+        found = [cluster.names[row] for row in cluster.rows(PackedNames.of(names))]
+        assert found == [name if name in cluster.nodes else "" for name in names]
 
 
 def test_the_mix_forgets_old_arrivals():

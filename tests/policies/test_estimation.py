@@ -1,6 +1,6 @@
 import pytest
 
-from policies.estimation import ContainerLoad, Estimator, PodLoad, headroom
+from policies.capacity.estimation import ContainerLoad, Estimator, PodLoad, headroom
 
 
 def test_the_largest_of_usage_and_load_counts():

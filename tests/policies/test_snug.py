@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.demand import Demand, GpuDemand, GpuRequest
 from policies.engine import Engine
-from policies.mix import WINDOW, Mix
-from policies.node import Node
-from policies.placement import Tenant
+from policies.model.demand import Demand, GpuDemand, GpuRequest
+from policies.model.node import Node
+from policies.model.placement import Tenant
 from policies.scoring.snug.forecast import OFFERS, draw_sequences, forecast
 from policies.scoring.snug.rollout import expected_use
 from policies.scoring.snug.scarcity import Scarcity
-from policies.shapes import shapes
-from policies.slots import slots
+from policies.workload.mix import WINDOW, Mix
+from policies.workload.pod_counts import pod_counts
+from policies.workload.shapes import shapes
 from tests.policies.values import add_node, device, engine_with, wants
 
 GIB = 1 << 30
@@ -62,11 +62,11 @@ def test_the_rollout_agrees_with_a_plain_one(node, sequence):
 
 
 @given(nodes, pods.filter(lambda p: p.gpu and (p.gpu_count == 1 or p.gpu_milli == 2000)))
-def test_slots_are_what_the_engine_can_place(node, pod):
+def test_pod_counts_are_what_the_engine_can_place(node, pod):
     engine = Engine("best-fit")
     add_node(engine, "n", *node, memory=20)
     cluster = engine.cluster
-    counted = slots(cluster.table, cluster.rows(), shapes({pod: 1}, cluster.kinds))[0, 0]
+    counted = pod_counts(cluster.table, cluster.rows(), shapes({pod: 1}, cluster.kinds))[0, 0]
     placed = 0
     while placement := engine.place(pod):
         cluster.add(f"p{(placed := placed + 1)}", Tenant("t", pod, placement))

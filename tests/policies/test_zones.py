@@ -4,10 +4,10 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.demand import Demand, Pinned, ZoneDemand
 from policies.engine import Engine
-from policies.node import Alignment, Node, Topology, Zone
-from policies.placement import Placement, Tenant
+from policies.model.demand import Demand, Pinned, ZoneDemand
+from policies.model.node import Alignment, Node, Topology, Zone
+from policies.model.placement import Placement, Tenant
 from tests.policies.values import device, engine_with, wants
 
 

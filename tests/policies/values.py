@@ -1,10 +1,10 @@
 """Plain values for the engine's tests."""
 
-from policies.demand import Demand, GpuDemand, GpuRequest, Selector
 from policies.engine import Engine
-from policies.mix import Mix
-from policies.node import Device, Node, Offer
-from policies.placement import Placement, Share, Tenant
+from policies.model.demand import Demand, GpuDemand, GpuRequest, Selector
+from policies.model.node import Device, Node, Offer
+from policies.model.placement import Placement, Share, Tenant
+from policies.workload.mix import Mix
 
 
 def device(model="A", **fields):

@@ -5,12 +5,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from policies.cluster import Cluster
-from policies.demand import WHOLE, GpuDemand
-from policies.kernel import Bools, Floats, Ints, Records
-from policies.mix import Mix
-from policies.shapes import SHAPE, acceptance
-from policies.table import idle_by_row
+from policies.capacity.cluster import Cluster
+from policies.capacity.table import idle_by_row
+from policies.compiled.kernel import Bools, Floats, Ints, Records
+from policies.model.demand import WHOLE, GpuDemand
+from policies.workload.mix import Mix
+from policies.workload.shapes import SHAPE, acceptance
 
 OFFERS = 512
 """Pods offered to a node, over all sequences. It bounds the cost of judging one state."""
@@ -20,7 +20,7 @@ _OVERSUPPLY = 2.5
 _CPU_PRESSURE_POWER = 8
 _MOST_CPU_ONLY = 0.5
 """Per GPU pod in a sequence."""
-_PRIOR_POOLS = 4
+_PRIOR_RESOURCES = 4
 _NEARLY_ALL = 0.95
 """Of a node. The rest is for its daemons."""
 
@@ -41,12 +41,14 @@ def forecast(mix: Mix, cluster: Cluster) -> Forecast:
     pods, access, gpus = mix.arrays()
     table = cluster.table
     nodes = table.nodes[table.nodes["device_count"] > 0]
-    pools = sorted({offer.pool for kind in cluster.kinds for offer in kind.offers})[:_PRIOR_POOLS]
+    resources = sorted({offer.resource for kind in cluster.kinds for offer in kind.offers})[
+        :_PRIOR_RESOURCES
+    ]
     if len(nodes):
         prior = _prior(nodes)
-        pods = np.concatenate([pods, np.tile(prior, len(pools))])
-        access = np.concatenate([access, len(gpus) + np.arange(len(pools)).repeat(len(prior))])
-        gpus = [*gpus, *(GpuDemand(pool, ()) for pool in pools)]
+        pods = np.concatenate([pods, np.tile(prior, len(resources))])
+        access = np.concatenate([access, len(gpus) + np.arange(len(resources)).repeat(len(prior))])
+        gpus = [*gpus, *(GpuDemand(resource, ()) for resource in resources)]
     accepts = acceptance(gpus, cluster.kinds)
 
     # A pod that no device accepts will never take any room.

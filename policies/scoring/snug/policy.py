@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from policies.cluster import Cluster
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Floats
 from policies.constraints.options import Options
-from policies.kernel import Floats
-from policies.mix import Mix
 from policies.scoring.policy import Policy
 from policies.scoring.snug.forecast import forecast
 from policies.scoring.snug.worth import Worth
+from policies.workload.mix import Mix
 
 _MILLI_PER_POINT = 10
 _REPRICE_EVERY = 16
@@ -37,7 +37,7 @@ class Snug(Policy):
         if self._priced != period:
             self._priced = period
             self._worth.reprice(self.cluster)
-        before, after = self._worth(self.cluster.table, options.rows), self._worth(options.after)
+        before, after = self._worth(options.before, options.rows), self._worth(options.after)
         # The pod's own share is put to use, not lost. Rounding lets equal costs tie.
         return ((before - after - options.fit.demand.gpu_milli) / _MILLI_PER_POINT).round(6)
 
@@ -45,6 +45,6 @@ class Snug(Policy):
         """With no GPU to pack, all that is left to spare is zones for exclusive pods."""
         if not (self._expects_exclusive and options.fit.zone_choices):
             return np.zeros(len(options))
-        before = self.cluster.table.zones["vacant"][options.rows].sum(axis=1)
+        before = options.before.zones["vacant"][options.rows].sum(axis=1)
         costs: Floats = (before - options.after.zones["vacant"].sum(axis=1)).astype(np.float64)
         return costs

@@ -2,11 +2,23 @@
 
 import numpy as np
 
-from policies.demand import WHOLE
-from policies.kernel import Bools, Floats, Ints, Record, Records, kernel
-from policies.node import MAX_DEVICES, NO_ZONE
-from policies.slots import needs_zone
-from policies.table import UNLIMITED, has_compute, idle_milli, memory_needed
+from policies.capacity.table import idle_milli
+from policies.compiled.kernel import Bools, Floats, Ints, Record, Records, kernel
+from policies.constraints.rules import (
+    ANY_ZONE,
+    MOST_ZONE_SETS,
+    NEVER,
+    is_in_zones,
+    lacks,
+    memory_needed,
+    needs_zone,
+    next_zone_set,
+    occupy_zones,
+    times_in_zones,
+    zone_span,
+)
+from policies.model.demand import WHOLE
+from policies.model.node import MAX_DEVICES
 
 _STILL_FILLING = 8
 """A node that took this many pods in a row, up to a sequence's end, has no waste in sight."""
@@ -54,28 +66,36 @@ def expected_use(
                 if pod["cpu"] > cpu or pod["host_memory"] > memory:
                     continue
 
-                # Find the devices with room: anywhere, or in the first zone that has enough.
-                zoned, found, attempt, tightest = needs_zone(pod, node), -1, -1, _NONE
-                while found < pod["count"] and attempt + 1 < (node["zone_count"] if zoned else 1):
-                    attempt += 1
-                    if zoned and not _zone_takes(free_zones[attempt], pod):
-                        continue
-                    where = free_zones[attempt]["id"] if zoned else NO_ZONE
-                    found, tightest = 0, _NONE
-                    for index in range(live):
-                        fits = accepts[group, free[index]["kind"]] & _takes(free[index], pod, where)
-                        fitting[found] = index
-                        found += fits
-                        key = (free[index]["compute"] + free[index]["memory"]) * MAX_DEVICES + index
-                        tightest = min(tightest, key if fits else _NONE)
+                # Find the devices with room: anywhere, or in the first zones that have enough.
+                span = zone_span(pod, node, free_zones) if needs_zone(pod, node) else 0
+                if span == NEVER:
+                    continue
+                found, chosen, tightest = -1, (1 << span) - 1, _NONE
+                for _ in range(MOST_ZONE_SETS):
+                    room, where = times_in_zones(pod, free_zones, chosen) if span else (1, ANY_ZONE)
+                    if room:
+                        found, tightest = 0, _NONE
+                        for index in range(live):
+                            device = free[index]
+                            fits = accepts[group, device["kind"]] & is_in_zones(device, where)
+                            fits &= lacks(pod, device, 0, 0, 0) == 0
+                            fitting[found] = index
+                            found += fits
+                            key = (device["compute"] + device["memory"]) * MAX_DEVICES + index
+                            tightest = min(tightest, key if fits else _NONE)
+                    if found >= pod["count"] or not span:
+                        break
+                    chosen = next_zone_set(chosen, node["zone_count"])
+                    if not chosen:
+                        break
                 if found < pod["count"]:
                     continue
 
                 last_refused = refused_before
                 cpu -= pod["cpu"]
                 memory -= pod["host_memory"]
-                if zoned:
-                    spare_cpu, spare_memory = _occupy(free_zones[attempt], pod)
+                if span:
+                    spare_cpu, spare_memory = occupy_zones(pod, free_zones, chosen, 1)
                     cpu -= spare_cpu
                     memory -= spare_memory
                 if pod["count"] == 1:
@@ -95,20 +115,10 @@ def expected_use(
 
 @kernel
 def _is_live(device: Record, smallest: int) -> bool:
-    """Whether any pod might still fit. `smallest` is the least compute that one asks for."""
+    """Whether a device is worth asking about. `smallest` is the least compute that a pod wants."""
     has_memory = device["memory"] > 0 or device["memory_size"] == 0
     live: bool = device["compute"] >= smallest and device["slots"] > 0 and has_memory
     return live
-
-
-@kernel
-def _takes(device: Record, pod: Record, zone: int) -> bool:
-    takes: bool = (
-        has_compute(pod["compute"], device["compute"], device["tenants"])
-        & (memory_needed(pod, device) <= device["memory"])
-        & ((zone == NO_ZONE) | (device["zone"] == zone) | (device["zone"] == NO_ZONE))
-    )
-    return takes
 
 
 @kernel
@@ -121,23 +131,3 @@ def _take(device: Record, pod: Record) -> int:
     device["slots"] -= 1
     worth: int = pod["compute"] or WHOLE * memory // max(device["memory_size"], 1)
     return worth
-
-
-@kernel
-def _zone_takes(zone: Record, pod: Record) -> bool:
-    has_room = pod["cpu"] <= zone["cpu"] and pod["host_memory"] <= zone["memory"]
-    takes: bool = has_room and (zone["vacant"] or not pod["exclusive"])
-    return takes
-
-
-@kernel
-def _occupy(zone: Record, pod: Record) -> tuple[int, int]:
-    """Returns the CPU and memory that the pod takes beyond its request."""
-    zone["cpu"] -= pod["cpu"]
-    zone["memory"] -= pod["host_memory"]
-    zone["vacant"] = False
-    if not pod["exclusive"]:
-        return 0, 0
-    spare = zone["cpu"], zone["memory"] if zone["memory_size"] < UNLIMITED else 0
-    zone["cpu"] = zone["memory"] = -1
-    return spare

@@ -6,27 +6,28 @@ last one is gone and large pods starve. The same goes for a rare model, and for 
 
 import numpy as np
 
-from policies.demand import WHOLE
-from policies.kernel import Bools, Floats, Ints, Records, kernel
+from policies.capacity.table import Table, idle_milli
+from policies.compiled.kernel import Bools, Floats, Ints, Records, kernel
+from policies.model.demand import WHOLE
 from policies.scoring.snug.forecast import Forecast
-from policies.shapes import SHAPE, Shapes
-from policies.slots import slots
-from policies.table import Table, idle_milli
+from policies.workload.pod_counts import pod_counts
+from policies.workload.shapes import SHAPE, Shapes
 
 SHAPE_PRICE = 0.1
-"""The part of a pod's GPU that destroying one of its slots costs, when slots are scarcest."""
-POOL_PRICE = 0.3
+"""The part of a pod's GPU that it costs to destroy room for one such pod, when that is scarcest."""
+CONFINED_PRICE = 0.3
 """The same for a milli of the devices that some pods are confined to, and for a vacant zone."""
 _MARGIN = 4
 """Standard deviations. A rare pod may well come several times more often than expected."""
 _COMMON_SHAPES = 12
 _LARGE_SHAPES = 12
-_POOLS = 16
+_MOST_CONFINEMENTS = 16
 _BUCKETS_PER_DOUBLING = 4
 
 
 class Scarcity:
-    """Each *good* is the slots of one shape, or the idle GPU of one set of models."""
+    """The things that have a price: room for each notable shape, and the idle GPU of each set of
+    devices that some pods are confined to."""
 
     def __init__(self, expected: Forecast) -> None:
         shapes, access, milli = _notable_shapes(expected)
@@ -34,33 +35,37 @@ class Scarcity:
         if exclusive := expected.pods["exclusive"].sum():
             # Exclusive pods of all sizes compete for the same zones.
             vacancy = np.zeros(1, SHAPE)
-            vacancy["weight"], vacancy["binding"], vacancy["exclusive"] = exclusive, True, True
+            vacancy["weight"], vacancy["numa_binding"], vacancy["exclusive"] = exclusive, True, True
             shapes, access = np.append(shapes, vacancy), np.append(access, 0)
-            pod_price = np.append(pod_price, POOL_PRICE * WHOLE)
+            pod_price = np.append(pod_price, CONFINED_PRICE * WHOLE)
         self._shapes = Shapes(shapes, expected.accepts[access])
 
         # Selectors that are written differently can accept the same devices.
         sets, inverse = np.unique(expected.accepts, axis=0, return_inverse=True)
         wanted = np.bincount(inverse.ravel()[expected.access], expected.milli, len(sets))
         wanted[sets.all(axis=1)] = 0
-        pools = np.argsort(-wanted, kind="stable")[: min(_POOLS, np.count_nonzero(wanted))]
-        self._pools = sets[pools]
+        confined = np.argsort(-wanted, kind="stable")[
+            : min(_MOST_CONFINEMENTS, np.count_nonzero(wanted))
+        ]
+        self._device_sets = sets[confined]
 
-        self._full_prices = np.append(pod_price, np.full(len(pools), POOL_PRICE))
-        self._wanted_per_milli = np.append(shapes["weight"], wanted[pools]) / expected.milli.sum()
+        self._full_prices = np.append(pod_price, np.full(len(confined), CONFINED_PRICE))
+        self._wanted_per_milli = (
+            np.append(shapes["weight"], wanted[confined]) / expected.milli.sum()
+        )
 
     def __len__(self) -> int:
         return len(self._full_prices)
 
-    def goods(self, table: Table, rows: Ints) -> Floats:
-        """[row, good]"""
-        pools = _idle_by_pool(table.nodes, table.devices, rows, self._pools)
-        return np.hstack([slots(table, rows, self._shapes), pools])
+    def supply(self, table: Table, rows: Ints) -> Floats:
+        """Returns how much each row has of each priced thing."""
+        idle = _idle_by_set(table.nodes, table.devices, rows, self._device_sets)
+        return np.hstack([pod_counts(table, rows, self._shapes), idle])
 
     def prices(self, supply: Floats, idle: float) -> Floats:
-        """By how much of each good will be wanted before the cluster fills, against its supply.
+        """By how much of each thing will be wanted before the cluster fills, against its supply.
 
-        Squaring leaves plentiful goods next to free, so that they do not distort the packing.
+        Squaring leaves plentiful things next to free, so that they do not distort the packing.
         """
         wanted = self._wanted_per_milli * idle
         pressure = np.minimum((wanted + _MARGIN * np.sqrt(wanted)) / np.maximum(supply, 1), 1)
@@ -76,7 +81,7 @@ def _notable_shapes(expected: Forecast) -> tuple[Records, Ints, Floats]:
         key = key * 257 + (_BUCKETS_PER_DOUBLING * np.log2(pods[column] + 1.0)).astype(np.int64)
     key = (
         (key * 257 + pods["count"]) * 8
-        + pods["binding"]
+        + pods["numa_binding"]
         + 2 * pods["exclusive"]
         + 4 * pods["pinned"]
     )
@@ -93,11 +98,11 @@ def _notable_shapes(expected: Forecast) -> tuple[Records, Ints, Floats]:
 
 
 @kernel
-def _idle_by_pool(nodes: Records, devices: Records, rows: Ints, pools: Bools) -> Floats:
-    idle = np.zeros((len(rows), len(pools)))
+def _idle_by_set(nodes: Records, devices: Records, rows: Ints, confined: Bools) -> Floats:
+    idle = np.zeros((len(rows), len(confined)))
     for position, row in enumerate(rows):
         for index in range(nodes[row]["device_count"]):
             milli = idle_milli(devices[row, index])
-            for pool in range(len(pools)):
-                idle[position, pool] += milli * pools[pool, devices[row, index]["kind"]]
+            for number in range(len(confined)):
+                idle[position, number] += milli * confined[number, devices[row, index]["kind"]]
     return idle

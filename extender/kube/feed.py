@@ -1,0 +1,36 @@
+"""What a Mirror needs to know about one kind of object."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from extender.parsing.fields import Json
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One kind of object, and where its changes go. `apply` and `delete` say if any was made."""
+
+    kind: str
+    plural: str
+    apis: tuple[str, ...]
+    """Paths that may serve it, best first."""
+    key: Callable[[Json], str]
+    apply: Callable[[Json, bool], bool]
+    """Its second argument says that the object comes from a list."""
+    delete: Callable[[str], bool]
+    known: Callable[[], Collection[str]]
+    expected: Callable[[], Collection[str]] = tuple
+    """Keys not seen yet, of objects that are known to have existed."""
+    selector: str = ""
+    essential: bool = True
+    """Without it, snugfit cannot tell what fits."""
+    poll_seconds: float = 0
+    """For an API that cannot be watched."""
+
+    @property
+    def label(self) -> str:
+        return "podmetrics" if self.poll_seconds else self.plural
+
+    @property
+    def query(self) -> dict[str, str]:
+        return {"fieldSelector": self.selector} if self.selector else {}

@@ -1,0 +1,45 @@
+"""What `defrag --apply` tells the running extenders: node annotations that expire by themselves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import orjson
+
+from extender.dialects.dialect import join_indexes, read_indexes
+from extender.parsing.fields import embedded, number, text
+from policies.model.node import MAX_DEVICES, MAX_ZONE_ID
+
+RESERVED = "snugfit.io/reserved-for"
+"""Room on this node is kept for the pod with this UID."""
+EXPECTED = "snugfit.io/expects"
+"""New pods of the controller with this UID go here, if they fit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Earmark:
+    """Room on one node that a defragmentation plan has set aside for a pod or a controller."""
+
+    uid: str
+    devices: tuple[int, ...]
+    zones: tuple[int, ...]
+    until: int
+    """Unix seconds."""
+
+    def __str__(self) -> str:
+        where = {"gpus": join_indexes(self.devices), "zones": join_indexes(self.zones)}
+        return orjson.dumps({"uid": self.uid, **where, "until": self.until}).decode()
+
+
+def read_earmarks(annotations: Mapping[str, str]) -> dict[str, Earmark]:
+    """By annotation."""
+    return {
+        name: Earmark(
+            text(raw, "uid"),
+            read_indexes(text(raw, "gpus"), name, ",", MAX_DEVICES - 1),
+            read_indexes(text(raw, "zones"), name, ",", MAX_ZONE_ID),
+            number(raw, "until"),
+        )
+        for name in (RESERVED, EXPECTED)
+        if name in annotations
+        for raw in [embedded(annotations[name], name)]
+    }

@@ -1,0 +1,1 @@
+"""What a running extender shows of itself: metrics, recent decisions and the page."""

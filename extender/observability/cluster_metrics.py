@@ -1,0 +1,54 @@
+"""The metrics that describe the cluster. Every ready replica reports the same: take their max."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from extender.parsing.fields import Json
+
+_BY_MODEL = {
+    "total": ("snugfit_gpus", "GPUs."),
+    "allocated": ("snugfit_gpus_allocated", "GPUs that are bound or held."),
+    "usable": ("snugfit_gpus_usable", "Idle GPUs that some usual pod could take."),
+    "stranded": ("snugfit_gpus_stranded", "Idle GPUs that no usual pod could take."),
+    "fragmented": ("snugfit_gpus_fragmented", "Idle GPUs that the average pod could not take."),
+}
+_PROBLEMS = (
+    "overcommitted",
+    "unreadable_assignment",
+    "lost_device",
+    "unreadable_node",
+    "ignored_setting",
+)
+
+
+class ClusterMetrics(Collector):
+    totals: Json | None = None
+
+    def collect(self) -> Iterator[Metric]:
+        if (totals := self.totals) is None:
+            return
+        models = totals["models"]
+        for part, (name, meaning) in _BY_MODEL.items():
+            yield _gauge(name, meaning, "model", {m: gpus[part] for m, gpus in models.items()})
+        idle = GaugeMetricFamily(
+            "snugfit_gpus_idle", "Idle GPUs, by fragmentation class.", labels=["model", "class"]
+        )
+        for model, gpus in models.items():
+            for name, value in gpus["classes"].items():
+                idle.add_metric([model, name], value)
+        yield idle
+        yield _gauge("snugfit_zones", "NUMA zones.", "state", totals["zones"])
+        cores = totals["normalized_cpu_cores"]
+        yield _gauge("snugfit_normalized_cpu_cores", "Cores times their ratio.", "kind", cores)
+        problems = dict.fromkeys(_PROBLEMS, 0) | totals["problems"]
+        yield _gauge("snugfit_problems", "What `snugfit status` flags.", "code", problems)
+
+
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,89 @@
+"""The latest decision about each of the last few pods, for the web page."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from extender.objects.pod import Pod
+from extender.parsing.fields import Json
+from extender.reports.shapes import describe_shape
+from policies.compiled.kernel import Ints
+from policies.engine import Ranking
+from policies.model.placement import Placement, Refusal
+
+KEPT = 200
+
+
+@dataclass(slots=True)
+class _Decision:
+    """Raw values. They are put into words when someone looks, not while a verb waits."""
+
+    time: float
+    pod: Pod
+    outcome: str
+    refusals: list[tuple[Refusal, int]]
+    placement: Placement | None = None
+    ranked: int = 0
+    costs: tuple[float, float] = (0, 0)
+    failure: str = ""
+    overruled: str = ""
+
+
+class Decisions:
+    def __init__(self) -> None:
+        self._latest: OrderedDict[str, _Decision] = OrderedDict()
+
+    def filtered(self, pod: Pod, refused: list[tuple[Refusal, Ints]]) -> None:
+        """The pod counts as refused unless `held` follows."""
+        counted = [(refusal, len(positions)) for refusal, positions in refused]
+        self._latest.pop(pod.uid, None)
+        self._latest[pod.uid] = _Decision(time.time(), pod, "refused", counted)
+        if len(self._latest) > KEPT:
+            self._latest.popitem(last=False)
+
+    def held(self, uid: str, ranking: Ranking, placement: Placement | None = None) -> None:
+        """With no placement, nodes have passed and prioritize is yet to come."""
+        if decision := self._latest.get(uid):
+            decision.outcome = "held" if placement else "passed"
+            decision.placement, decision.ranked = placement, len(ranking)
+            if placement:
+                winner = ranking.winner
+                decision.costs = (ranking.gpu_costs[winner], ranking.cpu_costs[winner])
+
+    def bound(self, uid: str, placement: Placement | None, refusal: Refusal | None) -> None:
+        if decision := self._latest.get(uid):
+            decision.outcome = "bind failed" if refusal else "bound"
+            decision.failure = refusal.message if refusal else ""
+            if placement and decision.placement and placement.node != decision.placement.node:
+                decision.overruled = decision.placement.node
+            decision.placement = placement or decision.placement
+
+    def as_json(self) -> list[Json]:
+        """Newest first."""
+        return [
+            {
+                "time": round(decision.time, 3),
+                "pod": decision.pod.full_name,
+                "shape": describe_shape(decision.pod.needs.demand),
+                "outcome": decision.outcome,
+                "node": decision.placement.node if decision.placement else None,
+                "devices": decision.placement.devices if decision.placement else [],
+                "reason": _reason(decision),
+                "refusals": [
+                    {"code": refusal.code, "message": refusal.message, "nodes": count}
+                    for refusal, count in sorted(decision.refusals, key=lambda pair: -pair[1])
+                ],
+            }
+            for decision in reversed(self._latest.values())
+        ]
+
+
+def _reason(decision: _Decision) -> str:
+    if decision.failure:
+        return decision.failure
+    if decision.overruled:
+        return f"kube-scheduler's own scores overruled snugfit's choice, {decision.overruled}"
+    if not decision.placement:
+        return f"{decision.ranked or 'no'} nodes fit"
+    gpu, cpu = decision.costs
+    return f"cheapest of {decision.ranked} that fit: GPU cost {gpu:.2f}, CPU cost {cpu:.2f}"

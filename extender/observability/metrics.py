@@ -1,0 +1,95 @@
+"""Prometheus metrics. No label names a pod or a node, so their number does not grow with the cluster."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from extender.observability.cluster_metrics import ClusterMetrics
+from extender.state.ledger import Stage
+from extender.state.store import Store
+from extender.state.sync import Sync
+from policies.model.placement import Refusal
+
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class _Retries(Protocol):
+    """What the metrics read of the Retrier. Its length is the number of pods that wait."""
+
+    patches: int
+
+    def __len__(self) -> int: ...
+
+
+class Metrics(Collector):
+    def __init__(
+        self, store: Store, sync: Sync, retrier: _Retries, doubt: Callable[[], str]
+    ) -> None:
+        self._store, self._ledger = store, store.ledger
+        self._sync, self._retrier, self._doubt = sync, retrier, doubt
+        self.registry = registry = CollectorRegistry()
+        self.verb_seconds = Histogram(
+            "snugfit_verb_seconds", "Time to answer.", ["verb"], registry=registry, buckets=_BUCKETS
+        )
+        self.bad_requests = Counter(
+            "snugfit_bad_requests", "Requests rejected as malformed.", registry=registry
+        )
+        self.binds = Counter("snugfit_binds", "Binds, by result.", ["result"], registry=registry)
+        self.expired_holds = Counter(
+            "snugfit_holds_expired", "Holds that no bind followed.", registry=registry
+        )
+        self._refusals = Counter(
+            "snugfit_refusals", "Pods refused on all nodes.", ["reason"], registry=registry
+        )
+        self.measured_pods = Gauge(
+            "snugfit_cpu_usage_pods",
+            "Pods with a fresh usage sample. The CPU of all others is estimated from requests.",
+            registry=registry,
+        )
+        for result in ("bound", "api_error"):
+            self.binds.labels(result)
+        ProcessCollector(namespace="snugfit", registry=registry)
+        self.cluster = ClusterMetrics()
+        registry.register(self.cluster)
+        registry.register(self)
+
+    def refused(self, refusal: Refusal) -> None:
+        self._refusals.labels(refusal.code).inc()
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("snugfit_ready", "1 if it answers verbs.", not self._doubt())
+        yield GaugeMetricFamily("snugfit_nodes", "Known nodes.", len(self._ledger.cluster.nodes))
+        yield GaugeMetricFamily("snugfit_pods", "Known pods.", len(self._ledger.pods))
+        yield GaugeMetricFamily(
+            "snugfit_waiting_pods", "Pods refused and not yet retried.", len(self._retrier)
+        )
+        yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._retrier.patches)
+
+        yield GaugeMetricFamily(
+            "snugfit_ratio_model_broken",
+            "1 if the ConfigMap is unreadable.",
+            bool(self._store.ratios.broken),
+        )
+
+        holds = GaugeMetricFamily("snugfit_holds", "Holds, by stage.", labels=["stage"])
+        stages = Tally(hold.stage for hold in list(self._ledger.holds.values()))
+        for stage in Stage:
+            holds.add_metric([stage.value], stages[stage])
+        yield holds
+
+        by = ["resource"]
+        age = GaugeMetricFamily(
+            "snugfit_watch_age_seconds", "Since known to be current.", labels=by
+        )
+        lists = CounterMetricFamily("snugfit_lists", "Full lists.", labels=by)
+        repairs = CounterMetricFamily("snugfit_drift_repairs", "Objects repaired.", labels=by)
+        for mirror in self._sync.mirrors:
+            if mirror.age is not None:
+                age.add_metric([mirror.feed.label], mirror.age)
+            lists.add_metric([mirror.feed.label], mirror.lists)
+            repairs.add_metric([mirror.feed.label], mirror.repairs)
+        yield from (age, lists, repairs)

@@ -1,0 +1,1 @@
+"""Reading files, JSON fields, quantities and selectors. Nothing here knows a vendor."""

@@ -1,0 +1,57 @@
+"""Label selectors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from extender.errors import Invalid
+from extender.parsing.fields import Json, objects, shown, text, text_map, texts
+
+_OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    key: str
+    operator: str
+    values: tuple[str, ...]
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        if self.operator in ("Exists", "DoesNotExist"):
+            return (value is not None) == (self.operator == "Exists")
+        if self.operator in ("In", "NotIn"):
+            return (value in self.values) == (self.operator == "In")
+        try:
+            difference = int(value or "") - int(self.values[0])
+        except (ValueError, IndexError):
+            return False
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
+
+@dataclass(frozen=True, slots=True)
+class LabelSelector:
+    requirements: tuple[Requirement, ...] | None
+    """An absent selector matches nothing, and an empty one everything."""
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return self.requirements is not None and all(r.matches(labels) for r in self.requirements)
+
+
+def read_selector(raw: Json | None) -> LabelSelector:
+    if raw is None:
+        return LabelSelector(None)
+    equal = (
+        Requirement(key, "In", (value,)) for key, value in text_map(raw, "matchLabels").items()
+    )
+    return LabelSelector((*equal, *read_requirements(raw, "matchExpressions")))
+
+
+def read_requirements(parent: Json, key: str) -> tuple[Requirement, ...]:
+    found = tuple(
+        Requirement(text(raw, "key"), text(raw, "operator"), tuple(texts(raw, "values")))
+        for raw in objects(parent, key)
+    )
+    for requirement in found:
+        if requirement.operator not in _OPERATORS:
+            raise Invalid(f"{key} has the unknown operator {shown(requirement.operator)}")
+    return found

@@ -1,0 +1,1 @@
+"""The decisions behind kube-scheduler's verbs, apart from HTTP."""

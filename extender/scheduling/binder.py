@@ -1,0 +1,173 @@
+"""bind: confirm the hold, then write the node and the assignment as one Binding.
+
+A Binding carries the pod's resourceVersion as a precondition. So the pod that gets bound is the
+one that was checked, and a write whose reply was lost cannot land once the pod has changed.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from extender import dialects
+from extender.errors import Invalid
+from extender.kube.api import Api, ApiError, pod_path
+from extender.objects.pod import Pod, read_any_pod, read_pod
+from extender.parsing.fields import Json
+from extender.scheduling.calls import BindRequest
+from extender.scheduling.retry import touch
+from extender.scheduling.turns import Turns
+from extender.scheduling.verbs import objection
+from extender.state.assignment import write_assignment
+from extender.state.ledger import Hold, Ledger
+from policies.model.placement import Refusal
+
+log = logging.getLogger(__name__)
+
+BIND_SECONDS = 4.5
+"""Just inside kube-scheduler's default timeout."""
+_WRITE_SECONDS = 1
+"""What is kept for the write when a bind waits for its turn."""
+_ATTEMPTS = 4
+_UNANSWERED = Refusal("unconfirmed", "the API server has not answered")
+_GONE = Refusal("pod_gone", "the pod has been deleted or replaced")
+
+
+class Binder:
+    """Carries out the bind verb, and finds out what became of a Binding whose reply was lost."""
+
+    def __init__(self, api: Api, ledger: Ledger, turns: Turns, doubt: Callable[[], str]) -> None:
+        self._turns = turns
+        self._api = api
+        self._ledger = ledger
+        self._doubt = doubt
+        self._running: set[asyncio.Task[Refusal | None]] = set()
+
+    async def bind(self, request: BindRequest) -> Refusal | None:
+        """Answers in time. If the outcome is still unknown then, the work and the hold go on."""
+        task = asyncio.create_task(self._bind(request, time.monotonic() + BIND_SECONDS))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        done, _ = await asyncio.wait([task], timeout=BIND_SECONDS)
+        return task.result() if done else _UNANSWERED
+
+    async def finish(self, seconds: float) -> None:
+        if self._running:
+            await asyncio.wait(self._running, timeout=seconds)
+        for task in self._running:
+            task.cancel()
+
+    async def _bind(self, request: BindRequest, deadline: float) -> Refusal | None:
+        held = self._ledger.holds.get(request.uid)
+        pod = held.pod if held else self._ledger.pods.get(request.uid)
+        if pod and (pod.namespace, pod.name) != (request.namespace, request.name):
+            return _GONE
+        failure = _UNANSWERED
+        for _ in range(_ATTEMPTS):
+            try:
+                pod = pod or await self._fetch(request)
+                if pod is None or pod.node:
+                    return self._already_decided(request, pod)
+                async with self._turns.turn(pod, request.node, deadline - _WRITE_SECONDS) as busy:
+                    await self._catch_up(request.node)
+                    if time.monotonic() > deadline:
+                        break
+                    refusal = busy or objection(pod, self._doubt())
+                    hold = refusal or self._ledger.confirm(pod, request.node)
+                    if isinstance(hold, Refusal):
+                        self._ledger.give_up(request.uid)
+                        return hold
+                    written = await self._write(hold, request, deadline)
+                if written:
+                    await self._label(pod, request.node)
+                    return None
+                failure = Refusal("api_error", "the API server did not complete the Binding")
+            except ApiError as error:
+                failure = Refusal("api_error", f"the Binding failed: {error}")
+                if error.status not in (404, 409, 429):
+                    break
+                await asyncio.sleep(min(error.retry_after, BIND_SECONDS))
+            if time.monotonic() > deadline - 0.5:
+                break
+            pod = None
+        self._ledger.give_up(request.uid)
+        return failure
+
+    async def _catch_up(self, name: str) -> None:
+        """A replica that has just become leader may not have seen the last one's Bindings yet."""
+        node = self._ledger.cluster.nodes.get(name)
+        if (
+            node
+            and (node.devices or node.topology)
+            and not (self._ledger.followers.leadership.sole_binder or self._doubt())
+        ):
+            query = {"fieldSelector": f"spec.nodeName={name}"}
+            for raw in (await self._api.call("GET", "/api/v1/pods", query=query, seconds=2))[
+                "items"
+            ]:
+                self._ledger.expect(read_any_pod(raw))
+
+    async def _write(self, hold: Hold, request: BindRequest, deadline: float) -> bool:
+        """Whether the pod is now bound as held. Unless it is bound, the hold is back to HELD."""
+        pod = hold.pod
+        node = self._ledger.cluster.nodes[request.node]
+        metadata: Json = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+        metadata["resourceVersion"] = pod.version
+        metadata["annotations"] = write_assignment(pod, hold.placement, node, time.time())
+        target = {"apiVersion": "v1", "kind": "Node", "name": request.node}
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}
+        path = f"{pod_path(pod.namespace, pod.name)}/binding"
+        try:
+            seconds = max(deadline - time.monotonic() - 1, 1)
+            await self._api.call("POST", path, binding, seconds=seconds)
+            landed = request.node
+        except ApiError as error:
+            if error.definite:
+                self._ledger.not_written(hold)
+                raise
+            log.warning("binding %s: outcome unknown: %s", pod.full_name, error)
+            landed = await self._settle(hold, request)
+        if landed:
+            self._ledger.written(pod.uid)
+        else:
+            self._ledger.not_written(hold)
+        return landed == request.node
+
+    async def _label(self, pod: Pod, name: str) -> None:
+        """A Binding cannot carry labels in all versions of Kubernetes."""
+        node, gpu = self._ledger.cluster.nodes.get(name), pod.needs.demand.gpu
+        if node and gpu and (labels := dialects.serving(gpu, node).labels(node)):
+            patch = {"metadata": {"uid": pod.uid, "labels": labels}}
+            try:
+                await self._api.call("PATCH", pod_path(pod.namespace, pod.name), patch, seconds=0.5)
+            except ApiError as error:
+                log.warning("%s is bound, but was not labelled: %s", pod.full_name, error)
+
+    async def _settle(self, hold: Hold, request: BindRequest) -> str:
+        """The node that the pod is bound to, or nothing once the lost write can no longer land."""
+        pause = 0.05
+        while self._ledger.holds.get(request.uid) is hold:
+            with suppress(ApiError):
+                pod = await self._fetch(request)
+                if pod is None or pod.node or pod.version != hold.pod.version:
+                    return pod.node if pod else ""
+                await touch(self._api, pod)
+            await asyncio.sleep(pause := min(2 * pause, 2))
+        known = self._ledger.pods.get(request.uid)
+        return known.node if known else ""
+
+    async def _fetch(self, request: BindRequest) -> Pod | None:
+        raw = await self._api.get(pod_path(request.namespace, request.name), BIND_SECONDS)
+        try:
+            pod = read_pod(raw) if raw else None
+        except Invalid as error:
+            raise ApiError(422, f"the pod cannot be read: {error}") from None
+        return pod if pod and pod.uid == request.uid else None
+
+    def _already_decided(self, request: BindRequest, pod: Pod | None) -> Refusal | None:
+        if pod and pod.node == request.node:
+            self._ledger.written(request.uid)
+            return None
+        self._ledger.give_up(request.uid)
+        return Refusal("already_bound", f"the pod is already bound to {pod.node}") if pod else _GONE

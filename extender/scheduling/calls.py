@@ -1,0 +1,45 @@
+"""The arguments and results of kube-scheduler's verbs, once they have been read."""
+
+from dataclasses import dataclass
+
+from extender.objects.pod import Pod
+from extender.parsing.fields import Json
+from policies.compiled.kernel import Ints
+from policies.compiled.row_index import PackedNames
+from policies.model.placement import Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """The arguments of filter and prioritize."""
+
+    pod: Pod
+    names: PackedNames
+    nodes: list[Json] | None
+    """The whole nodes, if the scheduler sent them, only to be sent back."""
+    has_preferences: bool
+    """The pod asks for something that one of kube-scheduler's own scores looks after."""
+
+
+@dataclass(frozen=True, slots=True)
+class BindRequest:
+    namespace: str
+    name: str
+    uid: str
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Victims:
+    uids: tuple[str, ...]
+    violations: int
+    """Of disruption budgets."""
+
+
+@dataclass(frozen=True, slots=True)
+class Filtered:
+    passing: Ints
+    """Positions among the candidates."""
+    refused: list[tuple[Refusal, Ints]]
+    error: str = ""
+    """Makes the scheduler try again soon, without waiting for the cluster to change."""

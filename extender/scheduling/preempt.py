@@ -1,0 +1,69 @@
+"""preempt: kube-scheduler picks victims by totals. This makes sure that they free a device or a zone."""
+
+import time
+from collections.abc import Mapping
+
+from extender.objects.pod import Pod
+from extender.scheduling.calls import Victims
+from extender.state.store import Store
+from policies.planning.clearing import Clearing, Keys
+from policies.trial import Trial
+
+_SEARCH_SECONDS = 1
+"""Once some node is known to work, others are dropped rather than hold up the scheduler longer."""
+
+
+def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str, Victims]:
+    """The nodes on which evictions would let the pod fit."""
+    kept: dict[str, Victims] = {}
+    started = time.monotonic()
+    trial = Trial(store.ledger.reservations.engine_for(pod).cluster)
+    for name, victims in proposed.items():
+        if time.monotonic() - started > _SEARCH_SECONDS * (1 if kept else 3):
+            break
+        if name in trial.nodes and (enough := _complete(store, trial, pod, name, victims)):
+            kept[name] = enough
+    store.ledger.reservations.offer(pod, {name: victims.uids for name, victims in kept.items()})
+    return kept
+
+
+def _complete(store: Store, trial: Trial, pod: Pod, name: str, theirs: Victims) -> Victims | None:
+    pods, budgets = store.ledger.pods, store.budgets
+    tenants = trial.tenants(name)
+    # A pod that is only held is not on the node in the scheduler's eyes, and would fail the attempt.
+    lower = [
+        pods[uid]
+        for uid in tenants
+        if uid in pods and pods[uid].node == name and uid not in theirs.uids
+        if pods[uid].priority < pod.priority and not pods[uid].daemon
+    ]
+    covering = {
+        victim.uid: () if victim.terminating else budgets.covering(victim)
+        for victim in lower + [pods[uid] for uid in theirs.uids if uid in pods]
+    }
+
+    def violations(further: Keys) -> int:
+        return budgets.violations(covering.get(uid, ()) for uid in theirs.uids + further)
+
+    leaving = tuple(victim.uid for victim in lower if victim.terminating)
+    candidates = [victim for victim in lower if not victim.terminating]
+    candidates.sort(
+        key=lambda victim: (violations((victim.uid,)), victim.priority, -victim.started)
+    )
+    demand = pod.needs.demand
+    with trial.without([uid for uid in theirs.uids if uid in tenants]):
+        if store.engine.on(trial).fit(demand, trial.rows([name])).passing[0]:
+            further: Keys | None = ()
+        else:
+            # Those that are going anyway cost nothing.
+            with trial.without(leaving):
+                clearing = Clearing(trial, name, demand, [victim.uid for victim in candidates])
+                further = clearing.fewest(violations)
+            further = None if further is None else further + leaving
+    if further is None:
+        return None
+
+    count = violations(further) + max(theirs.violations - violations(()), 0)
+    # The scheduler takes the first victim for the most important one.
+    uids = sorted(theirs.uids + further, key=lambda u: -pods[u].priority if u in pods else 0)
+    return Victims(tuple(uids) if further else theirs.uids, count)

@@ -1,0 +1,131 @@
+"""filter, prioritize and preempt: decisions over the ledger, with nothing awaited."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from extender.objects.pod import Pod
+from extender.observability.decisions import Decisions
+from extender.observability.metrics import Metrics
+from extender.scheduling.calls import Candidates, Filtered, Victims
+from extender.scheduling.preempt import preempt
+from extender.scheduling.retry import Retrier
+from extender.scheduling.shortlist import shortlist
+from extender.scheduling.turns import BUSY, Turns
+from extender.state.ledger import BIND_IN_PROGRESS
+from extender.state.store import Store
+from policies.compiled.kernel import Ints
+from policies.engine import Ranking
+from policies.model.demand import Demand
+from policies.model.placement import Refusal
+
+NOT_READY = "not_ready"
+
+
+def objection(pod: Pod, doubt: str) -> Refusal | None:
+    """A reason to refuse the pod on every node."""
+    if doubt:
+        return Refusal(NOT_READY, f"snugfit is not ready: {doubt}")
+    if pod.needs.invalid:
+        return Refusal("invalid_pod", pod.needs.invalid, resolvable=False)
+    return None
+
+
+class _Ranked(NamedTuple):
+    """filter's ranking, which stands if prioritize asks about the same nodes before any change."""
+
+    demand: Demand
+    revision: int
+    names: list[str]
+    ranking: Ranking
+    listed: Ints
+    """Into the ranking, for each name."""
+
+
+class Verbs:
+    """Answers kube-scheduler's questions about one pod at a time."""
+
+    def __init__(
+        self,
+        store: Store,
+        doubt: Callable[[], str],
+        retrier: Retrier,
+        metrics: Metrics,
+        decisions: Decisions,
+        turns: Turns,
+    ) -> None:
+        self._store = store
+        self._engine = store.engine
+        self._ledger = store.ledger
+        self._doubt = doubt
+        self._retrier = retrier
+        self._metrics = metrics
+        self._turns = turns
+        self._decisions = decisions
+        self._ranked: _Ranked | None = None
+
+    def filter(self, asked: Candidates) -> Filtered:
+        pod = asked.pod
+        self._retrier.forget(pod.uid)
+
+        # 1. Refuse outright what cannot be judged.
+        if refusal := objection(pod, self._doubt()) or self._ledger.reopen(pod):
+            self._metrics.refused(refusal)
+            error = refusal.message if refusal.code in (NOT_READY, BIND_IN_PROGRESS.code) else ""
+            everywhere = [(refusal, np.arange(len(asked.names)))]
+            self._decisions.filtered(pod, everywhere)
+            return Filtered(np.arange(0), everywhere, error)
+
+        # 2. Apply the constraints, and rank what passes while it is at hand.
+        rows = self._engine.cluster.rows(asked.names)
+        ranking = self._rank(pod, rows)
+        passing, refused = ranking.positions, ranking.fit.by_refusal()
+        self._decisions.filtered(pod, refused)
+
+        # 3. Spare the scheduler the nodes that stand no chance.
+        best = shortlist(self._store, asked, ranking)
+        passing = passing[best]
+
+        # 4. With one node left, no prioritize follows. With none, nothing may ever retry the pod.
+        if len(passing) == 1:
+            self._hold(pod, ranking)
+        elif len(passing):
+            self._decisions.held(pod.uid, ranking)
+            names = asked.names[passing]
+            self._ranked = _Ranked(
+                pod.needs.demand, self._engine.cluster.revision, names, ranking, best
+            )
+        elif refused:
+            self._retrier.remember(pod, asked.names, rows)
+            self._metrics.refused(max(refused, key=lambda r: (r[0].resolvable, len(r[1])))[0])
+        return Filtered(passing, refused)
+
+    def prioritize(self, asked: Candidates) -> Ints:
+        pod, cluster = asked.pod, self._engine.cluster
+        scores = np.zeros(len(asked.names), np.int64)
+        if objection(pod, self._doubt()) or self._ledger.reopen(pod):
+            return scores
+        last, self._ranked = self._ranked, None
+        if last and last[:3] == (pod.needs.demand, cluster.revision, asked.names[:]):
+            ranking, scores = last.ranking, last.ranking.scores()[last.listed]
+        elif len(ranking := self._rank(pod, cluster.rows(asked.names))):
+            scores[ranking.positions] = ranking.scores()
+        else:
+            return scores
+        self._hold(pod, ranking)
+        return scores
+
+    def preempt(self, pod: Pod, proposed: dict[str, Victims]) -> dict[str, Victims]:
+        if objection(pod, self._doubt()) or self._ledger.reopen(pod):
+            return {}
+        return preempt(self._store, pod, proposed)
+
+    def _rank(self, pod: Pod, rows: Ints) -> Ranking:
+        busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()
+        avoid = (np.isin(rows, self._engine.cluster.rows(busy)), BUSY) if busy else None
+        return self._ledger.reservations.rank(pod, rows, avoid)
+
+    def _hold(self, pod: Pod, ranking: Ranking) -> None:
+        hold = self._ledger.hold(pod, ranking.placement())
+        self._decisions.held(pod.uid, ranking, hold.placement)

@@ -1,0 +1,15 @@
+"""Compiles the kernels before the server says that it is ready."""
+
+from extender.config import Config
+from extender.reports.survey import Surveyor
+from extender.server.node_names import split_off
+from extender.state.store import Store
+from policies.scoring import DEFAULT_POLICY
+from policies.warm_up import warm_up
+
+
+def compile_kernels(policy: str = DEFAULT_POLICY) -> None:
+    """All that a server runs. The image's build calls this too."""
+    warm_up(policy)
+    split_off(b'{"Pod":{},"NodeNames":["a"]}')
+    Surveyor(Store(Config(policy=policy))).nodes([])

@@ -1,0 +1,27 @@
+"""What follows the ledger's pods without deciding who takes room where."""
+
+from collections.abc import Callable
+
+from extender.objects.pod import Pod
+from extender.state.followers.census import Census
+from extender.state.followers.leadership import Leadership
+from extender.state.followers.learner import Learner
+from policies.engine import Engine
+
+
+class Followers:
+    """The ledger reports each change here, and this passes it on."""
+
+    def __init__(self, engine: Engine, clock: Callable[[], float]) -> None:
+        self.census = Census()
+        self.learner = Learner(engine)
+        self.leadership = Leadership(clock)
+
+    def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
+        """`before` is None for a new pod, and `after` for one that has gone."""
+        self.census.replace(before, after)
+        if after and not before:
+            self.learner.arrived(after)
+
+    def own_binding_seen(self) -> None:
+        self.leadership.confirm()

@@ -1,0 +1,38 @@
+"""Counts over all pods, kept as they change, because filter has no time to go through them."""
+
+from collections import Counter
+from typing import TypeVar
+
+from extender.objects.affinity import ANY_LABEL, Label
+from extender.objects.pod import Pod
+
+K = TypeVar("K")
+
+
+class Census:
+    def __init__(self) -> None:
+        self._queued: Counter[str] = Counter()
+        self._selected: Counter[Label] = Counter()
+
+    def replace(self, before: Pod | None, after: Pod | None) -> None:
+        for pod, step in ((after, 1), (before, -1)):
+            if pod is None:
+                continue
+            if not (pod.node or pod.unschedulable):
+                _count(self._queued, pod.scheduler, step)
+            for label in pod.affinity_labels:
+                _count(self._selected, label, step)
+
+    def queued(self, scheduler: str) -> int:
+        """The pods that this scheduler has neither bound nor refused."""
+        return self._queued[scheduler]
+
+    def is_selected(self, pod: Pod) -> bool:
+        """Whether some pod's affinity may draw this one to a node, or push it away."""
+        return any(label in self._selected for label in (ANY_LABEL, *pod.labels.items()))
+
+
+def _count(counts: Counter[K], key: K, step: int) -> None:
+    counts[key] += step
+    if not counts[key]:
+        del counts[key]

@@ -1,0 +1,30 @@
+"""Teaches the policy's mix the pods that arrive."""
+
+from collections.abc import Iterable
+
+from extender.objects.pod import Pod
+from policies.engine import Engine
+from policies.workload.mix import WINDOW
+
+
+class Learner:
+    """Passes each pod's demand to the mix once. DaemonSet pods and invalid ones teach nothing."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.learning = False
+        """Off until `start` has put the first list in order of age."""
+        self._engine = engine
+
+    def start(self, pods: Iterable[Pod]) -> None:
+        self._learn(sorted(pods, key=lambda pod: pod.created))
+        self.learning = True
+
+    def arrived(self, pod: Pod) -> None:
+        if self.learning:
+            self._learn([pod])
+
+    def _learn(self, pods: Iterable[Pod]) -> None:
+        demands = [pod.needs.demand for pod in pods if not pod.daemon and not pod.needs.invalid]
+        last_gpu_pods = [number for number, demand in enumerate(demands) if demand.gpu][-WINDOW:]
+        for number in sorted({*last_gpu_pods, *range(len(demands))[-WINDOW:]}):
+            self._engine.mix.observe(demands[number])

@@ -1,0 +1,1 @@
+"""The cluster: its nodes, their tenants, and what each has free."""

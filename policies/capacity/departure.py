@@ -1,0 +1,40 @@
+"""A cluster as it would be if tenants left."""
+
+from collections import Counter
+from dataclasses import replace
+
+from policies.capacity.cluster import Cluster
+from policies.capacity.zone_room import amount, bound_need
+from policies.model.node import Topology
+from policies.model.placement import Tenant
+
+
+def depart(cluster: Cluster, key: str) -> None:
+    """Remove a tenant, and take it out of its node's topology report as the node soon would."""
+    tenant = cluster.remove(key)
+    node = cluster.nodes.get(tenant.placement.node) if tenant else None
+    if tenant and node and node.topology and key in node.topology.reported:
+        cluster.set_node(replace(node, topology=_unreported(node.topology, key, tenant)))
+
+
+def _unreported(topology: Topology, key: str, tenant: Tenant) -> Topology:
+    """A tenant whose zones nobody knows frees none."""
+    wants, own = tenant.demand.zones, topology.reported[key] or tenant.placement.zones
+    held = wants.pinned_total if topology.pins_all else bound_need(wants, topology.pod_scope)
+    left = Counter(dict(held))
+    zones = []
+    for zone in topology.zones:
+        if zone.id in own:
+            taken = {name: amount(zone.allocatable, name) - free for name, free in zone.available}
+            back = (
+                Counter(taken)
+                if wants.exclusive and not topology.pins_all
+                else left & Counter(taken)
+            )
+            left -= back
+            available = tuple((name, free + back[name]) for name, free in zone.available)
+            occupied = available != zone.allocatable if topology.pins_all else zone.occupied
+            zone = replace(zone, available=available, occupied=occupied)
+        zones.append(zone)
+    reported = {other: where for other, where in topology.reported.items() if other != key}
+    return replace(topology, zones=tuple(zones), reported=reported)

@@ -1,0 +1,107 @@
+"""Free capacity as arrays, a row per node, so that a thousand nodes are judged in microseconds.
+
+A row can also be a node as it would be after a placement. Policies read both kinds alike.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from policies.compiled.kernel import Ints, Record, Records, kernel
+from policies.model.demand import WHOLE
+from policies.model.node import Alignment
+
+NODE = np.dtype(
+    [
+        ("order", np.int64),  # breaks ties
+        ("state", np.int64),  # nodes that share it differ in name and order only
+        ("cpu", np.int64),
+        ("memory", np.int64),
+        ("cpu_size", np.int64),
+        ("memory_size", np.int64),
+        ("reclaimed_cpu", np.int64),
+        ("reclaimed_memory", np.int64),
+        ("headroom", np.float64),  # normalized, in milli
+        ("ratio", np.float64),
+        ("tenant_sizes", np.int64),  # the size_bit of each GPU tenant
+        ("device_count", np.int32),
+        ("zone_count", np.int32),
+        ("pins_all", np.bool_),
+        ("indexes_all", np.bool_),
+        ("has_indexed", np.bool_),
+        ("has_unindexed", np.bool_),
+        ("has_unreadable", np.bool_),
+        ("unreadable", np.bool_),  # in whole or in part
+        ("alignment", np.int8),  # an index into ALIGNMENTS
+    ],
+    align=True,
+)
+DEVICE = np.dtype(
+    [
+        ("memory", np.int64),
+        ("memory_size", np.int64),
+        ("compute", np.int32),
+        ("compute_size", np.int32),
+        ("slots", np.int16),  # how many more tenants it may take
+        ("tenants", np.int16),
+        ("kind", np.int16),  # an index into Cluster.kinds
+        ("zone", np.int16),
+    ],
+    align=True,
+)
+ZONE = np.dtype(
+    [
+        ("cpu", np.int64),
+        ("memory", np.int64),
+        ("cpu_size", np.int64),
+        ("memory_size", np.int64),
+        ("id", np.int32),
+        ("vacant", np.bool_),
+        ("cpu_capacity", np.int64),  # with the reserved CPUs
+        ("devices", np.int64),
+        ("devices_size", np.int64),
+    ],
+    align=True,
+)
+UNLIMITED = 1 << 56
+"""A zone's amount of a resource that it does not list."""
+ALIGNMENTS = tuple(Alignment)
+
+
+class Table(NamedTuple):
+    """The free capacity of every node, in the arrays that kernels read."""
+
+    nodes: Records
+    devices: Records
+    """[row, index], valid below the row's device_count."""
+    zones: Records
+
+
+def empty_table(rows: int, devices: int, zones: int) -> Table:
+    return Table(
+        np.zeros(rows, NODE), np.zeros((rows, devices), DEVICE), np.zeros((rows, zones), ZONE)
+    )
+
+
+@kernel
+def idle_milli(device: Record) -> int:
+    """The free part of a device: the scarcer of its compute and its memory."""
+    idle: int = device["compute"]
+    if device["memory_size"] > 0:
+        idle = min(idle, WHOLE * device["memory"] // device["memory_size"])
+    return max(idle, 0)
+
+
+def idle_by_row(table: Table, rows: Ints | None = None) -> Ints:
+    return _idle_by_row(
+        table.nodes, table.devices, np.arange(len(table.nodes)) if rows is None else rows
+    )
+
+
+@kernel
+def _idle_by_row(nodes: Records, devices: Records, rows: Ints) -> Ints:
+    totals = np.zeros(len(rows), np.int64)
+    for position, row in enumerate(rows):
+        for index in range(nodes[row]["device_count"]):
+            totals[position] += idle_milli(devices[row, index])
+    return totals

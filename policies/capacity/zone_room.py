@@ -1,0 +1,147 @@
+"""What is left in a node's NUMA zones: its last report, less the tenants that the report lacks."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from policies.model.demand import CPU, MEMORY, Amounts, ZoneDemand
+from policies.model.node import Alignment, Topology, Zone
+from policies.model.placement import Tenant
+
+
+class FreeZone(NamedTuple):
+    zone: Zone
+    free: Amounts
+    vacant: bool
+    """No tenant is bound to it."""
+    exclusive: bool
+
+    @property
+    def state(self) -> str:
+        return "exclusive" if self.exclusive else "vacant" if self.vacant else "shared"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ZoneRoom:
+    """The free capacity of each NUMA zone on one node.
+
+    It is compared by identity, which is quick. `zone_room` returns one object for equal states.
+    """
+
+    zones: tuple[FreeZone, ...]
+    alignment: Alignment
+    pod_scope: bool
+    pins_all: bool
+    shared_cpu_milli: int
+    """What the tenants that are not exclusive request. It must fit in the zones left to them."""
+    shared_memory_bytes: int
+    unlocated: bool
+    """A NUMA-bound tenant is in a zone that nobody has named."""
+
+    def open_to_sharing(self, resource: str, without: Iterable[int] = ()) -> int:
+        """What remains for pods that are not exclusive if the zones `without` are taken too."""
+        taken = set(without)
+        rest = (z.zone for z in self.zones if not z.exclusive and z.zone.id not in taken)
+        requested = self.shared_cpu_milli if resource == CPU else self.shared_memory_bytes
+        return sum(amount(zone.allocatable, resource) for zone in rest) - requested
+
+    def lists(self, resource: str) -> bool:
+        return any(name == resource for z in self.zones for name, _ in z.zone.allocatable)
+
+
+_intern = lru_cache(maxsize=16384)(ZoneRoom)
+
+
+def amount(amounts: Amounts, resource: str) -> int:
+    return next((value for name, value in amounts if name == resource), 0)
+
+
+def bound_need(demand: ZoneDemand, pod_scope: bool) -> Amounts:
+    """What a NUMA-bound pod needs from its zones."""
+    return demand.total if pod_scope else demand.main
+
+
+def zone_room(topology: Topology, tenants: Mapping[str, Tenant]) -> ZoneRoom:
+    free = {zone.id: dict(zone.available) for zone in topology.zones}
+    occupied = {zone.id for zone in topology.zones if zone.occupied}
+    listed = {resource for amounts in free.values() for resource in amounts}
+    exclusive: set[int] = set()
+    shared: Counter[str] = Counter()
+    unlocated = False
+
+    for key, tenant in tenants.items():
+        wants = tenant.demand.zones
+        if not wants.exclusive:
+            shared[CPU] += tenant.demand.cpu_milli
+            shared[MEMORY] += tenant.demand.memory_bytes
+        if not (wants.numa_binding or (topology.pins_all and wants.pinned)):
+            continue
+        located = [i for i in topology.reported.get(key) or tenant.placement.zones if i in free]
+        need = {r: n for r, n in _unreported(topology, key, wants).items() if r in listed}
+        if wants.numa_binding:
+            occupied.update(located)
+            # Until someone names the zones of a pod that another scheduler bound, none is safe.
+            unlocated |= not located and not topology.pins_all
+        if wants.exclusive:
+            exclusive.update(located)
+        if not need:
+            continue
+        # A kubelet picks its own zones. Until it has had time to say which, any may be the one.
+        known = key in topology.settled or key in topology.reported or not topology.pins_all
+        if located and (known or wants.exclusive or not wants.pinned):
+            spread(need, [free[i] for i in located])
+        elif key in topology.settled:
+            spread(need, _first_that_holds(need, list(free.values())))
+        else:
+            for i in _possible_zones(topology, wants):
+                spread(need, [free[i]])
+                occupied.add(i)
+
+    zones = tuple(
+        FreeZone(
+            zone,
+            tuple((name, 0 if zone.id in exclusive else n) for name, n in free[zone.id].items()),
+            zone.id not in occupied,
+            zone.id in exclusive,
+        )
+        for zone in topology.zones
+    )
+    rules = (topology.alignment, topology.pod_scope, topology.pins_all)
+    return _intern(zones, *rules, shared[CPU], shared[MEMORY], unlocated)
+
+
+def spread(need: Mapping[str, int], zones: list[dict[str, int]]) -> None:
+    """Take `need` from the zones, emptying each before the next."""
+    for resource, wanted in need.items():
+        for zone in zones:
+            if resource in zone:
+                taken = min(wanted, zone[resource])
+                zone[resource] -= taken
+                wanted -= taken
+
+
+def _unreported(topology: Topology, key: str, wants: ZoneDemand) -> Counter[str]:
+    bound = Counter(dict(bound_need(wants, topology.pod_scope)))
+    pinned = Counter(dict(wants.pinned_total)) if topology.pins_all else bound
+    return bound - pinned if key in topology.reported else bound | pinned
+
+
+def _possible_zones(topology: Topology, wants: ZoneDemand) -> list[int]:
+    """Judged by size, not by what is free: the report may still count pods that have left."""
+
+    def could_hold(zone: Zone, need: Amounts) -> bool:
+        return all(dict(zone.allocatable).get(name, value) >= value for name, value in need)
+
+    anywhere = topology.alignment is not Alignment.SINGLE_ZONE or not wants.pinned
+    return [
+        zone.id
+        for zone in topology.zones
+        if anywhere or any(could_hold(zone, container.amounts) for container in wants.pinned)
+    ]
+
+
+def _first_that_holds(need: Mapping[str, int], zones: list[dict[str, int]]) -> list[dict[str, int]]:
+    holding = [zone for zone in zones if all(zone.get(r, n) >= n for r, n in need.items())]
+    return holding[:1] or zones

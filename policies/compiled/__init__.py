@@ -1,0 +1,1 @@
+"""The kernel decorator, and indexes that exist only for speed."""

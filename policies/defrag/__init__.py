@@ -1,1 +1,0 @@
-"""Plans that move tenants to gather scattered room. Each move has a place to go when its turn comes."""

@@ -1,0 +1,1 @@
+"""The plain values that everything else passes around: demands, nodes and placements."""

@@ -1,0 +1,139 @@
+"""What a pod asks for. Demands are hashable, so equal pods share caches and count as one shape."""
+
+from dataclasses import dataclass
+
+WHOLE = 1000
+"""One device's compute, in milli."""
+
+CPU = "cpu"
+MEMORY = "memory"
+Amounts = tuple[tuple[str, int], ...]
+"""Amounts by resource, sorted by name: CPU in milli, MEMORY in bytes, anything else in units."""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuRequest:
+    """One container's request for equal shares of `count` different devices."""
+
+    count: int
+    compute_milli: int = WHOLE
+    memory: int = 0
+    """Per device, in the unit that the resource's nodes use."""
+    memory_percent: int = 0
+    """In place of `memory`: a part of whichever device is chosen."""
+    transient: bool = False
+    """Over before any later request starts, as an init container is."""
+
+    def memory_of(self, device_memory: int) -> int:
+        """What it takes of a device of that size."""
+        return self.memory or self.memory_percent * device_memory // 100
+
+
+@dataclass(frozen=True, slots=True)
+class Selector:
+    """Accepts a name that is included (all are, if none is listed) and not excluded."""
+
+    include: frozenset[str] = frozenset()
+    exclude: frozenset[str] = frozenset()
+    loose: bool = False
+    """Match any part of the name, in any letter case."""
+
+    def accepts(self, name: str) -> bool:
+        included = not self.include or self._lists(self.include, name)
+        return included and not self._lists(self.exclude, name)
+
+    def _lists(self, entries: frozenset[str], name: str) -> bool:
+        if self.loose:
+            return any(entry.casefold() in name.casefold() for entry in entries)
+        return name in entries
+
+
+ANY = Selector()
+
+
+@dataclass(frozen=True, slots=True)
+class GpuDemand:
+    """All that a pod asks of a node's GPUs."""
+
+    resource: str
+    """The name under which a node's agent hands devices out. Only those offered under it will do."""
+    requests: tuple[GpuRequest, ...]
+    """In the order in which they start."""
+    models: Selector = ANY
+    ids: Selector = ANY
+    preset: tuple[int, ...] = ()
+    """These indexes or none."""
+    preset_source: str = ""
+    """Where the user wrote `preset`, for refusals to name."""
+    indexed: bool = True
+    """False if the node picks the devices and tells no one."""
+    one_zone: bool = False
+
+    @property
+    def largest(self) -> GpuRequest:
+        """The request that stands for the pod in the mix."""
+        return max(self.requests, key=lambda r: (r.count * r.compute_milli, r.count * r.memory))
+
+    @property
+    def size_bit(self) -> int:
+        """One bit for shares, and one for each number of whole devices."""
+        request = self.requests[-1]
+        return 1 << min(request.count, 62) if request.compute_milli == WHOLE else 1
+
+    @property
+    def peak_count(self) -> int:
+        """The most shares held at one time."""
+        running = peak = 0
+        for request in self.requests:
+            peak = max(peak, running + request.count)
+            running += 0 if request.transient else request.count
+        return peak
+
+
+@dataclass(frozen=True, slots=True)
+class Pinned:
+    """What the node's topology manager aligns for one container."""
+
+    amounts: Amounts
+    transient: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ZoneDemand:
+    """All that a pod asks of a node's NUMA zones."""
+
+    numa_binding: bool = False
+    """The pod must sit in one zone."""
+    exclusive: bool = False
+    """A NUMA-bound pod that takes its zones whole, and may take several."""
+    main: Amounts = ()
+    """A NUMA-bound pod's main container, whose CPUs the others share."""
+    total: Amounts = ()
+    """A NUMA-bound pod as a whole."""
+    pinned: tuple[Pinned, ...] = ()
+    pinned_total: Amounts = ()
+
+
+NO_ZONES = ZoneDemand()
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """All that a pod asks of a node, in the same terms whichever dialect it was written in."""
+
+    cpu_milli: int = 0
+    memory_bytes: int = 0
+    gpu: GpuDemand | None = None
+    zones: ZoneDemand = NO_ZONES
+    reclaimed_cpu_milli: int = 0
+    reclaimed_memory_bytes: int = 0
+
+    @property
+    def gpu_count(self) -> int:
+        return self.gpu.peak_count if self.gpu else 0
+
+    @property
+    def gpu_milli(self) -> int:
+        """Compute over all devices, while the pod runs."""
+        requests = self.gpu.requests if self.gpu else ()
+        return sum(r.count * r.compute_milli for r in requests if not r.transient)

@@ -1,0 +1,113 @@
+"""What a node offers, before any tenant is counted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import NamedTuple
+
+from policies.model.demand import WHOLE, Amounts, Demand, GpuDemand
+
+MAX_DEVICES = 256
+MAX_ZONES = 16
+MAX_ZONE_ID = 62
+"""Sets of zones are bits of a signed 64-bit integer."""
+NO_ZONE = -1
+
+
+class Offer(NamedTuple):
+    """A resource name under which a node offers a device, and the model that it states for it."""
+
+    resource: str
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One GPU of a node, with its two capacities: compute and memory."""
+
+    offers: frozenset[Offer]
+    """Two agents can hand out the same device, each under its own names."""
+    compute_milli: int = WHOLE
+    memory: int = 0
+    max_tenants: int = WHOLE
+    zone: int = NO_ZONE
+    id: str = ""
+    closed: str = ""
+    """Why it takes no new tenant, such as "unhealthy"."""
+
+    @property
+    def model(self) -> str:
+        return min((offer.model for offer in self.offers if offer.model), default="")
+
+
+@dataclass(frozen=True, slots=True)
+class Zone:
+    """One NUMA zone, as the node's latest topology report describes it."""
+
+    id: int
+    socket: int
+    capacity: Amounts
+    allocatable: Amounts
+    available: Amounts
+    """Left after the tenants that the node has reported."""
+    occupied: bool = False
+    """The report shows a bound tenant that the cluster may not know."""
+
+
+class Alignment(Enum):
+    """How strictly a node keeps a pod's resources within NUMA zones."""
+
+    NONE = "none"
+    BEST_EFFORT = "best-effort"
+    RESTRICTED = "restricted"
+    SINGLE_ZONE = "single-numa-node"
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    """A node's NUMA zones, and its rules for placing pods in them."""
+
+    zones: tuple[Zone, ...]
+    alignment: Alignment = Alignment.NONE
+    pod_scope: bool = False
+    pins_all: bool = False
+    """The node aligns what every pod pins, and its report counts only that. Otherwise it aligns
+    and reports NUMA-bound pods."""
+    reported: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Tenants that `available` already counts, each with its zones if the report names them."""
+    settled: frozenset[str] = frozenset()
+    """Tenants unreported for so long that they are taken to be where they were predicted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A node's capacity. What is left of it beside its tenants is a `Room`."""
+
+    name: str
+    cpu_milli: int
+    memory_bytes: int
+    devices: tuple[Device, ...] = ()
+    """A device's index is its position."""
+    indexes_all: bool = False
+    """Its agent takes indexes from the scheduler even for pods that need none elsewhere."""
+    topology: Topology | None = None
+    cpu_ratio: float = 1.0
+    physical_cpu_milli: int | None = None
+    """Set if `cpu_milli` has already been amplified."""
+    reclaimed_cpu_milli: int = 0
+    reclaimed_memory_bytes: int = 0
+    unreadable: str = ""
+    """Why nothing can be promised on this node."""
+    unreadable_gpus: str = ""
+    unreadable_zones: str = ""
+
+    def indexes(self, gpu: GpuDemand) -> bool:
+        """Whether snugfit, and not the node, picks this demand's devices here."""
+        return gpu.indexed or self.indexes_all
+
+    def confine(self, demand: Demand, devices: tuple[int, ...]) -> Demand:
+        """The demand for these devices alone, unless the node is the one that picks."""
+        if not (demand.gpu and devices and self.indexes(demand.gpu)):
+            return demand
+        source = demand.gpu.preset_source or "the plan"
+        return replace(demand, gpu=replace(demand.gpu, preset=devices, preset_source=source))

@@ -1,0 +1,1 @@
+"""Plans that evict or move tenants. Each is worked out on a Trial."""

@@ -1,0 +1,165 @@
+"""A Trial on which tenants move only as the rules of a defragmentation allow."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from policies.capacity.departure import depart
+from policies.compiled.kernel import Ints
+from policies.engine import Engine
+from policies.model.demand import Amounts, Demand
+from policies.model.placement import Placement, Tenant
+from policies.trial import Trial
+
+
+@dataclass(frozen=True, slots=True)
+class Mobility:
+    """What limits one pod's move."""
+
+    nodes: frozenset[str] | None = None
+    """Where the pod may go. None is anywhere."""
+    extras: Amounts = ()
+    """What it takes of resources that the engine does not count."""
+    budgets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """Which tenants may move, and what limits their moves together."""
+
+    mobility: Mapping[str, Mobility]
+    """A tenant that is not listed stays put."""
+    spare: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """By node: what is left of each extra resource."""
+    allowances: Mapping[str, int] = field(default_factory=dict)
+    """By budget: how many of its pods may move."""
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """One tenant's eviction, with the placement that is planned for its replacement."""
+
+    key: str
+    tenant: Tenant
+    """As it is before the move."""
+    to: Placement
+
+
+class Board:
+    """A Trial that also counts disruption budgets and the resources that the engine does not.
+
+    A tenant is *lifted* off its node, and then given a *seat*, which is a planned placement.
+    """
+
+    def __init__(self, engine: Engine, rules: Rules) -> None:
+        self.cluster = Trial(engine.cluster)
+        self.engine = engine.on(self.cluster)
+        self.rules = rules
+        self.lifted: dict[str, Tenant] = {}
+        """As they were. A tenant moves once at most."""
+        self.seats: dict[str, Placement] = {}
+        self._steps: list[tuple[int, str]] = []
+        """The trial's checkpoint before each lift or seating, and the tenant's key."""
+        self._allowances = Counter(rules.allowances)
+        self._rows: dict[frozenset[str] | None, Ints] = {None: self.cluster.rows()}
+        self._spare = {
+            resource: np.array(
+                [rules.spare.get(n, {}).get(resource, 0) for n in self.cluster.names]
+            )
+            for resource in {r for mobility in rules.mobility.values() for r, _ in mobility.extras}
+        }
+
+    def mark(self) -> int:
+        return len(self._steps)
+
+    def undo(self, mark: int) -> None:
+        while len(self._steps) > mark:
+            checkpoint, key = self._steps.pop()
+            self.cluster.rollback(checkpoint)
+            if seat := self.seats.pop(key, None):
+                self._take_extras(key, seat.node, -1)
+            else:
+                self._allowances.update(self.rules.mobility[key].budgets)
+                self._take_extras(key, self.lifted.pop(key).placement.node, 1)
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Go back to the start for the length of a block, then take the same steps again."""
+        keys, seats = [key for _, key in self._steps], dict(self.seats)
+        seated = {key: self.cluster.tenant(key) for key in seats}
+        to_lift = set(self.lifted)
+        self.undo(0)
+        yield
+        self.undo(0)
+        for key in keys:
+            if key in to_lift:
+                to_lift.remove(key)
+                self.lift(key)
+            elif tenant := seated[key]:
+                self.seat(key, tenant, seats[key])
+
+    def may_lift(self, keys: Iterable[str]) -> bool:
+        spent: Counter[str] = Counter()
+        for key in keys:
+            if key not in self.rules.mobility or key in self.seats:
+                return False
+            spent.update(self.rules.mobility[key].budgets)
+        return all(count <= self._allowances[budget] for budget, count in spent.items())
+
+    def movable(self, name: str) -> list[str]:
+        return [key for key in self.cluster.tenants(name) if self.may_lift([key])]
+
+    def rows(self, key: str) -> Ints:
+        """Where the rules let it go now."""
+        mobility = self.rules.mobility[key]
+        if mobility.nodes not in self._rows:
+            self._rows[mobility.nodes] = self.cluster.rows(sorted(mobility.nodes or ()))
+        rows = self._rows[mobility.nodes]
+        for resource, wanted in mobility.extras:
+            rows = rows[self._spare[resource][rows] >= wanted]
+        return rows
+
+    def lift(self, key: str) -> Tenant:
+        tenant, budgets = self.cluster.tenant(key), self.rules.mobility[key].budgets
+        assert tenant is not None
+        self._steps.append((self.cluster.checkpoint(), key))
+        depart(self.cluster, key)
+        self.lifted[key] = tenant
+        self._allowances.subtract(budgets)
+        self._take_extras(key, tenant.placement.node, -1)
+        return tenant
+
+    def seat(self, key: str, tenant: Tenant, placement: Placement) -> None:
+        self._steps.append((self.cluster.checkpoint(), key))
+        self.cluster.add(key, replace(tenant, placement=placement))
+        self.seats[key] = placement
+        self._take_extras(key, placement.node, 1)
+
+    def takes(self, key: str, demand: Demand, placement: Placement) -> bool:
+        """Whether that node, and those devices on it, have room now."""
+        rows = np.intersect1d(self.rows(key), self.cluster.rows([placement.node]))
+        confined = len(rows) and self.cluster.nodes[placement.node].confine(
+            demand, placement.devices
+        )
+        return bool(confined and self.engine.fit(confined, rows).passing.any())
+
+    def play(self, move: Move) -> bool:
+        """Make the move, if it can be made now."""
+        mark = self.mark()
+        if self.may_lift([move.key]):
+            tenant = self.lift(move.key)
+            if self.takes(move.key, tenant.demand, move.to):
+                self.seat(move.key, tenant, move.to)
+                return True
+        self.undo(mark)
+        return False
+
+    def moves(self) -> list[Move]:
+        return [Move(k, self.lifted[k], seat) for k, seat in self.seats.items() if k in self.lifted]
+
+    def _take_extras(self, key: str, node: str, sign: int) -> None:
+        for resource, wanted in self.rules.mobility[key].extras:
+            self._spare[resource][self.cluster.rows([node])] -= sign * wanted

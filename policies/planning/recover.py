@@ -1,0 +1,143 @@
+"""The moves that recover most usable GPU, by the measure that `snug` places pods with."""
+
+import heapq
+from collections.abc import Iterator
+
+import numpy as np
+
+from policies import constraints
+from policies.compiled.kernel import Ints
+from policies.engine import Engine
+from policies.model.demand import Demand
+from policies.model.placement import Placement
+from policies.planning.board import Board, Mobility, Move, Rules
+from policies.planning.clearing import Keys
+from policies.scoring.snug.forecast import OFFERS, forecast
+from policies.scoring.snug.worth import Worth
+
+LEAST_GAIN_MILLI = 50
+"""For each move. Less is not worth a pod's restart."""
+_PRECISION = 4
+"""The best of thousands of moves would otherwise be the luckiest in the sample."""
+_MOVES_PER_ROUND = 10
+_MOST_SHAPES = 400
+"""One round looks for seats for at most this many shapes."""
+_MOST_TOGETHER = 4
+
+
+def recover(engine: Engine, rules: Rules, max_moves: int) -> list[Move]:
+    board = Board(engine, rules)
+    expected = forecast(engine.mix, board.cluster)
+    if expected.milli.any():
+        worth = Worth(expected, board.cluster, _PRECISION * OFFERS)
+        # First what would never be used at all. Moves that are left over gather room for rare pods.
+        for _ in range(2):
+            planner = _Planner(board, worth)
+            while len(board.seats) < max_moves and planner.round(max_moves):
+                pass
+            worth.reprice(board.cluster)
+    return board.moves()
+
+
+class _Planner:
+    def __init__(self, board: Board, worth: Worth) -> None:
+        self._board, self._worth = board, worth
+        self._freed: dict[str, dict[Keys, float]] = {}
+        """By node and group of tenants: the worth that their leaving would add."""
+
+    def round(self, max_moves: int) -> bool:
+        """Estimate every group's move, then make the best few. Returns whether any was made."""
+        board, made = self._board, len(self._board.seats)
+        queue = [(-gain, group) for group, gain in self._estimates() if gain >= LEAST_GAIN_MILLI]
+        heapq.heapify(queue)
+        while queue and len(board.seats) < min(made + _MOVES_PER_ROUND, max_moves):
+            _, group = heapq.heappop(queue)
+            if len(board.seats) + len(group) > max_moves or not board.may_lift(group):
+                continue
+            mark = board.mark()
+            gain = self._move(group)
+            # Earlier moves may have taken its seat. Then it queues again at its true gain.
+            if gain < LEAST_GAIN_MILLI or (queue and gain < -queue[0][0] - 1):
+                board.undo(mark)
+                if gain >= LEAST_GAIN_MILLI:
+                    heapq.heappush(queue, (-gain, group))
+        for move in board.moves()[made:]:
+            self._freed.pop(move.tenant.placement.node, None)
+            self._freed.pop(move.to.node, None)
+        return len(board.seats) > made
+
+    def _estimates(self) -> Iterator[tuple[Keys, float]]:
+        """The gain for each move of a group, if every member got the best seat for its shape."""
+        board = self._board
+        alike: dict[tuple[Demand, Mobility], list[tuple[float, str]]] = {}
+        for name in board.cluster.nodes:
+            if name not in self._freed:
+                self._freed[name] = {
+                    group: self._leaving(name, group) for group in self._groups(name)
+                }
+            for key, tenant in board.cluster.tenants(name).items():
+                if (freed := self._freed[name].get((key,))) is not None:
+                    alike.setdefault((tenant.demand, board.rules.mobility[key]), []).append(
+                        (freed, key)
+                    )
+        changes: dict[str, float] = {}
+        promising = sorted(alike, key=lambda shape: shape[0].gpu_milli - max(alike[shape])[0])
+        for shape in promising[:_MOST_SHAPES]:
+            keys = [key for _, key in alike[shape]]
+            changes |= dict.fromkeys(keys, self._best_seat(shape[0], board.rows(keys[0]))[0])
+        for groups in self._freed.values():
+            for group, freed in groups.items():
+                yield group, (freed + sum(changes.get(key, -np.inf) for key in group)) / len(group)
+
+    def _groups(self, name: str) -> list[Keys]:
+        """Each tenant alone, and those that only together free a device, the node, or its CPU."""
+        tenants, movable = self._board.cluster.tenants(name), self._board.movable(name)
+        by_device: dict[int, list[str]] = {}
+        for key in movable:
+            for index in tenants[key].placement.devices:
+                by_device.setdefault(index, []).append(key)
+        groups = [
+            *by_device.values(),
+            [key for key in movable if tenants[key].demand.gpu],
+            sorted(movable, key=lambda key: -tenants[key].demand.cpu_milli)[:2],
+        ]
+        together = (tuple(some) for some in groups if 1 < len(some) <= _MOST_TOGETHER)
+        return [*((key,) for key in movable), *dict.fromkeys(together)]
+
+    def _leaving(self, name: str, group: Keys) -> float:
+        before = self._of(name)
+        with self._board.cluster.without(group):
+            return self._of(name) - before
+
+    def _move(self, group: Keys) -> float:
+        """Each to its best seat. Returns the gain for each move."""
+        board, gain = self._board, 0.0
+        for key in group:
+            tenant = board.cluster.tenant(key)
+            assert tenant is not None
+            home = tenant.placement.node
+            before = self._of(home)
+            board.lift(key)
+            rows = board.rows(key)
+            # Until all of a group have gone, its best seat may seem to be its own.
+            rows = rows[rows != board.cluster.rows([home])[0]] if len(group) > 1 else rows
+            change, seat = self._best_seat(tenant.demand, rows)
+            if seat is None:
+                return -np.inf
+            gain += self._of(home) - before + change
+            board.seat(key, tenant, seat)
+        return gain / len(group)
+
+    def _best_seat(self, demand: Demand, rows: Ints) -> tuple[float, Placement | None]:
+        """With the change in its node's worth."""
+        cluster = self._board.cluster
+        _, options = constraints.check(cluster, demand, rows, every_device=True)
+        if not len(options):
+            return -np.inf, None
+        changes = self._worth(options.after) - self._worth(cluster.table, options.rows)
+        changes[options.sites["misaligned"]] = -np.inf
+        return float(changes.max()), options.placement(int(changes.argmax()))
+
+    def _of(self, name: str) -> float:
+        cluster = self._board.cluster
+        return float(self._worth(cluster.table, cluster.rows([name]))[0])

@@ -1,0 +1,114 @@
+"""What-ifs. Reservations, preemption and defragmentation all try their changes on a Trial."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from policies.capacity.cluster import Cluster
+from policies.capacity.departure import depart
+from policies.capacity.table import Table
+from policies.model.node import Node
+from policies.model.placement import Tenant
+
+_Tenants = dict[str, Tenant] | None
+
+
+class Trial(Cluster):
+    """A snapshot of a cluster, whose changes can be rolled back and never reach that cluster.
+
+    Taking one copies a few arrays and dicts, and counts nothing again. Nodes keep their rows, so
+    `Engine.on` can rank on it with all that the live policy has learned. Tenants may come and go on
+    it, and a node may be replaced, but not added or removed.
+    """
+
+    def __init__(self, base: Cluster) -> None:
+        super().__init__(base.seed)
+        self._base, self._base_revision = base, base.revision
+        self._journal: list[tuple[str, Node | None, _Tenants]] = []
+        """Each node as it was before each change to it."""
+        self._take_snapshot()
+
+    def checkpoint(self) -> int:
+        """Returns a mark of the present state, for `rollback`."""
+        self._unshared.clear()
+        return len(self._journal)
+
+    def rollback(self, checkpoint: int = 0) -> None:
+        """Undo every change since the checkpoint."""
+        while len(self._journal) > checkpoint:
+            self._restore(*self._journal.pop())
+
+    @contextmanager
+    def without(self, keys: Iterable[str]) -> Iterator[None]:
+        """Take these tenants out for the length of a block, which undoes its own changes too."""
+        checkpoint = self.checkpoint()
+        try:
+            for key in keys:
+                depart(self, key)
+            yield
+        finally:
+            self.rollback(checkpoint)
+
+    def catch_up(self, also: Iterable[str] = ()) -> set[str]:
+        """Take in the base's changes, and return the nodes that are now as the base has them.
+
+        Those are the nodes that it has changed, and `also`. The trial's changes to the others
+        stay, and can no longer be rolled back.
+        """
+        base = self._base
+        base.refresh()
+        self._journal.clear()
+        shapes = ([array.shape for array in cluster._table] for cluster in (self, base))
+        if self._layout != base._layout or next(shapes) != next(shapes):
+            self._take_snapshot()
+            return set(self.nodes)
+        names = {*base.changed_since(self._base_revision), *filter(self.nodes.__contains__, also)}
+        self._base_revision = base.revision
+        for name in names:
+            base._unshared.discard(name)
+            self.nodes[name], self._constants[name] = base.nodes[name], base._constants[name]
+            self._restore(name, base.nodes[name], base._tenants.get(name))
+            del self._stale[name]
+            row = self._rows[name]
+            self._rooms[row] = base._rooms[row]
+            for own, theirs in zip(self._table, base._table, strict=True):
+                own[row] = theirs[row]
+        return names
+
+    def set_node(self, node: Node) -> None:
+        self._remember(node.name)
+        super().set_node(node)
+
+    def _writable(self, name: str) -> dict[str, Tenant]:
+        if name not in self._unshared:
+            self._remember(name)
+        return super()._writable(name)
+
+    def _remember(self, name: str) -> None:
+        self._journal.append((name, self.nodes.get(name), self._tenants.get(name)))
+        self._unshared.discard(name)
+
+    def _restore(self, name: str, node: Node | None, tenants: _Tenants) -> None:
+        if node and node is not self.nodes[name]:
+            super().set_node(node)
+        for key in self._tenants.pop(name, ()):
+            if self._hosts.get(key) == name:
+                del self._hosts[key]
+        if tenants:
+            self._tenants[name] = tenants
+            self._hosts.update(dict.fromkeys(tenants, name))
+        self._unshared.discard(name)
+        self._touch(name)
+
+    def _take_snapshot(self) -> None:
+        base = self._base
+        self._table = Table(*(array.copy() for array in base.table))
+        self.kinds = base.kinds  # Only ever added to, and the policy's arrays are indexed by it.
+        self.nodes, self.names, self._rooms = dict(base.nodes), base.names[:], base._rooms[:]
+        self._rows, self._constants = dict(base._rows), dict(base._constants)
+        self._all_rows, self._index = base._all_rows, base._index
+        self._tenants, self._hosts = dict(base._tenants), dict(base._hosts)
+        self.node_revisions = dict(base.node_revisions)
+        self.revision = max(self.revision + 1, base.revision)
+        self._base_revision, self._layout = base.revision, base._layout
+        for emptied in (self._stale, self._unshared, base._unshared):
+            emptied.clear()

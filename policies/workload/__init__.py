@@ -1,0 +1,1 @@
+"""What has been learned about the pods that this cluster gets."""

@@ -1,0 +1,87 @@
+"""The pods that a cluster tends to get: all that a policy may know about the future."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from itertools import count
+
+import numpy as np
+
+from policies.compiled.kernel import Ints, Records
+from policies.model.demand import Demand, GpuDemand
+from policies.workload.shapes import SHAPE, shape_fields
+
+WINDOW = 4096
+"""Arrivals remembered. Older ones drop out, so the mix follows a workload that drifts."""
+_LONGEST_EPOCH = 512
+
+
+class Mix:
+    """The demands of the latest pods to arrive.
+
+    Policies relearn when `epoch` changes, which is often at first and then less often.
+    """
+
+    def __init__(self, size: int = WINDOW) -> None:
+        self.epoch = 0
+        self.counts: Counter[Demand] = Counter()
+        self._records = np.zeros(size, SHAPE)
+        self._access = np.zeros(size, np.int64)
+        self._access_ids: dict[GpuDemand | None, int] = {}
+        self._numbers = count()
+        self._gpu: deque[tuple[int, int, Demand]] = deque()
+        """The number, position and demand of each arrival."""
+        self._cpu_only: deque[tuple[int, int, Demand]] = deque()
+        self._unlearned = 0
+        self._fixed = False
+
+    @classmethod
+    def fixed(cls, demands: Iterable[Demand]) -> "Mix":
+        """A mix that is known in advance and ignores arrivals."""
+        known = list(demands)
+        mix = cls(len(known))
+        for demand in known:
+            mix.observe(demand)
+        mix._fixed = True
+        return mix
+
+    def __len__(self) -> int:
+        return len(self._gpu) + len(self._cpu_only)
+
+    def observe(self, demand: Demand) -> None:
+        if self._fixed:
+            return
+        number = next(self._numbers)
+        position = len(self) if len(self) < len(self._records) else self._evict()
+        (self._gpu if demand.gpu else self._cpu_only).append((number, position, demand))
+        self.counts[demand] += 1
+        self._records[position] = (1, *shape_fields(demand))
+        access = demand.gpu and GpuDemand(demand.gpu.resource, (), demand.gpu.models)
+        self._access[position] = self._access_ids.setdefault(access, number)
+        self._unlearned += 1
+        if self._unlearned >= min(len(self) // 8, _LONGEST_EPOCH):
+            self._unlearned = 0
+            self.epoch += 1
+            self._drop_unused_access()
+
+    def arrays(self) -> tuple[Records, Ints, list[GpuDemand | None]]:
+        """A shape per arrival, and for each an index into a list of the devices that pods accept.
+
+        Kept up as pods arrive, so that relearning takes no Python step per pod.
+        """
+        ids, indexes = np.unique(self._access[: len(self)], return_inverse=True)
+        by_id = {number: access for access, number in self._access_ids.items()}
+        return self._records[: len(self)], indexes, [by_id[number] for number in ids.tolist()]
+
+    def _evict(self) -> int:
+        # A flood of CPU-only pods must not wash out what is known about GPU pods.
+        flooded = 2 * len(self._cpu_only) > len(self)
+        older = self._cpu_only and (not self._gpu or self._cpu_only[0][0] < self._gpu[0][0])
+        _, position, demand = (self._cpu_only if flooded or older else self._gpu).popleft()
+        self.counts[demand] -= 1
+        if not self.counts[demand]:
+            del self.counts[demand]
+        return position
+
+    def _drop_unused_access(self) -> None:
+        used = set(np.unique(self._access[: len(self)]).tolist())
+        self._access_ids = {access: n for access, n in self._access_ids.items() if n in used}

@@ -1,0 +1,86 @@
+"""How many more pods of a shape each node could take, if no other pod came."""
+
+import numpy as np
+
+from policies.capacity.table import Table
+from policies.compiled.kernel import Bools, Floats, Ints, Record, Records, kernel
+from policies.constraints.rules import (
+    MOST_ZONE_SETS,
+    NEVER,
+    is_in_zones,
+    needs_zone,
+    next_zone_set,
+    occupy_zones,
+    times,
+    times_in_zones,
+    times_on_device,
+    zone_span,
+)
+from policies.workload.shapes import Shapes
+
+
+def pod_counts(table: Table, rows: Ints, shapes: Shapes) -> Floats:
+    """Returns an array with a line for each row and a column for each shape."""
+    return _counts(table.nodes, table.devices, table.zones, rows, shapes.records, shapes.accepts)
+
+
+@kernel
+def _counts(
+    nodes: Records, devices: Records, zones: Records, rows: Ints, shapes: Records, accepts: Bools
+) -> Floats:
+    found = np.zeros((len(rows), len(shapes)))
+    shares = np.empty(devices.shape[1], np.int64)
+    for position, row in enumerate(rows):
+        node = nodes[row]
+        for number in range(len(shapes)):
+            shape = shapes[number]
+            most = min(
+                times(node["cpu"], shape["cpu"]), times(node["memory"], shape["host_memory"])
+            )
+            if most and shape["count"]:
+                for index in range(node["device_count"]):
+                    shares[index] = 0
+                    if accepts[number, devices[row, index]["kind"]]:
+                        shares[index] = times_on_device(shape, devices[row, index])
+                most = _pods(shares, node["device_count"], shape["count"], most)
+            if most and needs_zone(shape, node):
+                most = _in_zones(node, devices[row], zones[row].copy(), shares, shape, most)
+            found[position, number] = most
+    return found
+
+
+@kernel
+def _pods(shares: Ints, devices: int, count: int, most: int) -> int:
+    """A pod takes `count` different devices, so no device serves more shares than there are pods."""
+    while most:
+        usable = 0
+        for index in range(devices):
+            usable += min(shares[index], most)
+        if usable >= most * count:
+            break
+        most = usable // count
+    return most
+
+
+@kernel
+def _in_zones(
+    node: Record, devices: Records, zones: Records, shares: Ints, shape: Record, most: int
+) -> int:
+    """Fills one set of zones after another, and returns how many of `most` pods they took."""
+    span = zone_span(shape, node, zones)
+    if span <= 0:
+        return 0 if span == NEVER else most
+    pods, chosen, local = 0, (1 << span) - 1, np.empty_like(shares)
+    for _ in range(MOST_ZONE_SETS):
+        here, zone_ids = times_in_zones(shape, zones, chosen)
+        if here and shape["count"]:
+            for index in range(node["device_count"]):
+                local[index] = shares[index] * is_in_zones(devices[index], zone_ids)
+            here = _pods(local, node["device_count"], shape["count"], here)
+        if here:
+            occupy_zones(shape, zones, chosen, here)
+            pods += here
+        chosen = next_zone_set(chosen, node["zone_count"])
+        if not chosen:
+            break
+    return min(pods, most)

@@ -1,0 +1,17 @@
+"""A guard on packing that needs no outside data."""
+
+from statistics import fmean
+
+from bench.sim.replay import Settings, summarize
+from bench.traces.generate import demo_trace
+
+
+def test_snug_allocates_more_than_best_fit_and_fgd():
+    trace = demo_trace(100)
+    allocated = {
+        policy: fmean(
+            summarize(trace, Settings(policy, seed))["allocated_pct"] for seed in (1, 2, 3)
+        )
+        for policy in ("snug", "best-fit", "fgd")
+    }
+    assert allocated["snug"] > max(allocated["best-fit"], allocated["fgd"]), allocated

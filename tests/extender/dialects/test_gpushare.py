@@ -1,0 +1,39 @@
+from tests.extender.scheduling import code, refusal, schedule
+from tests.manifests import container, gpu_mem, gpushare_node, pod, store_of, with_uid
+
+INDEX = "ALIYUN_COM_GPU_MEM_IDX"
+
+
+def test_containers_add_up_on_one_device_beside_an_adopted_tenant():
+    store = store_of(gpushare_node("n"), pod("old", {INDEX: "0"}, on="n", limits=gpu_mem(10)))
+    containers = [container(name, limits=gpu_mem(3)) for name in "ab"]
+    assert schedule(store, pod("p", containers=containers)) == {
+        INDEX: "1",
+        "ALIYUN_COM_GPU_MEM_POD": "6",
+        "ALIYUN_COM_GPU_MEM_DEV": "15",
+        "ALIYUN_COM_GPU_MEM_ASSIGNED": "false",
+        "ALIYUN_COM_GPU_MEM_ASSUME_TIME": "1700000000000000000",
+        "snugfit.io/gpus": "1",
+    }
+    assert code(store, pod("q", limits=gpu_mem(10))) == "gpu_memory_short"
+    assert code(store, pod("q", limits=gpu_mem(9))) is None
+    assert code(store, pod("q", {INDEX: "0"}, limits=gpu_mem(9))) == "gpu_memory_short"
+
+
+def test_a_unit_slip_is_unresolvable():
+    found = refusal(store_of(gpushare_node("n")), pod("p", limits=gpu_mem("10G")))
+    assert "larger than any GPU" in found.message
+    assert not found.resolvable
+
+
+def test_an_unhealthy_device_makes_no_device_smaller():
+    raw = gpushare_node("n")
+    raw["status"]["allocatable"] = raw["status"]["capacity"] | gpu_mem("15")
+    assert code(store_of(raw), pod("p", limits=gpu_mem(15))) is None
+
+
+async def test_the_routes_of_an_existing_configuration(serve):
+    client = await serve(gpushare_node("a"), gpushare_node("b", each=8))
+    body = {"pod": with_uid(pod("p", limits=gpu_mem(10))), "nodenames": ["a", "b"]}
+    reply = await client.post("/gpushare-scheduler/filter", json=body)
+    assert (await reply.json())["NodeNames"] == ["a"]

@@ -1,0 +1,82 @@
+import io
+
+import orjson
+import pytest
+
+from bench.speed.realistic import realistic_node
+from extender.server import wire
+from tests.extender.test_cli import snugfit
+from tests.manifests import container, node, pod, share
+
+JSON = {"Content-Type": "application/json"}
+BIND = orjson.dumps({"PodName": "p", "PodNamespace": "default", "PodUID": "p", "Node": "n"})
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        (JSON | {"Origin": "http://page.example"}, 403),
+        (JSON | {"Origin": "null"}, 403),
+        (JSON | {"Host": "page.example:8888"}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+    ],
+)
+async def test_a_web_page_cannot_bind(serve, headers, status):
+    client = await serve(node("n"), pod("p"))
+    assert (await client.post("/bind", data=BIND, headers=headers)).status == status
+    assert not client.service.store.ledger.holds
+
+
+@pytest.mark.parametrize("host", ["localhost:9", "127.0.0.1", "[::1]:9", "[::1]"])
+async def test_any_name_for_loopback_will_do(serve, host):
+    client = await serve(node("n"))
+    body = {"Pod": pod("p"), "NodeNames": ["n"]}
+    assert (await client.post("/filter", json=body, headers={"Host": host})).status == 200
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [(["--listen", "0.0.0.0:8888"], "--insecure"), (["--tls-cert", "only.crt"], "needs all of")],
+)
+def test_verbs_are_not_exposed_by_accident(tmp_path, flags, why):
+    result = snugfit("serve", "--kubeconfig", tmp_path / "none", *flags)
+    assert result.exit_code == 1
+    assert why in result.output
+
+
+@pytest.mark.slow
+async def test_five_thousand_whole_nodes(serve):
+    nodes = [realistic_node(number) for number in range(5000)]
+    client = await serve(*nodes)
+    body = orjson.dumps({"Pod": pod("p", share(500)), "Nodes": {"items": nodes}})
+    assert len(body) > 50 << 20
+    reply = await client.post("/filter", data=io.BytesIO(body), headers=JSON)
+    assert len(orjson.loads(await reply.read())["Nodes"]["items"]) == 5000
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        (b"[" * 100_000 + b"]" * 100_000, "depth"),
+        (b"[" + b"0," * wire.MAX_VALUES + b"0]", "values"),
+    ],
+    ids=["nesting", "values"],
+)
+async def test_an_absurd_body_is_refused(serve, body, why):
+    reply = await (await serve()).post("/filter", data=io.BytesIO(body), headers=JSON)
+    assert reply.status == 400
+    assert why in (await reply.json())["Error"]
+
+
+@pytest.mark.parametrize("chunked", [None, True])
+async def test_a_body_past_the_limit_is_refused(serve, monkeypatch, chunked):
+    monkeypatch.setattr(wire, "MAX_BODY_BYTES", 5 << 20)
+    body = io.BytesIO(b" " * (6 << 20))
+    assert (await (await serve()).post("/filter", data=body, chunked=chunked)).status == 413
+
+
+async def test_an_absurd_quantity_fits_nowhere(serve):
+    huge = pod("p", containers=[container(cpu="9e999999999")])
+    client = await serve(node("n"))
+    reply = await (await client.post("/filter", json={"Pod": huge, "NodeNames": ["n"]})).json()
+    assert list(reply["FailedAndUnresolvableNodes"]) == ["n"]
