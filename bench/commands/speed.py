@@ -36,9 +36,10 @@ _GENERATED_NODES = 1213
     help="Whose throughput to measure. Repeatable. [default: all]",
 )
 @click.option(
-    "--whole-runs",
-    is_flag=True,
-    help=f"Alternate whole bursts, not turns of {TURN_PODS} pods. Needs a steady machine.",
+    "--whole-runs/--turns",
+    default=True,
+    show_default=True,
+    help=f"Alternate whole bursts with the stock scheduler, or turns of {TURN_PODS} pods.",
 )
 @click.option(
     "--startup-nodes",

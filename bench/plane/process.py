@@ -1,6 +1,7 @@
 """A child process with a log file, which can be waited for, killed and started again."""
 
 import asyncio
+import os
 import signal
 import socket
 import subprocess
@@ -47,6 +48,14 @@ class Process:
     @property
     def exited(self) -> bool:
         return self._child is not None and self._child.poll() is not None
+
+    @property
+    def cpu_seconds(self) -> float:
+        """User and system time so far, or 0 where there is no /proc."""
+        if not (stat := Path(f"/proc/{self.pid}/stat")).exists():
+            return 0
+        user, system = stat.read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def spawn(self) -> None:
         with self.log.open("ab") as log:

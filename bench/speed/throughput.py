@@ -1,13 +1,14 @@
 """Pods bound per second by the real kube-scheduler, with snugfit and without.
 
-A shared machine's speed swings by a third within a minute, which would drown the differences. So
-a set-up and the stock scheduler each get a control plane, and take turns while the other is paused.
+A set-up and the stock scheduler each get a control plane, and one is paused while the other runs.
+CPU time is steadier than wall time on a shared machine, so each process's is reported too.
 """
 
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from pathlib import Path
 from statistics import median
 
 from bench.plane.control_plane import ControlPlane, control_plane, stock_profile
@@ -26,6 +27,7 @@ _CONFIGS: dict[str, Json] = {
     "winner_only": {"filter_winner_only": True},
     "shortlist": {"filter_winner_only": False},
 }
+_PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler")
 SETUPS = (*_CONFIGS, "idle_extender")
 TURN_PODS = 100
 """Few enough that a paused bind does not time out."""
@@ -40,25 +42,36 @@ async def throughput(
     turn: int = TURN_PODS,
 ) -> Json:
     arrivals = stream(trace, seed, 50)[:pods]
-    pairs: dict[str, list[tuple[float, float]]] = {setup: [] for setup in setups}
+    pairs: dict[str, list[tuple[_Run, _Run]]] = {setup: [] for setup in setups}
     for setup in list(pairs) * rounds:
         pairs[setup].append(await _against_stock(trace, arrivals, setup, turn))
 
-    rates = {"stock": [stock for _, stock in pairs[setups[0]]]}
-    rates |= {setup: [rate for rate, _ in pairs[setup]] for setup in pairs}
-    ratios = {setup: [rate / stock for rate, stock in pairs[setup]] for setup in pairs}
+    runs = {"stock": [stock for _, stock in pairs[setups[0]]]}
+    runs |= {setup: [run for run, _ in pairs[setup]] for setup in pairs}
+    ratios = {setup: [run.rate / stock.rate for run, stock in pairs[setup]] for setup in pairs}
+    cpu = {
+        setup: {name: median(run.cpu_ms[name] for run in some) for name in some[0].cpu_ms}
+        for setup, some in runs.items()
+    }
+    ours = [
+        run.cpu_ms["extender"] / stock.cpu_ms["kube-scheduler"]
+        for run, stock in pairs.get("snugfit", ())
+        if stock.cpu_ms["kube-scheduler"]
+    ]
     return {
         "pods": len(arrivals),
-        "pods_per_second": {s: " ".join(f"{rate:.0f}" for rate in rates[s]) for s in rates},
+        "pods_per_second": {s: " ".join(f"{run.rate:.0f}" for run in runs[s]) for s in runs},
         "rounds_to_stock": {s: " ".join(f"{ratio:.2f}" for ratio in ratios[s]) for s in ratios},
         **{f"{s}_to_stock".removeprefix("snugfit_"): median(ratios[s]) for s in ratios},
+        "cpu_ms_per_pod": cpu,
+        **({"own_cpu_to_stock_scheduler": median(ours)} if ours else {}),
     }
 
 
 async def _against_stock(
     trace: Trace, arrivals: Sequence[Arrival], setup: str, turn: int
-) -> tuple[float, float]:
-    """The set-up's rate, and the stock scheduler's beside it."""
+) -> tuple["_Run", "_Run"]:
+    """Returns the set-up's finished run, and the stock scheduler's beside it."""
     async with AsyncExitStack() as stack:
         runs = []
         for name in (setup, "stock"):
@@ -68,7 +81,7 @@ async def _against_stock(
         while unfinished := [run for run in runs if run.waiting]:
             for run in unfinished:
                 await run.take_turn(turn)
-        return runs[0].rate, runs[1].rate
+        return runs[0], runs[1]
 
 
 class _Run:
@@ -79,6 +92,9 @@ class _Run:
         self._plane = plane
         self._elapsed = 0.0
         self._bound: list[float] = []
+        self._warm = 0
+        """The pods that are left out. They were bound while the scheduler was still starting."""
+        self._cpu_seconds: list[dict[str, float]] = []
 
     async def start(self, trace: Trace, arrivals: Sequence[Arrival], setup: str) -> None:
         """All pods wait before the scheduler starts, and it is paused as soon as it has."""
@@ -86,10 +102,10 @@ class _Run:
         pods = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
         await create_all(api, NODES, map(_RENDERING.node, trace.nodes))
         await create_all(api, PODS, (_RENDERING.pod(name, pod) for name, pod in pods.items()))
-        self.waiting = set(pods)
+        self.waiting, self._warm = set(pods), len(pods) // 10
         self._events = follow(api, await current_version(api))
-        scheduler = await self._plane.start_scheduler(await _profile(self._plane, setup))
-        scheduler.send(signal.SIGSTOP)
+        await self._plane.start_scheduler(await _profile(self._plane, setup))
+        self.send(signal.SIGSTOP)
 
     async def take_turn(self, pods: int) -> None:
         left = max(len(self.waiting) - pods, 0)
@@ -102,6 +118,8 @@ class _Run:
                 self.waiting.remove(name)
                 if node:
                     self._bound.append(time.perf_counter() - zero)
+                if not self.waiting or (node and len(self._bound) == self._warm + 1):
+                    self._cpu_seconds.append(self._used())
         self.send(signal.SIGSTOP)
         self._elapsed = time.perf_counter() - zero
 
@@ -111,9 +129,20 @@ class _Run:
 
     @property
     def rate(self) -> float:
-        # The first few were bound while the scheduler's readiness was being polled, and seen late.
-        timed = self._bound[len(self._bound) // 10 :]
+        timed = self._bound[self._warm :]
         return (len(timed) - 1) / (timed[-1] - timed[0])
+
+    @property
+    def cpu_ms(self) -> dict[str, float]:
+        """By process, and in all: the CPU time for each pod bound."""
+        first, last = self._cpu_seconds[0], self._cpu_seconds[-1]
+        pods = len(self._bound) - self._warm - 1
+        each = {name: 1000 * (last[name] - first[name]) / pods for name in last}
+        return each | {"all": sum(each.values())}
+
+    def _used(self) -> dict[str, float]:
+        programs = {Path(p.command[0]).name: p.cpu_seconds for p in self._plane.processes}
+        return {name if name in _PROGRAMS else "extender": s for name, s in programs.items()}
 
 
 async def _profile(plane: ControlPlane, setup: str) -> Json:
