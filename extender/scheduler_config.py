@@ -5,6 +5,8 @@ from extender.objects import katalyst
 from extender.parsing.fields import Json
 
 DEFAULT_URL = "http://127.0.0.1:8888"
+VERB_TIMEOUT_SECONDS = 30
+"""A HAMi bind takes up to five calls to the API server, for which the default of 5 s can be short."""
 UNADVERTISED = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY, *hami.UNADVERTISED)
 """Resources that no node lists. `managedResources` could say so too, but would hide all other pods
 from the extender."""
@@ -42,6 +44,7 @@ def scheduler_config(
                 "bindVerb": "bind",
                 "weight": 1,
                 "nodeCacheCapable": True,
+                "httpTimeout": f"{VERB_TIMEOUT_SECONDS}s",
                 "ignorable": False,
                 **({"enableHTTPS": True, "tlsConfig": tls} if tls else {}),
             }

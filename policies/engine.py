@@ -18,6 +18,7 @@ from policies.model.placement import Placement
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs
 from policies.workload.mix import Mix
+from policies.workload.possible import could_ever_fit
 
 MISALIGNED_COST = 1000.0
 """More than any packing gain: a node that can align the pod always comes first."""
@@ -101,6 +102,11 @@ class Engine:
         engine = copy.copy(self)
         engine.cluster = trial
         return engine
+
+    def observe(self, demand: Demand) -> None:
+        """Teach the mix a pod that has arrived, unless no node could ever take it."""
+        if demand in self.mix.counts or could_ever_fit(self.cluster, demand):
+            self.mix.observe(demand)
 
     def fit(self, demand: Demand, rows: Ints | None = None) -> Fit:
         return constraints.check(self.cluster, demand, self._rows(rows))[0]

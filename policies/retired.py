@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from policies.capacity.cluster import Cluster
 from policies.capacity.departure import depart
-from policies.compiled.kernel import kernel
+from policies.compiled.kernel import Bools, Ints, Records, kernel
+from policies.constraints.arrange import arrange_within_budget
 from policies.model.demand import WHOLE
 
 
@@ -28,3 +29,19 @@ def without(cluster: Cluster, name: str, keys: Sequence[str]) -> Iterator[None]:
 def has_compute(wanted: int, free: int, tenants: int) -> bool:
     """Whether a device has a share's compute. Prefer `rules.lacks`, which is the whole test."""
     return (free >= max(wanted, 1)) & ((wanted < WHOLE) | (tenants == 0))
+
+
+def arrange(
+    nodes: Records,
+    devices: Records,
+    sites: Records,
+    stages: Ints,
+    selected: Bools,
+    requests: Records,
+    units: Ints,
+    one_zone: bool,
+    every_device: bool,
+) -> tuple[Ints, Ints, Bools]:
+    """Prefer `arrange_within_budget`, which also says where it gave up."""
+    arguments = (nodes, devices, sites, stages, selected, requests, units, one_zone, every_device)
+    return arrange_within_budget(*arguments)[:3]

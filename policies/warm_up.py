@@ -4,6 +4,9 @@ from policies.compiled.row_index import PackedNames
 from policies.engine import Engine
 from policies.model.demand import Demand, GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
+from policies.scoring.snug.forecast import forecast
+from policies.scoring.snug.policy import Snug
+from policies.scoring.snug.promising import Estimate
 
 
 def warm_up(policy: str) -> None:
@@ -14,5 +17,8 @@ def warm_up(policy: str) -> None:
     engine.cluster.rows(PackedNames.of(["a"]))
     for gpu in (None, GpuDemand("gpu", (GpuRequest(1, 500),))):
         demand = Demand(1, 1, gpu)
-        engine.mix.observe(demand)
+        engine.observe(demand)
+        options = engine.rank(demand).options
         engine.place(demand)
+    if isinstance(engine.policy, Snug):  # Only a large cluster would get to these.
+        Estimate(forecast(engine.mix, engine.cluster))(options)

@@ -1,8 +1,6 @@
 """Options, progress and printing that the bench commands share."""
 
-import asyncio
 import re
-import signal
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +9,7 @@ from typing import Any, TypeVar, cast
 import click
 
 from bench.traces.stream import DEFAULT_LOAD_PCT
-from extender.commands.options import FILE, print_json
+from extender.commands.options import FILE, print_json, run_until_signalled
 from extender.errors import UserError
 from extender.parsing.fields import Json
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
@@ -95,18 +93,9 @@ def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Like asyncio.run, but any signal to stop unwinds `work`, which ends its processes."""
-
-    async def guarded() -> T:
-        task = asyncio.ensure_future(work)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        return await task
-
+    """Runs `work`. A signal to stop unwinds it, which ends its processes."""
     try:
-        return asyncio.run(guarded())
-    except asyncio.CancelledError:
-        raise click.Abort from None
+        return run_until_signalled(work)
     except ModuleNotFoundError as error:
         raise needs_extra(error) from None
 

@@ -7,13 +7,15 @@ import click
 from bench.commands import inputs, options
 from bench.plane.control_plane import unbooted
 from bench.speed.latency import latency
+from bench.speed.odd_pods import odd_pods
+from bench.speed.ranking import ranking
 from bench.speed.startup import startup
 from bench.speed.throughput import SETUPS, TURN_PODS, throughput
 from bench.traces.generate import demo_trace
 from extender.commands.options import as_json, example
 from extender.parsing.fields import Json
 
-_MEASURES = ("throughput", "latency", "scale", "startup")
+_MEASURES = ("throughput", "latency", "scale", "startup", "ranking", "odd-pods")
 _GENERATED_NODES = 1213
 
 
@@ -48,6 +50,21 @@ _GENERATED_NODES = 1213
     show_default=True,
     help="Each has 30 pods.",
 )
+@click.option(
+    "--ranking-nodes",
+    type=click.IntRange(1, 2000),
+    default=500,
+    show_default=True,
+    help="The smallest cluster for ranking. It also gets twice as many nominated pods.",
+)
+@click.option(
+    "--odd-pods",
+    "odd",
+    type=click.IntRange(1),
+    default=400,
+    show_default=True,
+    help="Pods to fuzz.",
+)
 @as_json
 def speed(
     measures: tuple[str, ...],
@@ -60,10 +77,12 @@ def speed(
     whole_runs: bool,
     startup_nodes: int,
     as_json: bool,
+    ranking_nodes: int,
+    odd: int,
 ) -> None:
     """Measure what snugfit costs the scheduler. Run it on an idle machine.
 
-    With no measure named, it takes all four. With no files, it generates a cluster and its pods.
+    With no measure named, it takes all. With no files, it generates a cluster and its pods.
     """
     wanted = measures or _MEASURES
     trace = inputs.one_trace(nodes, pods, None) if nodes or pods else demo_trace(_GENERATED_NODES)
@@ -84,6 +103,12 @@ def speed(
             click.echo("Measuring start-up", err=True)
             with unbooted() as plane:
                 found["startup"] = await startup(plane, startup_nodes)
+        if "ranking" in wanted:
+            click.echo("Measuring ranking", err=True)
+            found["ranking"] = ranking(seed, ranking_nodes)
+        if "odd-pods" in wanted:
+            click.echo("Fuzzing pods", err=True)
+            found["odd_pods"] = odd_pods(seed, len(trace.nodes), odd)
         return found
 
     options.report(options.run(measure()), as_json)

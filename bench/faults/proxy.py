@@ -27,6 +27,8 @@ class Proxy:
         """Bindings go through, some of them late, but their replies do not come back."""
         self.hung = False
         """Watches pass nothing on, and never end."""
+        self.delay: Callable[[web.Request], float] = lambda _: 0
+        """The seconds for which a request is held back."""
         self.before_binding: Callable[[str, str], Awaitable[object]] | None = None
         """Is given the pod and the node, and called once."""
         self._plane, self._http, self._rng = plane, http, random.Random(seed)
@@ -53,6 +55,7 @@ class Proxy:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
+        await asyncio.sleep(self.delay(request))
         if request.headers.get("Authorization") != f"Bearer {self._token}":
             return self._refuse(401)
         if self.fail_with and self._rng.random() < 0.5:

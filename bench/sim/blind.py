@@ -22,7 +22,7 @@ def blind_replay(trace: Trace, settings: Settings) -> Replay:
     started = time.perf_counter()
     for number, pod in enumerate(stream(trace, settings.seed, settings.load_pct)):
         demand, key, seat = replace(pod.demand, zones=NO_ZONES), str(number), None
-        scheduler.mix.observe(demand)
+        scheduler.observe(demand)
         if chosen := scheduler.place(demand):
             seat = admit(nodes, key, pod, nodes.cluster.rows([chosen.node]))
             rejected += seat is None

@@ -132,7 +132,7 @@ class _Floor:
 
     def arrive(self, visit: _Visit, now: float) -> None:
         demand = visit.pod.demand
-        self.engine.mix.observe(demand)
+        self.engine.observe(demand)
         if queue := self._waiting.get(demand):
             queue.visits.append(visit)
         elif not self._start(visit, now):

@@ -83,7 +83,7 @@ def replay(
     arrived = allocated = 0
     started = time.perf_counter()
     for number, pod in enumerate(arrivals):
-        engine.mix.observe(pod.demand)
+        engine.observe(pod.demand)
         seat = admit(engine, str(number), pod)
         outcomes.append((pod, seat))
         arrived += pod.gpu_milli

@@ -10,7 +10,7 @@ from extender.config import Config
 from extender.errors import Invalid, UserError
 from extender.objects.pod import Pod, read_pod
 from extender.parsing.fields import Json, mapping, objects, timestamp
-from extender.state.snapshot import fill, read_snapshot
+from extender.state.snapshot import fill, read_dump, read_snapshot
 from extender.state.store import Store
 from policies.model.demand import WHOLE, Demand
 from policies.model.node import Node
@@ -18,7 +18,7 @@ from policies.model.node import Node
 
 def read_cluster(path: Path) -> list[Node]:
     """Its nodes, empty but for the pods that must stay on them."""
-    store = fill(Store(Config()), read_snapshot(path))
+    store = fill(Store(Config()), read_dump(path))
     nodes = dict(store.cluster.nodes)
     if not nodes:
         raise UserError(f"{path}: no Node in it; save `kubectl get nodes,pods -A -o json`")

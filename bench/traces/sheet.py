@@ -3,9 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 
 from extender.errors import UserError
@@ -16,6 +17,9 @@ MAX_BYTES = 256 << 20
 MAX_NUMBER = 10**15
 _TITLE_LINES = 50
 _PLAIN = re.compile(r"\+?[0-9]{1,20}(\.[0-9]{1,20})?([eE]\+?[0-9]{1,2})?")
+_AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+_DECIMAL = re.compile(r"[0-9]+([.,])[0-9]+|[0-9]{1,3}(?:([.,])[0-9]{3})+(?!\2)([.,])[0-9]+")
+_NAMES = ("sn", "name", "model", "gpu_spec")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +28,8 @@ class Row:
     line: int
     cells: dict[str, str]
     separator: str
+    decimal_marks: Callable[[], Mapping[str, set[str]]] = dict
+    """By column: the marks that the file's unambiguous numbers show."""
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.path}, line {self.line}: {problem}")
@@ -31,31 +37,35 @@ class Row:
     def text(self, column: str) -> str:
         return self.cells.get(column, "")
 
-    def number(self, column: str, high: int = MAX_NUMBER) -> Decimal | None:
+    def number(self, column: str, high: int = MAX_NUMBER, whole: bool = False) -> Decimal | None:
         """None if the cell is empty or the column is absent."""
         cell = self.text(column)
         if not cell:
             return None
-        written = cell if cell.isdecimal() else self._plain(column, cell)
+        written = cell if cell.isdecimal() else self._plain(column, cell, whole)
         if not _PLAIN.fullmatch(written) or Decimal(written) > high:
             raise self.error(f"{column} must be a number from 0 to {high}, not {shown(cell)}")
         return Decimal(written)
 
     def whole(self, column: str, high: int = MAX_NUMBER, default: int | None = None) -> int:
-        value = self.number(column, high)
+        value = self.number(column, high, whole=True)
         if value is None and default is not None:
             return default
         if value is None or value % 1:
             raise self.error(f"{column} must be a whole number, not {shown(self.text(column))}")
         return int(value)
 
-    def _plain(self, column: str, cell: str) -> str:
+    def _plain(self, column: str, cell: str, whole: bool) -> str:
         """Without group separators, and with a point for its decimal mark."""
         cell = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9]))", "", cell)
-        if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", cell) and not (
-            self.separator == "," in cell
-        ):
-            raise self.error(f"{column} is ambiguous: write {shown(cell)} without a separator")
+        if _AMBIGUOUS.fullmatch(cell):
+            # Other columns vouch for a fraction, but not for reading 64.000 cores as 64.
+            by_column = self.decimal_marks()
+            marks = by_column.get(column) or (set() if whole else set().union(*by_column.values()))
+            if len(marks) == 1:
+                return cell.replace(",", ".") if cell[-4] in marks else cell.replace(cell[-4], "")
+            if not self.separator == "," in cell:
+                raise self.error(f"{column} is ambiguous: write {shown(cell)} without a separator")
         for group, mark in (",.", ".,"):
             if re.fullmatch(rf"[1-9][0-9]{{0,2}}(\{group}[0-9]{{3}})+(\{mark}[0-9]+)?", cell):
                 return cell.replace(group, "").replace(mark, ".")
@@ -64,6 +74,26 @@ class Row:
 
 def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
     lines = io.StringIO(read_text(path, MAX_BYTES)).readlines()
+
+    @cache
+    def decimal_marks() -> dict[str, set[str]]:
+        marks: dict[str, set[str]] = {}
+        for row in _rows(path, lines, required, dict):
+            for column, cell in row.cells.items():
+                match = column not in _NAMES and _DECIMAL.fullmatch(cell)
+                if match and not _AMBIGUOUS.fullmatch(cell):
+                    marks.setdefault(column, set()).add(match[1] or match[3])
+        return marks
+
+    return _rows(path, lines, required, decimal_marks)
+
+
+def _rows(
+    path: Path,
+    lines: list[str],
+    required: Sequence[str],
+    marks: Callable[[], Mapping[str, set[str]]],
+) -> Iterator[Row]:
     start, separator, header = _find_header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
     width = max(i for i, name in enumerate(header) if name) + 1
@@ -73,7 +103,11 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
             if not any(cells) or (cells[0].isidentifier() and list(map(_column, cells)) == header):
                 continue
             row = Row(
-                path, start + 1 + reader.line_num, dict(zip(header, cells, strict=False)), separator
+                path,
+                start + 1 + reader.line_num,
+                dict(zip(header, cells, strict=False)),
+                separator,
+                marks,
             )
             if any(cells[max(width, len(header)) :]) or (
                 any(cells[width:]) and width < len(header)

@@ -85,7 +85,7 @@ def defrag(
         raise UserError(no_plan(plan.report))
     if waiting and plan.moves and plan.report["for"]["not_evaluated"] and not anyway:
         raise UserError(f"{name} may not be allowed on that node; if it is, add --anyway")
-    asyncio.run(_apply(Api(kubeconfig, context), config, plan, timeout, as_json))
+    options.run_until_signalled(_apply(Api(kubeconfig, context), config, plan, timeout, as_json))
 
 
 async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bool) -> None:
@@ -93,6 +93,8 @@ async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bo
         applier = Applier(api, config, plan, seconds, partial(click.echo, err=quiet))
         try:
             await applier.run()
-        except (UserError, ApiError) as error:
+        except (UserError, ApiError, asyncio.CancelledError) as error:
             done = f"{len(applier.evicted)} of {len(plan.moves)}"
-            raise UserError(f"stopped after {done} evictions: {error}") from None
+            raise UserError(
+                f"stopped after {done} evictions: {str(error) or 'interrupted'}"
+            ) from None

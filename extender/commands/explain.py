@@ -54,7 +54,7 @@ def explain(
     if not manifest:
         store.ledger.forget(pod.uid)
     elif not pod.needs.invalid:
-        store.engine.mix.observe(pod.needs.demand)  # As the server would, on seeing it created.
+        store.engine.observe(pod.needs.demand)  # As the server would, on seeing it created.
     found = report.explain(store, pod, eligibility)
     if as_json:
         options.print_json(found)

@@ -1,6 +1,8 @@
 """Options and error handling that the commands share, `snugfit-bench`'s too."""
 
-from collections.abc import Callable
+import asyncio
+import signal
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ from extender.kube.api import ApiError
 from extender.reports.text import printable
 from policies.scoring import POLICIES
 
+T = TypeVar("T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -47,10 +50,27 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except (UserError, ApiError) as error:
             raise click.ClickException(printable(" ".join(str(error).split()))) from None
+        except MemoryError:
+            raise click.ClickException("not enough memory for this input") from None
         except OSError as error:
             if not error.filename:
                 raise
             raise click.ClickException(f"{error.filename}: {error.strerror}") from None
+
+
+def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:
+    """Like asyncio.run, but any signal to stop unwinds `work`, so that it can clean up."""
+
+    async def guarded() -> T:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        raise click.Abort from None
 
 
 def example(*lines: str) -> str:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from extender.config import Config
+from extender.defrag.lock import Lock
 from extender.defrag.plan import Plan, check
 from extender.errors import UserError
 from extender.kube.api import Api, ApiError, node_path, pod_path
@@ -33,6 +34,7 @@ class Applier:
         self.evicted: list[str] = []
         self._api, self._config, self._plan = api, config, plan
         self._seconds, self._say = seconds, say
+        self._lock = Lock(api)
         self._earmarked: set[tuple[str, str]] = set()
         self._starting: dict[str, Pod] = {}
         """By controller: the replacement of a pod that was ready."""
@@ -50,6 +52,8 @@ class Applier:
             for node, annotation in list(self._earmarked):
                 with suppress(ApiError):  # It expires anyway.
                     await self._unmark(node, annotation)
+            with suppress(ApiError, UserError):
+                await self._lock.release()
 
     async def _step(self, number: int) -> bool:
         """Returns whether the move was still needed."""
@@ -60,6 +64,8 @@ class Applier:
             await self._until(lambda: self._is_ready(earlier), f"{earlier.full_name} is not ready")
 
         # 2. Check the rest of the plan against the cluster as it is now.
+        # The lock comes first, or another run could finish between the look and the lock.
+        await self._lock.take(await self._api.items("/api/v1/nodes"), self._expiry())
         store = Store(self._config)
         snapshot = await fetch_snapshot(self._api, store.feeds)
         pods = fill(store, snapshot).ledger.pods
@@ -142,9 +148,12 @@ class Applier:
             await asyncio.sleep(_POLL_SECONDS)
         return result
 
+    def _expiry(self) -> int:
+        """Two waits can pass before the next step renews an earmark or the lock."""
+        return int(time.time() + 2 * self._seconds + 60)
+
     async def _earmark(self, annotation: str, uid: str, where: Placement) -> None:
-        # Two waits can pass before the next step renews it.
-        until = int(time.time() + 2 * self._seconds + 60)
+        until = self._expiry()
         self._earmarked.add((where.node, annotation))
         await self._annotate(
             where.node, {annotation: str(Earmark(uid, where.devices, where.zones, until))}

@@ -6,7 +6,7 @@ from functools import reduce
 from itertools import zip_longest
 from typing import TypeVar
 
-from extender.dialects.cgpu import Cgpu
+from extender.dialects.cgpu import Cgpu, stem
 from extender.dialects.dialect import GPUS, Dialect, NodeView, PodView, check_count, with_preset
 from extender.dialects.gpu_milli import GpuMilli
 from extender.dialects.gpushare import Gpushare
@@ -32,17 +32,35 @@ def with_devices(node: Node, view: NodeView) -> Node:
 
 
 def read_demand(pod: PodView) -> GpuDemand | None:
-    demands = list(_spoken(lambda dialect: dialect.demand(pod)).values())
-    if len(demands) > 1:
-        raise Invalid(
-            f"a pod may use one GPU dialect, not {demands[0].resource} and {demands[1].resource}"
-        )
-    if not demands:
+    gpu = _only(list(_spoken(lambda dialect: dialect.demand(pod)).values()))
+    if gpu is None:
         return None
-    gpu = with_preset(demands[0], pod, GPUS, ",")
+    gpu = with_preset(gpu, pod, GPUS, ",")
     if gpu.preset and not gpu.indexed:
         raise Invalid(f"{GPUS} cannot be honoured: the kubelet picks {gpu.resource} devices itself")
     return gpu
+
+
+def read_bound_demand(pod: PodView, node: Node) -> GpuDemand | None:
+    """Reads a bound pod in the dialects of its node alone. No agent there heeds any other."""
+    offered = node.resources
+
+    def is_heeded(name: str) -> bool:
+        """Another model's resources, in the same dialect, are not."""
+        owned = any(dialect.owns(name) for dialect in DIALECTS)
+        return name in offered or not owned
+
+    total = {n: v for n, v in pod.requests.total.items() if is_heeded(stem(n))}
+    view = replace(pod, requests=replace(pod.requests, total=total))
+    demands = _spoken(lambda d: d.demand(view) if any(map(d.owns, offered)) else None)
+    return _only(list(demands.values()))
+
+
+def _only(demands: list[GpuDemand]) -> GpuDemand | None:
+    if len(demands) > 1:
+        first, second, *_ = (demand.resource for demand in demands)
+        raise Invalid(f"a pod may use one GPU dialect, not {first} and {second}")
+    return demands[0] if demands else None
 
 
 def serving(gpu: GpuDemand, node: Node) -> Dialect:

@@ -67,6 +67,9 @@ class Cgpu(Dialect):
         )
         return with_preset(GpuDemand(resource, (request,)), pod, INDEX, ",", HIGHEST_INDEX)
 
+    def owns(self, resource: str) -> bool:
+        return resource.endswith(SUFFIX) or resource.startswith(WHOLE_PREFIX)
+
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         return gpu.resource.endswith(SUFFIX)
 
@@ -106,12 +109,16 @@ def idle_report(room: Room, tenants: Iterable[Tenant]) -> dict[str, object] | No
     return {"bitmap": bitmap, "idle": {"100": wholes, "50": halves}}
 
 
+def stem(resource: str) -> str:
+    """Returns the name that a resource shares with its `_core` and `_memory` fellows."""
+    return resource.removesuffix(CORE).removesuffix(MEMORY)
+
+
 def _resource(resources: Mapping[str, int]) -> str | None:
     names = set()
     for name, value in resources.items():
-        stem = name.removesuffix(CORE).removesuffix(MEMORY)
-        if value and stem.endswith(SUFFIX):
-            names.add(stem)
+        if value and stem(name).endswith(SUFFIX):
+            names.add(stem(name))
         elif value and name.startswith(WHOLE_PREFIX) and name not in MODEL_LABELS:
             names.add(name)
     if len(names) > 1:

@@ -14,6 +14,8 @@ from policies.model.node import MAX_DEVICES, Device, Node
 from policies.model.placement import Placement, Share
 
 GPUS = "snugfit.io/gpus"
+MAX_MODELS, MAX_IDS, MAX_NAME = 64, 512, 128
+"""A pod may list this many GPU models or ids in one annotation, each of this many characters."""
 
 Grants = tuple[tuple[Share, ...], ...]
 
@@ -60,6 +62,10 @@ class Dialect(ABC):
     @abstractmethod
     def demand(self, pod: PodView) -> GpuDemand | None: ...
 
+    def owns(self, resource: str) -> bool:
+        """Whether a node that offers devices under this name speaks this dialect."""
+        return False
+
     @abstractmethod
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         """Whether its agent is the one that hands this demand its devices on this node."""
@@ -90,6 +96,22 @@ def read_indexes(value: str, name: str, separator: str, highest: int) -> tuple[i
     if len(set(indexes)) < len(indexes):
         raise Invalid(f"{name} repeats an index: {shown(value)}")
     return indexes
+
+
+def read_names(pod: PodView, annotation: str, separator: str, most: int) -> frozenset[str]:
+    """Reads a list that restricts a pod's devices. Once the pod is bound, it restricts nothing."""
+    value = pod.annotations.get(annotation, "")
+    if len(value) <= most * (MAX_NAME + 2):
+        names = split_names(value, separator)
+        if len(names) <= most and all(len(name) <= MAX_NAME for name in names):
+            return names
+    if pod.bound:
+        return frozenset()
+    raise Invalid(f"{annotation} may list at most {most} names of up to {MAX_NAME} characters")
+
+
+def split_names(value: str, separator: str) -> frozenset[str]:
+    return frozenset(filter(None, map(str.strip, value.split(separator))))
 
 
 def join_indexes(indexes: Iterable[int], separator: str = ",") -> str:

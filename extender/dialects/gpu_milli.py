@@ -1,8 +1,10 @@
 """Shares in thousandths, asked for by annotation, as in the FGD paper's simulator."""
 
+import re
 from collections.abc import Mapping
 
 from extender.dialects.dialect import (
+    MAX_MODELS,
     Dialect,
     Grants,
     NodeView,
@@ -10,7 +12,9 @@ from extender.dialects.dialect import (
     equal_shares,
     join_indexes,
     read_assigned,
+    read_names,
     repeated,
+    split_names,
     with_preset,
 )
 from extender.errors import Invalid
@@ -24,6 +28,7 @@ COUNT = "alibabacloud.com/gpu-count"
 MILLI = "alibabacloud.com/gpu-milli"
 MODEL = "alibabacloud.com/gpu-card-model"
 INDEX = "alibabacloud.com/gpu-index"
+_POSITIVE = re.compile(r"\+?0*[1-9]")
 
 
 class GpuMilli(Dialect):
@@ -37,6 +42,8 @@ class GpuMilli(Dialect):
         stated = pod.annotations
         if COUNT not in stated and MILLI not in stated:
             return None
+        if pod.bound and not any(_states_a_gpu(stated, name) for name in (COUNT, MILLI, INDEX)):
+            return None
         count = integer(stated[COUNT], COUNT, 0, MAX_DEVICES) if COUNT in stated else None
         if not count:
             milli = integer(stated.get(MILLI, "0"), MILLI, 0, WHOLE)
@@ -45,8 +52,15 @@ class GpuMilli(Dialect):
             if count == 0:
                 raise Invalid(f"{MILLI} asks for a share, but {COUNT} is 0")
         milli = integer(stated.get(MILLI, str(WHOLE)), MILLI, 1, WHOLE)
-        gpu = GpuDemand(MILLI, (GpuRequest(count or 1, milli),), read_models(stated.get(MODEL, "")))
+        gpu = GpuDemand(
+            MILLI,
+            (GpuRequest(count or 1, milli),),
+            Selector(read_names(pod, MODEL, "|", MAX_MODELS)),
+        )
         return with_preset(gpu, pod, INDEX, "-")
+
+    def owns(self, resource: str) -> bool:
+        return resource == MILLI
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         return gpu.resource == MILLI
@@ -60,5 +74,11 @@ class GpuMilli(Dialect):
         return {INDEX: join_indexes(placement.devices, "-")}
 
 
+def _states_a_gpu(stated: Mapping[str, str], name: str) -> bool:
+    """No agent gives a GPU to a pod whose annotations name neither a size nor an index."""
+    value = stated.get(name, "").strip()
+    return bool(value) if name == INDEX else bool(_POSITIVE.match(value))
+
+
 def read_models(value: str) -> Selector:
-    return Selector(frozenset(filter(None, map(str.strip, value.split("|")))))
+    return Selector(split_names(value, "|"))

@@ -48,6 +48,9 @@ class Gpushare(Dialect):
             return None
         return with_preset(GpuDemand(MEMORY, (GpuRequest(1, 0, memory),)), pod, INDEX, ",")
 
+    def owns(self, resource: str) -> bool:
+        return resource == MEMORY
+
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         return gpu.resource == MEMORY
 

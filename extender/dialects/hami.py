@@ -6,7 +6,18 @@ from datetime import UTC, datetime
 
 import orjson
 
-from extender.dialects.dialect import Dialect, Grants, Handover, NodeView, PodView, check_count
+from extender.dialects.dialect import (
+    MAX_IDS,
+    MAX_MODELS,
+    Dialect,
+    Grants,
+    Handover,
+    NodeView,
+    PodView,
+    check_count,
+    read_names,
+    split_names,
+)
 from extender.dialects.whole import MODEL_LABELS, NVIDIA, WholeGpus
 from extender.errors import Invalid
 from extender.parsing.fields import Json, integer, objects, shown, text
@@ -70,15 +81,18 @@ class Hami(Dialect):
             size = next((name for name in sizes if container.requests.get(name)), "")
             if size and not container.requests.get(NVIDIA):
                 raise Invalid(f"container {shown(container.name)} has {size} without {NVIDIA}")
-        if (bind := stated.get(NUMA_BIND, "")) not in _TRUE + _FALSE:
+        if (bind := stated.get(NUMA_BIND, "")) not in _TRUE + _FALSE and not pod.bound:
             raise Invalid(f'{NUMA_BIND} must be "true" or "false", not {shown(bind)}')
         requests = tuple(_request(c) for c in containers if c.requests.get(NVIDIA))
         check_count(sum(request.count for request in requests), NVIDIA)
-        models = _selector(stated, *TYPES, loose=True)
-        ids = _selector(stated, *IDS, loose=False)
+        models = _selector(pod, *TYPES, MAX_MODELS, loose=True)
+        ids = _selector(pod, *IDS, MAX_IDS, loose=False)
         return (
             GpuDemand(RESOURCE, requests, models, ids, one_zone=bind in _TRUE) if requests else None
         )
+
+    def owns(self, resource: str) -> bool:
+        return resource == RESOURCE
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         return gpu.resource == RESOURCE or (gpu.resource == NVIDIA and node.indexes_all)
@@ -171,7 +185,7 @@ def _device(entry: Json, node: NodeView) -> Device:
     healthy = entry.get("health") in (True, *_TRUE) and node.allocatable.get(NVIDIA)
     faults = {
         "unhealthy": not healthy,
-        "cordoned": name in _names(node.annotations.get(CORDON, "")),
+        "cordoned": name in split_names(node.annotations.get(CORDON, ""), ","),
         f"in {shown(mode)} mode": mode not in ("", "hami-core", "mps"),
     }
     product = node.labels.get(MODEL_LABELS[NVIDIA], model)
@@ -211,9 +225,5 @@ def _shares(entry: str, indexes: Mapping[str, int]) -> tuple[Share, ...]:
     return tuple(shares)
 
 
-def _selector(stated: Mapping[str, str], use: str, no_use: str, loose: bool) -> Selector:
-    return Selector(_names(stated.get(use, "")), _names(stated.get(no_use, "")), loose)
-
-
-def _names(value: str) -> frozenset[str]:
-    return frozenset(filter(None, map(str.strip, value.split(","))))
+def _selector(pod: PodView, use: str, no_use: str, most: int, loose: bool) -> Selector:
+    return Selector(read_names(pod, use, ",", most), read_names(pod, no_use, ",", most), loose)

@@ -31,6 +31,9 @@ class WholeGpus(Dialect):
         model = pod.node_selector.get(MODEL_LABELS[resources[0]])
         return whole_demand(pod, resources[0], Selector(frozenset([model] if model else [])))
 
+    def owns(self, resource: str) -> bool:
+        return resource in MODEL_LABELS
+
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         return not gpu.indexed
 

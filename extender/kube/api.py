@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -41,6 +42,8 @@ class Api:
     _client: Any
 
     def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
+        self.usual_seconds = 0.0
+        """How long the API server has lately taken to begin an answer."""
         self._context = context
         self._kubeconfig = kubeconfig
         # Looking for a proxy costs every call two trips to a thread, so only if one is set.
@@ -138,7 +141,9 @@ class Api:
         self, method: str, path: str, body: Json | None, query: Query, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         with self._translated():
+            started = time.monotonic()
             response = await self._send(method, path, body, query, seconds)
+            self.usual_seconds += (time.monotonic() - started - self.usual_seconds) / 3
             if response.status == 401:
                 # The token has been rotated since it was read.
                 response.release()

@@ -10,7 +10,7 @@ from extender.errors import Invalid
 from extender.objects.topology import check_zones, read_policy
 from extender.parsing.fields import Json, embedded, integer, mapping, objects, shown, text
 from extender.parsing.quantity import quantities
-from extender.parsing.requests import Requests, amounts
+from extender.parsing.requests import Requests, amounts, outline
 from policies.model.demand import CPU, Amounts, ZoneDemand
 from policies.model.node import MAX_ZONE_ID, Alignment, Topology, Zone
 
@@ -21,6 +21,7 @@ ANNOTATIONS = (QOS_LEVEL, ENHANCEMENT, MAIN_CONTAINER)
 RECLAIMED_CPU = "resource.katalyst.kubewharf.io/reclaimed_millicpu"
 RECLAIMED_MEMORY = "resource.katalyst.kubewharf.io/reclaimed_memory"
 
+_LONGEST = 4096
 _LEVELS = ("shared_cores", "dedicated_cores", "reclaimed_cores", "system_cores")
 _KEYS = ("numa_binding", "numa_exclusive", "rss_overuse_threshold", "oom_priority")
 
@@ -40,6 +41,8 @@ def read_qos(annotations: Mapping[str, str], requests: Requests) -> Qos:
     keys: Json = {}
     invalid = ""
     try:
+        if len(annotations.get(ENHANCEMENT, "")) > _LONGEST:
+            raise Invalid(f"{ENHANCEMENT} may have at most {_LONGEST:,} characters")
         if ENHANCEMENT in annotations:
             keys = embedded(annotations[ENHANCEMENT], ENHANCEMENT)
         if level not in _LEVELS:
@@ -63,8 +66,8 @@ def read_qos(annotations: Mapping[str, str], requests: Requests) -> Qos:
     zones = ZoneDemand(
         binding,
         exclusive,
-        amounts(own) if binding else (),
-        amounts(requests.total) if binding else (),
+        outline(amounts(own)) if binding else (),
+        outline(amounts(requests.total)) if binding else (),
         requests.pinned,
         requests.pinned_total,
     )

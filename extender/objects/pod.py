@@ -39,10 +39,12 @@ class Needs:
     invalid_gpu: str
     running_cpu: tuple[tuple[str, int], ...]
     """The containers that a CPU estimate counts, each with its request."""
+    malformed: bool = False
+    """The pod could not be read at all, so nothing is known of what it holds."""
 
     @property
     def invalid(self) -> str:
-        return self.invalid_gpu or self.qos.invalid
+        return self.requests.excess or self.invalid_gpu or self.qos.invalid
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,7 +168,14 @@ def _read_needs(part: Json) -> Needs:
         requests.total.get(katalyst.RECLAIMED_MEMORY, 0),
     )
     return Needs(
-        demand, requests, qos, annotations, zones, invalid_gpu, _running_cpu(requests, qos)
+        demand,
+        requests,
+        qos,
+        annotations,
+        zones,
+        invalid_gpu,
+        _running_cpu(requests, qos),
+        bool(part["invalid"]),
     )
 
 

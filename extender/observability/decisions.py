@@ -9,6 +9,7 @@ from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
 from policies.compiled.kernel import Ints
 from policies.engine import Ranking
+from policies.model.demand import Demand
 from policies.model.placement import Placement, Refusal
 
 KEPT = 200
@@ -19,7 +20,8 @@ class _Decision:
     """Raw values. They are put into words when someone looks, not while a verb waits."""
 
     time: float
-    pod: Pod
+    pod: str
+    demand: Demand
     outcome: str
     refusals: list[tuple[Refusal, int]]
     placement: Placement | None = None
@@ -37,7 +39,9 @@ class Decisions:
         """The pod counts as refused unless `held` follows."""
         counted = [(refusal, len(positions)) for refusal, positions in refused]
         self._latest.pop(pod.uid, None)
-        self._latest[pod.uid] = _Decision(time.time(), pod, "refused", counted)
+        self._latest[pod.uid] = _Decision(
+            time.time(), pod.full_name, pod.needs.demand, "refused", counted
+        )
         if len(self._latest) > KEPT:
             self._latest.popitem(last=False)
 
@@ -63,8 +67,8 @@ class Decisions:
         return [
             {
                 "time": round(decision.time, 3),
-                "pod": decision.pod.full_name,
-                "shape": describe_shape(decision.pod.needs.demand),
+                "pod": decision.pod,
+                "shape": describe_shape(decision.demand),
                 "outcome": decision.outcome,
                 "node": decision.placement.node if decision.placement else None,
                 "devices": decision.placement.devices if decision.placement else [],

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from extender.errors import Invalid
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.parsing.quantity import LARGEST, quantities
 from policies.model.demand import CPU, MEMORY, Amounts, Pinned
 
 MAX_CONTAINERS = 256
+MAX_RESOURCES = 64
+"""Different resource names in one pod."""
 
 Role = Literal["init", "sidecar", "app"]
 
@@ -31,6 +32,8 @@ class Requests:
     pinned: tuple[Pinned, ...]
     """What the kubelet's topology manager would align."""
     pinned_total: Amounts
+    excess: str = ""
+    """The limit that the pod is past. Its totals are still right, but `pinned` is only an outline."""
 
 
 def extract(spec: Json, status: Json) -> Json:
@@ -59,8 +62,6 @@ def extract(spec: Json, status: Json) -> Json:
 
 def read_requests(part: Json) -> Requests:
     listed = [(c, True) for c in part["initContainers"]] + [(c, False) for c in part["containers"]]
-    if len(listed) > MAX_CONTAINERS:
-        raise Invalid(f"a pod may have at most {MAX_CONTAINERS} containers")
     statuses = {text(status, "name"): status for status in part["statuses"]}
     containers = tuple(_container(raw, init, statuses) for raw, init in listed)
 
@@ -75,12 +76,22 @@ def read_requests(part: Json) -> Requests:
     guaranteed = not (requests or limits) and all(c.guaranteed for c in containers)
     each = [Pinned(_pinned(c, guaranteed), c.role == "init") for c in containers]
     pinned = tuple(p for p in each if p.amounts)
-    return Requests(
-        containers,
-        dict(amounts(total)),
-        pinned,
-        amounts(peak((dict(p.amounts), p.transient) for p in pinned)),
-    )
+    pinned_total = amounts(peak((dict(p.amounts), p.transient) for p in pinned))
+    excess = ""
+    if len(containers) > MAX_CONTAINERS:
+        excess = f"a pod may have at most {MAX_CONTAINERS} containers"
+    elif len(total) > MAX_RESOURCES:
+        excess = f"a pod may ask for at most {MAX_RESOURCES} different resources"
+    if excess:
+        pinned_total = outline(pinned_total)
+        pinned = (Pinned(pinned_total),) if pinned_total else ()
+    return Requests(containers, dict(amounts(total)), pinned, pinned_total, excess)
+
+
+def outline(some: Amounts) -> Amounts:
+    """Returns at most MAX_RESOURCES amounts, with those that NUMA zones list first among them."""
+    by_use = sorted(some, key=lambda entry: entry[0] not in (CPU, MEMORY) and "gpu" not in entry[0])
+    return tuple(sorted(by_use[:MAX_RESOURCES]))
 
 
 def peak(containers: Iterable[tuple[Mapping[str, int], bool]]) -> Counter[str]:

@@ -15,6 +15,7 @@ from extender.errors import Invalid
 from extender.kube.api import Api, ApiError, pod_path
 from extender.objects.pod import Pod, read_any_pod, read_pod
 from extender.parsing.fields import Json
+from extender.scheduler_config import VERB_TIMEOUT_SECONDS
 from extender.scheduling.calls import BindRequest
 from extender.scheduling.retry import touch
 from extender.scheduling.turns import Turns
@@ -25,28 +26,49 @@ from policies.model.placement import Refusal
 
 log = logging.getLogger(__name__)
 
-BIND_SECONDS = 4.5
-"""Just inside kube-scheduler's default timeout."""
-_WRITE_SECONDS = 1
-"""What is kept for the write when a bind waits for its turn."""
+BIND_SECONDS = VERB_TIMEOUT_SECONDS - 2
+"""Just inside the timeout of snugfit's scheduler profile."""
+_TURN_SECONDS = 3.5
+"""How long a bind waits for a node's agent, if the API server is quick."""
+_CALLS_PER_TURN = 12
+"""A bind also waits for as long as this many calls take, which is a few earlier binds."""
+_BATCH_SECONDS = 0.2
 _ATTEMPTS = 4
 _UNANSWERED = Refusal("unconfirmed", "the API server has not answered")
+_HUNG_UP = Refusal(
+    "scheduler_gone",
+    f"kube-scheduler stopped waiting; for a slow API server, set httpTimeout: {VERB_TIMEOUT_SECONDS}s",
+)
 _GONE = Refusal("pod_gone", "the pod has been deleted or replaced")
 
 
 class Binder:
     """Carries out the bind verb, and finds out what became of a Binding whose reply was lost."""
 
-    def __init__(self, api: Api, ledger: Ledger, turns: Turns, doubt: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        ledger: Ledger,
+        turns: Turns,
+        doubt: Callable[[], str],
+        in_burst: Callable[[], bool] = bool,
+    ) -> None:
+        self._in_burst = in_burst
+        self._batch: asyncio.Future[None] | None = None
         self._turns = turns
         self._api = api
         self._ledger = ledger
         self._doubt = doubt
         self._running: set[asyncio.Task[Refusal | None]] = set()
 
-    async def bind(self, request: BindRequest) -> Refusal | None:
-        """Answers in time. If the outcome is still unknown then, the work and the hold go on."""
-        task = asyncio.create_task(self._bind(request, time.monotonic() + BIND_SECONDS))
+    async def bind(
+        self, request: BindRequest, is_awaited: Callable[[], bool] = lambda: True
+    ) -> Refusal | None:
+        """Answers in time. If the outcome is still unknown then, the work and the hold go on.
+
+        No Binding is sent once `is_awaited` says no. That scheduler may have lost its lease.
+        """
+        task = asyncio.create_task(self._bind(request, time.monotonic() + BIND_SECONDS, is_awaited))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         done, _ = await asyncio.wait([task], timeout=BIND_SECONDS)
@@ -58,22 +80,33 @@ class Binder:
         for task in self._running:
             task.cancel()
 
-    async def _bind(self, request: BindRequest, deadline: float) -> Refusal | None:
+    async def _bind(
+        self, request: BindRequest, deadline: float, is_awaited: Callable[[], bool]
+    ) -> Refusal | None:
+        await self._join_batch()
         held = self._ledger.holds.get(request.uid)
         pod = held.pod if held else self._ledger.pods.get(request.uid)
         if pod and (pod.namespace, pod.name) != (request.namespace, request.name):
             return _GONE
         failure = _UNANSWERED
+        patience = _TURN_SECONDS + _CALLS_PER_TURN * self._api.usual_seconds
         for _ in range(_ATTEMPTS):
             try:
                 pod = pod or await self._fetch(request)
                 if pod is None or pod.node:
                     return self._already_decided(request, pod)
-                async with self._turns.turn(pod, request.node, deadline - _WRITE_SECONDS) as busy:
-                    await self._catch_up(request.node)
+                async with self._turns.turn(
+                    pod, request.node, min(time.monotonic() + patience, deadline - 1)
+                ) as busy:
+                    if not busy:
+                        await self._catch_up(request.node)
                     if time.monotonic() > deadline:
                         break
-                    refusal = busy or objection(pod, self._doubt())
+                    refusal = (
+                        busy
+                        or objection(pod, self._doubt())
+                        or (None if is_awaited() else _HUNG_UP)
+                    )
                     hold = refusal or self._ledger.confirm(pod, request.node)
                     if isinstance(hold, Refusal):
                         self._ledger.give_up(request.uid)
@@ -87,12 +120,20 @@ class Binder:
                 failure = Refusal("api_error", f"the Binding failed: {error}")
                 if error.status not in (404, 409, 429):
                     break
-                await asyncio.sleep(min(error.retry_after, BIND_SECONDS))
+                await asyncio.sleep(min(error.retry_after, _TURN_SECONDS))
             if time.monotonic() > deadline - 0.5:
                 break
             pod = None
         self._ledger.give_up(request.uid)
         return failure
+
+    async def _join_batch(self) -> None:
+        """In a burst, binds go out together. Between two pods the scheduler pushes this process out
+        of the CPU's caches, so a batch of Bindings, replies and events costs far less than each alone."""
+        if self._in_burst():
+            if self._batch is None or self._batch.done():
+                self._batch = asyncio.ensure_future(asyncio.sleep(_BATCH_SECONDS))
+            await asyncio.shield(self._batch)
 
     async def _catch_up(self, name: str) -> None:
         """A replica that has just become leader may not have seen the last one's Bindings yet."""
@@ -103,9 +144,8 @@ class Binder:
             and not (self._ledger.followers.leadership.sole_binder or self._doubt())
         ):
             query = {"fieldSelector": f"spec.nodeName={name}"}
-            for raw in (await self._api.call("GET", "/api/v1/pods", query=query, seconds=2))[
-                "items"
-            ]:
+            listed = await self._api.call("GET", "/api/v1/pods", query=query, seconds=BIND_SECONDS)
+            for raw in listed["items"]:
                 self._ledger.expect(read_any_pod(raw))
 
     async def _write(self, hold: Hold, request: BindRequest, deadline: float) -> bool:
@@ -139,8 +179,11 @@ class Binder:
         node, gpu = self._ledger.cluster.nodes.get(name), pod.needs.demand.gpu
         if node and gpu and (labels := dialects.serving(gpu, node).labels(node)):
             patch = {"metadata": {"uid": pod.uid, "labels": labels}}
+            seconds = 0.5 + 2 * self._api.usual_seconds
             try:
-                await self._api.call("PATCH", pod_path(pod.namespace, pod.name), patch, seconds=0.5)
+                await self._api.call(
+                    "PATCH", pod_path(pod.namespace, pod.name), patch, seconds=seconds
+                )
             except ApiError as error:
                 log.warning("%s is bound, but was not labelled: %s", pod.full_name, error)
 

@@ -13,19 +13,20 @@ from extender.scheduling.retry import touch
 GRACE_SECONDS = 10
 """Longer than a live scheduler takes from lock to Binding, or an agent from its verdict to unlock."""
 _EXPIRY_SECONDS = 300
-_CALL_SECONDS = 2
+_CALL_SECONDS = 10
 
 
 async def take(api: Api, node: str, pod: Pod, deadline: float) -> bool:
-    """Whether the lock is the pod's by `deadline`, on the monotonic clock."""
+    """Whether the lock is the pod's by `deadline`, on the monotonic clock. It looks at least once."""
     pause = 0.01
-    while time.monotonic() < deadline:
+    while True:
         raw, lock = await _look(api, node)
         free = lock is None or _names(lock, pod) or await _abandoned(api, node, lock)
         if free and await _replace(api, raw, NodeLock(time.time(), pod.namespace, pod.name)):
             return True
+        if time.monotonic() >= deadline:
+            return False
         await asyncio.sleep(pause := min(1.5 * pause, 0.2))
-    return False
 
 
 async def release(api: Api, node: str, pod: Pod) -> None:

@@ -1,7 +1,8 @@
 """preempt: kube-scheduler picks victims by totals. This makes sure that they free a device or a zone."""
 
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from extender.objects.pod import Pod
 from extender.scheduling.calls import Victims
@@ -9,25 +10,37 @@ from extender.state.store import Store
 from policies.planning.clearing import Clearing, Keys
 from policies.trial import Trial
 
-_SEARCH_SECONDS = 1
-"""Once some node is known to work, others are dropped rather than hold up the scheduler longer."""
+log = logging.getLogger(__name__)
+
+_SEARCH_SECONDS = 0.15
+"""Of CPU time. Once some node is known to work, the search gets half of this."""
 
 
 def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str, Victims]:
     """The nodes on which evictions would let the pod fit."""
     kept: dict[str, Victims] = {}
-    started = time.monotonic()
+    started = time.thread_time()
+
+    def may_go_on() -> bool:
+        return time.thread_time() - started < _SEARCH_SECONDS / (2 if kept else 1)
+
     trial = Trial(store.ledger.reservations.engine_for(pod).cluster)
-    for name, victims in proposed.items():
-        if time.monotonic() - started > _SEARCH_SECONDS * (1 if kept else 3):
+    # The scheduler prefers few violations and few victims, so those nodes are searched first.
+    names = [name for name in proposed if name in trial.nodes]
+    for name in sorted(names, key=lambda n: (proposed[n].violations, len(proposed[n].uids))):
+        if not may_go_on():
             break
-        if name in trial.nodes and (enough := _complete(store, trial, pod, name, victims)):
+        if enough := _complete(store, trial, pod, name, proposed[name], may_go_on):
             kept[name] = enough
+    if not (kept or may_go_on()):
+        log.warning("%s: the search for victims reached its limit, and found none", pod.full_name)
     store.ledger.reservations.offer(pod, {name: victims.uids for name, victims in kept.items()})
     return kept
 
 
-def _complete(store: Store, trial: Trial, pod: Pod, name: str, theirs: Victims) -> Victims | None:
+def _complete(
+    store: Store, trial: Trial, pod: Pod, name: str, theirs: Victims, may_go_on: Callable[[], bool]
+) -> Victims | None:
     pods, budgets = store.ledger.pods, store.budgets
     tenants = trial.tenants(name)
     # A pod that is only held is not on the node in the scheduler's eyes, and would fail the attempt.
@@ -57,7 +70,9 @@ def _complete(store: Store, trial: Trial, pod: Pod, name: str, theirs: Victims) 
         else:
             # Those that are going anyway cost nothing.
             with trial.without(leaving):
-                clearing = Clearing(trial, name, demand, [victim.uid for victim in candidates])
+                clearing = Clearing(
+                    trial, name, demand, [victim.uid for victim in candidates], may_go_on
+                )
                 further = clearing.fewest(violations)
             further = None if further is None else further + leaving
     if further is None:

@@ -11,6 +11,10 @@ BURST = 32
 """Queued pods. With fewer, the milliseconds that scoring takes delay nobody."""
 
 
+def in_burst(store: Store) -> bool:
+    return store.followers.census.queued(store.config.scheduler_name) >= BURST
+
+
 def shortlist(store: Store, asked: Candidates, ranking: Ranking) -> Ints:
     """Indexes into the ranking, in the order asked."""
     config = store.config
@@ -31,7 +35,7 @@ def _may_skip_scoring(store: Store, asked: Candidates, ranking: Ranking) -> bool
     pod, census = asked.pod, store.followers.census
     winner = asked.names[ranking.positions[ranking.winner]]
     return (
-        census.queued(store.config.scheduler_name) >= BURST
+        in_burst(store)
         and not store.inventory.nodes[winner].soft_tainted
         and not census.is_selected(pod)
         # It may be back because a later extender refused the one node that it was given.

@@ -19,7 +19,7 @@ from extender.server.service import Service
 
 log = logging.getLogger(__name__)
 
-Verb = Callable[[Json], Awaitable[bytes]]
+Verb = Callable[[Json, web.Request], Awaitable[bytes]]
 _LARGE_BYTES = 4 << 20
 _UPLOAD_SECONDS = 30
 
@@ -37,19 +37,19 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
         """Or the next pod would wait while a held node's room is counted again."""
         asyncio.get_running_loop().call_soon(service.store.cluster.refresh)
 
-    async def filter_(body: Json) -> bytes:
+    async def filter_(body: Json, _: web.Request) -> bytes:
         asked = wire.read_candidates(body, service.store.ledger.pods)
         refresh_after_reply()
         return wire.filter_reply(asked, service.verbs.filter(asked))
 
-    async def prioritize(body: Json) -> bytes:
+    async def prioritize(body: Json, _: web.Request) -> bytes:
         asked = wire.read_candidates(body, service.store.ledger.pods)
         refresh_after_reply()
         return wire.prioritize_reply(asked, service.verbs.prioritize(asked))
 
-    async def bind(body: Json) -> bytes:
+    async def bind(body: Json, call: web.Request) -> bytes:
         request = wire.read_bind(body)
-        refusal = await service.binder.bind(request)
+        refusal = await service.binder.bind(request, lambda: call.transport is not None)
         service.metrics.binds.labels(refusal.code if refusal else "bound").inc()
         tenant = service.store.cluster.tenant(request.uid)
         service.decisions.bound(request.uid, tenant.placement if tenant else None, refusal)
@@ -57,7 +57,7 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
             log.warning("%s/%s was not bound: %s", request.namespace, request.name, refusal.message)
         return orjson.dumps({"Error": refusal.message if refusal else ""})
 
-    async def preempt(body: Json) -> bytes:
+    async def preempt(body: Json, _: web.Request) -> bytes:
         return wire.preempt_reply(
             service.verbs.preempt(wire.read_subject(body), wire.read_victims(body))
         )
@@ -90,7 +90,7 @@ def _handler(service: Service, name: str, verb: Verb, one_large: asyncio.Lock) -
             body = wire.read_body(await request.read())
             if request.content_type != "application/json":
                 return reject(415, "the Content-Type must be application/json")
-            reply = await verb(body)
+            reply = await verb(body, request)
         except (Invalid, orjson.JSONEncodeError) as error:
             return reject(400, error)
         seconds.observe(time.perf_counter() - started)

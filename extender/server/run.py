@@ -7,17 +7,17 @@ import ssl
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from aiohttp import web
-
 from extender.config import Config
-from extender.errors import UserError
 from extender.kube.api import Api
-from extender.scheduling.binder import BIND_SECONDS
 from extender.server.address import Address
 from extender.server.app import make_app
+from extender.server.listener import open_port
 from extender.server.service import Service
 
 log = logging.getLogger(__name__)
+
+_FINISH_SECONDS = 8
+"""For each step of a shutdown. Together they stay inside a pod's usual grace period."""
 
 
 async def serve(
@@ -39,25 +39,13 @@ async def serve(
         running.add_done_callback(lambda _: stop.set())
         stack.push_async_callback(asyncio.wait, [running])
         stack.callback(running.cancel)
-        stack.push_async_callback(service.binder.finish, BIND_SECONDS)
+        stack.push_async_callback(service.binder.finish, _FINISH_SECONDS)
         if ops_listen:
-            await _open(stack, make_app(service, verbs=False), ops_listen)
-        await _open(stack, make_app(service, verbs=True), listen, tls)
+            await open_port(
+                stack, make_app(service, verbs=False), ops_listen, 1 / 8, _FINISH_SECONDS
+            )
+        await open_port(stack, make_app(service, verbs=True), listen, 1 / 2, _FINISH_SECONDS, tls)
         log.info("listening on %s with policy %s", listen, config.policy)
         await stop.wait()
     if not running.cancelled():
         running.result()
-
-
-async def _open(
-    stack: AsyncExitStack, app: web.Application, address: Address, tls: ssl.SSLContext | None = None
-) -> None:
-    runner = web.AppRunner(
-        app, access_log=None, auto_decompress=False, shutdown_timeout=BIND_SECONDS + 1
-    )
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    try:
-        await web.TCPSite(runner, address.host, address.port, ssl_context=tls, backlog=1024).start()
-    except OSError as error:
-        raise UserError(f"cannot listen on {address}: {error.strerror}") from None

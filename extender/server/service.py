@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 from pathlib import Path
 
 from extender.config import Config, load_config
@@ -12,6 +13,7 @@ from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
 from extender.scheduling.binder import Binder
 from extender.scheduling.retry import Retrier
+from extender.scheduling.shortlist import in_burst
 from extender.scheduling.turns import Turns
 from extender.scheduling.verbs import Verbs
 from extender.server.warm_up import compile_kernels
@@ -37,7 +39,7 @@ class Service:
         self.verbs = Verbs(
             store, self.doubt, self.retrier, self.metrics, self.decisions, self.turns
         )
-        self.binder = Binder(api, store.ledger, self.turns, self.doubt)
+        self.binder = Binder(api, store.ledger, self.turns, self.doubt, partial(in_burst, store))
         self._config_file = config_file
         self._warm = False
 

@@ -1,9 +1,11 @@
 """A placement as annotations on a pod, and back."""
 
+from dataclasses import replace
+
 from extender import dialects
-from extender.dialects.dialect import GPUS, Grants, join_indexes
+from extender.dialects.dialect import GPUS, Grants, PodView, join_indexes
 from extender.errors import Invalid
-from extender.objects.pod import ZONES, Pod
+from extender.objects.pod import ZONES, Needs, Pod
 from extender.state.usage import Usage
 from policies.model.node import Node
 from policies.model.placement import Placement, Tenant
@@ -21,15 +23,27 @@ def write_assignment(pod: Pod, placement: Placement, node: Node, now: float) -> 
 
 
 def read_tenant(pod: Pod, node: Node | None, usage: Usage) -> Tenant:
-    """A bound pod always counts. If its devices cannot be read, the tenant says why."""
-    needs = pod.needs
+    """A bound pod always counts. If it may hold devices that cannot be read, the tenant says why."""
+    needs, demand = pod.needs, pod.needs.demand
     grants: Grants = ()
     unreadable = needs.invalid_gpu
-    if node and (gpu := needs.demand.gpu):
-        try:
+    try:
+        if node and node.devices and not needs.malformed and _is_foreign(needs, node):
+            demand, unreadable = replace(demand, gpu=None), ""
+            view = PodView(needs.requests, needs.annotations, {}, bound=True)
+            demand = replace(demand, gpu=dialects.read_bound_demand(view, node))
+        if node and (gpu := demand.gpu):
             grants = dialects.serving(gpu, node).read(needs.annotations, gpu, node)
-        except Invalid as error:
-            unreadable = str(error)
+    except Invalid as error:
+        unreadable = str(error)
+    if unreadable and node and not (node.devices or node.unreadable_gpus or needs.malformed):
+        demand, unreadable = replace(demand, gpu=None), ""
     placement = Placement(pod.node, grants, needs.zones)
     estimate = usage.estimate(pod, placement, node)
-    return Tenant(pod.full_name, needs.demand, placement, unreadable, estimate)
+    return Tenant(pod.full_name, demand, placement, unreadable, estimate)
+
+
+def _is_foreign(needs: Needs, node: Node) -> bool:
+    """Whether the pod's words may be in a dialect that the node does not speak."""
+    gpu = needs.demand.gpu
+    return bool(needs.invalid_gpu or (gpu and gpu.resource not in node.resources))

@@ -139,10 +139,9 @@ class Ledger:
 
     def recount(self, name: str, everyone: bool = False) -> None:
         """Read a node's tenants again. Device ids, zones and usage all depend on other objects."""
-        for uid, tenant in list(self.cluster.tenants(name).items()):
-            if (
-                everyone or tenant.demand.gpu or tenant.demand.zones.numa_binding
-            ) and uid not in self.holds:
+        for uid in [uid for uid in self.cluster.tenants(name) if uid not in self.holds]:
+            needs = self.pods[uid].needs
+            if everyone or needs.demand.gpu or needs.invalid_gpu or needs.demand.zones.numa_binding:
                 self._count(self.pods[uid])
 
     def pinned_on(self, name: str) -> list[tuple[str, Amounts]]:

@@ -1,16 +1,19 @@
 """A cluster at one moment, from a file or from its API server, for the commands that only look."""
 
 import asyncio
+import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+
+import click
 
 from extender.config import Config
 from extender.errors import Invalid, UserError
 from extender.kube.api import Api, ApiError
 from extender.kube.feed import Feed
 from extender.kube.mirror import locate
-from extender.parsing.fields import Json, mapping, objects, text
+from extender.parsing.fields import Json, mapping, objects, shown, text
 from extender.parsing.files import read_documents
 from extender.state.store import Store
 
@@ -37,6 +40,24 @@ def read_snapshot(path: Path) -> Snapshot:
 
 def _stand_in_uid(metadata: Json) -> str:
     return f"{text(metadata, 'namespace') or 'default'}/{text(metadata, 'name')}"
+
+
+def read_dump(path: Path) -> Snapshot:
+    """Reads a snapshot of a cluster, and names whatever in it would otherwise be dropped."""
+    snapshot = read_snapshot(path)
+    known = {feed.kind.lower(): feed.kind for feed in Store(Config(reclaim=True)).feeds}
+    for kind, items in snapshot.items():
+        if kind not in known.values():
+            first = shown(items[0]["metadata"].get("name"))
+            if meant := difflib.get_close_matches(kind[:64].lower(), known, n=1, cutoff=0.75):
+                raise UserError(
+                    f"{path}: {first} has the kind {shown(kind)}; did you mean {known[meant[0]]}?"
+                )
+            what = f"of the kind {shown(kind)}" if kind else "with no kind"
+            click.echo(
+                f"{path}: passed over {len(items)} object(s) {what}, such as {first}", err=True
+            )
+    return snapshot
 
 
 async def fetch_snapshot(api: Api, feeds: Iterable[Feed]) -> Snapshot:
@@ -73,7 +94,7 @@ def open_cluster(
 
     if file and kubeconfig:
         raise UserError("give --kubeconfig or --snapshot, not both")
-    snapshot = read_snapshot(file) if file else asyncio.run(fetch())
+    snapshot = read_dump(file) if file else asyncio.run(fetch())
     if file and not snapshot.get("Node"):
         raise UserError(f"{file}: no Node in it; save `kubectl get nodes,pods -A -o json`")
     return fill(store, snapshot), snapshot

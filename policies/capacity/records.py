@@ -56,8 +56,7 @@ def device_records(free: Room, kinds: Sequence[int]) -> list[tuple[int, ...]]:
 def zone_records(free: Room) -> list[tuple[int, ...]]:
     if (zones := free.zones) is None:
         return []
-    offered = sorted({offer.resource for device in free.node.devices for offer in device.offers})
-    gpu = next(filter(zones.lists, offered), "")
+    gpu = next(filter(zones.lists, sorted(free.node.resources)), "")
     unlisted = {name: 0 if zones.lists(name) else UNLIMITED for name in (CPU, MEMORY, gpu)}
     records: list[tuple[int, ...]] = []
     for zone, amounts, vacant, _ in zones.zones:

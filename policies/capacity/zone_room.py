@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -39,6 +39,11 @@ class ZoneRoom:
     shared_memory_bytes: int
     unlocated: bool
     """A NUMA-bound tenant is in a zone that nobody has named."""
+    _listed: frozenset[str] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        names = frozenset(name for z in self.zones for name, _ in z.zone.allocatable)
+        object.__setattr__(self, "_listed", names)
 
     def open_to_sharing(self, resource: str, without: Iterable[int] = ()) -> int:
         """What remains for pods that are not exclusive if the zones `without` are taken too."""
@@ -48,7 +53,7 @@ class ZoneRoom:
         return sum(amount(zone.allocatable, resource) for zone in rest) - requested
 
     def lists(self, resource: str) -> bool:
-        return any(name == resource for z in self.zones for name, _ in z.zone.allocatable)
+        return resource in self._listed
 
 
 _intern = lru_cache(maxsize=16384)(ZoneRoom)

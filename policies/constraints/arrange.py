@@ -6,11 +6,18 @@ A *unit* is one share of one device. `picks[option, unit]` is the index of the d
 import numpy as np
 
 from policies.capacity.table import UNLIMITED
-from policies.compiled.kernel import Bools, Ints, Record, Records, kernel
+from policies.compiled.kernel import Bools, Ints, Records, kernel
 from policies.constraints.devices import PASSED
 from policies.constraints.rules import ANY_ZONE, is_in_zones, lacks, memory_needed
-from policies.model.demand import WHOLE
-from policies.model.node import MAX_DEVICES, NO_ZONE
+from policies.constraints.search import (
+    SEARCH_STEPS,
+    STEPS_PER_REQUEST,
+    are_alike,
+    largest_first,
+    search,
+    spare,
+)
+from policies.model.node import MAX_ZONES, NO_ZONE
 
 SITE = np.dtype(
     [
@@ -26,12 +33,12 @@ SITE = np.dtype(
 )
 """A node, with one choice of zones on it."""
 
-SEARCH_STEPS = 20_000
-"""Only a pod with several GPU containers ever backtracks. This bounds its search on one node."""
+_PLENTY = 1 << 40
+"""The steps for a single request, which never backtracks."""
 
 
 @kernel
-def arrange(
+def arrange_within_budget(
     nodes: Records,
     devices: Records,
     sites: Records,
@@ -41,8 +48,9 @@ def arrange(
     units: Ints,
     one_zone: bool,
     every_device: bool,
-) -> tuple[Ints, Ints, Bools]:
-    """For each option: its site, its picks, and whether they span zones.
+) -> tuple[Ints, Ints, Bools, Bools]:
+    """Returns each option's site, its picks and whether they span zones, and then for each site
+    whether the search ran out of steps there.
 
     A lone share gets an option per distinct device if `every_device`. Otherwise shares take the
     tightest devices, with an option per zone that can supply them all.
@@ -50,12 +58,17 @@ def arrange(
     width = devices.shape[1]
     most = len(sites) * (width if len(units) == 1 and every_device else 1)
     if len(units) > 1:
-        most = len(sites) * max(1, width // 2 + 1)
+        most = len(sites) * min(width // 2 + 1, MAX_ZONES)
     option_sites = np.empty(most, np.int64)
     picks = np.empty((most, len(units)), np.int64)
     split = np.zeros(most, np.bool_)
     allowed = np.empty(width, np.bool_)
-    keys = np.empty(len(units), np.int64)
+    gave_up = np.zeros(len(sites), np.bool_)
+    order = largest_first(
+        requests, units, devices[sites[0]["row"] if len(sites) else 0, 0]["memory_size"]
+    )
+    scratch = np.empty((width + 2, max(len(units), width) + 1), np.int64)
+    left, limits = STEPS_PER_REQUEST, np.zeros(1, np.int64)
     found = 0
     for number in range(len(sites)):
         site = sites[number]
@@ -83,127 +96,53 @@ def arrange(
                 if every_device:
                     repeated = False
                     for option in range(first, found):
-                        repeated |= _alike(device, devices[row, picks[option, 0]])
+                        repeated |= are_alike(device, devices[row, picks[option, 0]])
                     if not repeated:
                         picks[found, 0] = index
                         found += 1
-                elif found == first or _spare(device, 0, 0) < tightest:
-                    tightest = _spare(device, 0, 0)
+                elif found == first or spare(device, 0, 0) < tightest:
+                    tightest = spare(device, 0, 0)
                     picks[first, 0] = index
                     found = first + 1
         else:
+            # A site gets enough for one try without backtracking, and its share of the rest.
+            # Until some site has an option, half of the budget goes to a few in depth.
+            share = max(left // (len(sites) - number), 4 * count * len(units))
+            share = left if found == 0 and 2 * left > STEPS_PER_REQUEST else share
+            limits[0] = steps = min(share, left, SEARCH_STEPS) if len(requests) > 1 else _PLENTY
             zone = 0
-            while device_zones >> zone and found - first <= width // 2:
+            while device_zones >> zone and found - first < most // len(sites):
                 if device_zones >> zone & 1:
-                    found += _search(
-                        devices, row, count, allowed, zone, requests, units, keys, picks, found
+                    found += search(
+                        devices[row, :count],
+                        allowed,
+                        1 << zone,
+                        requests,
+                        units,
+                        order,
+                        picks[found],
+                        scratch,
+                        limits,
                     )
                 zone += 1
             if found == first and not (one_zone and device_zones):
-                split[found] = device_zones != 0
-                found += _search(
-                    devices, row, count, allowed, NO_ZONE, requests, units, keys, picks, found
+                found += search(
+                    devices[row, :count],
+                    allowed,
+                    ANY_ZONE,
+                    requests,
+                    units,
+                    order,
+                    picks[found],
+                    scratch,
+                    limits,
                 )
-                if found == first:
-                    split[found] = False
+                split[first] = found > first and device_zones != 0
+            gave_up[number] = found == first and limits[0] <= 0
+            left -= (steps - limits[0]) * (len(requests) > 1)
         for option in range(first, found):
             option_sites[option] = number
-    return option_sites[:found], picks[:found], split[:found]
-
-
-@kernel
-def _search(
-    devices: Records,
-    row: int,
-    count: int,
-    allowed: Bools,
-    zone: int,
-    requests: Records,
-    units: Ints,
-    keys: Ints,
-    picks: Ints,
-    option: int,
-) -> int:
-    """Fill `picks[option]` depth first, tightest device first. 1 if that succeeds, else 0."""
-    unit = 0
-    keys[0] = -1
-    for _ in range(SEARCH_STEPS):
-        request = requests[units[unit]]
-        start = unit
-        while start and units[start - 1] == units[unit]:
-            start -= 1
-        # Keys rise within a request, so it takes different devices and tries each set once.
-        best, candidates = -1, 0
-        for index in range(count):
-            device = devices[row, index]
-            if not allowed[index] or (zone != NO_ZONE and device["zone"] != zone):
-                continue
-            compute, memory, tenants, peak_compute, peak_memory, _peak_tenants = _load(
-                device, index, requests, units, picks, option, start
-            )
-            key = _spare(device, peak_compute, peak_memory) * MAX_DEVICES + index
-            if request["count"] == 1 and keys[unit] >= 0 and not peak_memory and not peak_compute:
-                # Backtracking: the twin of a device that has just failed would fail too.
-                failed = keys[unit] % MAX_DEVICES
-                if key - index == keys[unit] - failed and _alike(device, devices[row, failed]):
-                    continue
-            if key > keys[unit] and not lacks(request, device, compute, memory, tenants):
-                candidates += 1
-                if best < 0 or key < best:
-                    best = key
-        if candidates < request["count"] - (unit - start):
-            unit -= 1
-            if unit < 0:
-                return 0
-            continue
-        keys[unit] = best
-        picks[option, unit] = best % MAX_DEVICES
-        unit += 1
-        if unit == len(units):
-            return 1
-        keys[unit] = best if units[unit] == units[unit - 1] else -1
-    return 0
-
-
-@kernel
-def _load(
-    device: Record, index: int, requests: Records, units: Ints, picks: Ints, option: int, end: int
-) -> tuple[int, int, int, int, int, int]:
-    """What the units before `end` keep on a device, then the most they take at any one time."""
-    compute = memory = tenants = peak_compute = peak_memory = peak_tenants = 0
-    for unit in range(end):
-        if picks[option, unit] == index:
-            request = requests[units[unit]]
-            needed = memory_needed(request, device)
-            peak_compute = max(peak_compute, compute + request["compute"])
-            peak_memory = max(peak_memory, memory + needed)
-            peak_tenants = max(peak_tenants, tenants + 1)
-            if not request["transient"]:
-                compute += request["compute"]
-                memory += needed
-                tenants += 1
-    return compute, memory, tenants, peak_compute, peak_memory, peak_tenants
-
-
-@kernel
-def _spare(device: Record, compute: int, memory: int) -> int:
-    spare: int = device["compute"] - compute
-    if device["memory_size"] > 0:
-        spare += WHOLE * (device["memory"] - memory) // device["memory_size"]
-    return max(spare, 0)
-
-
-@kernel
-def _alike(one: Record, other: Record) -> bool:
-    alike: bool = (
-        one["compute"] == other["compute"]
-        and one["memory"] == other["memory"]
-        and one["memory_size"] == other["memory_size"]
-        and one["slots"] == other["slots"]
-        and one["kind"] == other["kind"]
-        and one["zone"] == other["zone"]
-    )
-    return alike
+    return option_sites[:found], picks[:found], split[:found], gave_up
 
 
 @kernel
@@ -220,20 +159,23 @@ def take(
     exclusive: bool,
 ) -> None:
     """Subtract each option from its own row of a table."""
+    running = np.empty((devices.shape[1], 3), np.int64)
+    peak = np.empty_like(running)
     for option in range(len(sites)):
         site, node = sites[option], nodes[option]
+        running[:], peak[:] = 0, 0
         for unit in range(len(units)):
-            index = picks[option, unit]
-            repeated = False
-            for earlier in range(unit):
-                repeated |= picks[option, earlier] == index
-            if not repeated:
-                device = devices[option, index]
-                load = _load(device, index, requests, units, picks, option, len(units))
-                device["compute"] -= load[3]
-                device["memory"] -= load[4]
-                device["tenants"] += load[5]
-                device["slots"] -= load[5]
+            index, request = picks[option, unit], requests[units[unit]]
+            load = request["compute"], memory_needed(request, devices[option, index]), np.int64(1)
+            for part in range(3):
+                peak[index, part] = max(peak[index, part], running[index, part] + load[part])
+                running[index, part] += 0 if request["transient"] else load[part]
+        for index in range(node["device_count"]):
+            device = devices[option, index]
+            device["compute"] -= peak[index, 0]
+            device["memory"] -= peak[index, 1]
+            device["tenants"] += peak[index, 2]
+            device["slots"] -= peak[index, 2]
 
         zone_cpu, zone_memory = site["cpu"], site["memory"]
         zone_devices = len(units) * site["holds_devices"]

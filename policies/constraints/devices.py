@@ -15,7 +15,7 @@ from policies.constraints.rules import (
     is_too_small,
     lacks,
 )
-from policies.model.demand import ANY, WHOLE, GpuDemand, GpuRequest
+from policies.model.demand import ANY, WHOLE, GpuDemand, GpuRequest, Selector
 from policies.model.node import Node
 from policies.model.placement import Refusal
 
@@ -63,17 +63,17 @@ def check(fit: Fit) -> None:
 
 def kind_stages(kinds: Iterable[Kind], gpu: GpuDemand) -> Ints:
     """By kind of device: the first test that it fails whatever its load, or PASSED."""
-    return _kind_stages(tuple(kinds), gpu)
+    return _kind_stages(tuple(kinds), gpu.resource, gpu.models)
 
 
 @lru_cache(maxsize=1024)
-def _kind_stages(kinds: tuple[Kind, ...], gpu: GpuDemand) -> Ints:
+def _kind_stages(kinds: tuple[Kind, ...], resource: str, wanted: Selector) -> Ints:
     stages = []
     for kind in kinds:
-        models = [offer.model for offer in kind.offers if offer.resource == gpu.resource]
+        models = [offer.model for offer in kind.offers if offer.resource == resource]
         if not models:
             stages.append(OFFERED)
-        elif not any(map(gpu.models.accepts, models)):
+        elif not any(map(wanted.accepts, models)):
             stages.append(MODEL)
         else:
             stages.append(OPEN if kind.closed else PASSED)
@@ -91,8 +91,8 @@ def selection(cluster: Cluster, gpu: GpuDemand, rows: Ints) -> Bools:
     if gpu.ids != ANY:
         rooms = cluster.rooms
         for position, row in enumerate(rows.tolist()):
-            for index, device in enumerate(rooms[row].node.devices):
-                selected[position, index] &= gpu.ids.accepts(device.id)
+            accepted = [gpu.ids.accepts(device.id) for device in rooms[row].node.devices]
+            selected[position, : len(accepted)] &= np.array(accepted, np.bool_)
     return selected
 
 
@@ -112,11 +112,13 @@ def largest_request(gpu: GpuDemand) -> Records:
     return request_records(gpu)[[gpu.requests.index(gpu.largest)]]
 
 
-@lru_cache(maxsize=1024)
 def request_records(gpu: GpuDemand) -> Records:
-    fields = [
-        (r.count, r.compute_milli, r.memory, r.memory_percent, r.transient) for r in gpu.requests
-    ]
+    return _request_records(gpu.requests)
+
+
+@lru_cache(maxsize=256)
+def _request_records(requests: tuple[GpuRequest, ...]) -> Records:
+    fields = [(r.count, r.compute_milli, r.memory, r.memory_percent, r.transient) for r in requests]
     return np.array(fields, REQUEST)
 
 
@@ -130,6 +132,8 @@ def _shortages(
     for number in range(len(requests)):
         request = requests[number]
         for position in range(len(rows)):
+            if codes[position] % _SHORTAGES <= SIZE:
+                continue  # Nothing could say more.
             row = rows[position]
             stopped[:] = 0
             free_compute = 0
@@ -169,7 +173,7 @@ def _stage(request: Record, device: Record) -> int:
     return _SOLE_USE if short & LACKS_SOLE_USE else MEMORY if short & LACKS_MEMORY else SLOTS
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def _refusal(gpu: GpuDemand, code: int) -> Refusal:
     number, shortage = divmod(code, _SHORTAGES)
     request = gpu.requests[number]

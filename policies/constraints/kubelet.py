@@ -7,21 +7,24 @@ topologymanager package, and the hint generators of its CPU, memory and device m
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import combinations
 
 from policies.capacity.zone_room import ZoneRoom, spread
 from policies.constraints.fit import ZoneChoice
 from policies.constraints.numa import aligned, describe, fewest_zones
 from policies.constraints.rules import holds
+from policies.constraints.work import CONTAINER_STEPS, Work
 from policies.model.demand import CPU, MEMORY, Pinned, ZoneDemand
 from policies.model.node import Alignment
 from policies.model.placement import Refusal
 
 
-def admit(room: ZoneRoom, demand: ZoneDemand) -> Refusal | ZoneChoice:
+def admit(room: ZoneRoom, demand: ZoneDemand, work: Work | None = None) -> Refusal | ZoneChoice:
     if room.alignment is Alignment.NONE:
         return ZoneChoice()
-    verdict = _align(room, (Pinned(demand.pinned_total),) if room.pod_scope else demand.pinned)
+    containers = (Pinned(demand.pinned_total),) if room.pod_scope else demand.pinned
+    verdict = _align(room, containers, work or Work())
     if isinstance(verdict, Refusal):
         return ZoneChoice(misaligned=True) if room.alignment is Alignment.BEST_EFFORT else verdict
     total = aligned(room, demand.pinned_total)
@@ -29,12 +32,13 @@ def admit(room: ZoneRoom, demand: ZoneDemand) -> Refusal | ZoneChoice:
     return ZoneChoice(verdict, total.get(CPU, 0), total.get(MEMORY, 0), aligns_devices)
 
 
-def _align(room: ZoneRoom, containers: tuple[Pinned, ...]) -> Refusal | tuple[int, ...]:
+def _align(room: ZoneRoom, containers: tuple[Pinned, ...], work: Work) -> Refusal | tuple[int, ...]:
     free = [dict(zone.free) for zone in room.zones]
     reusable: list[dict[str, int]] = [{} for _ in free]
     """What init containers have left behind. Later containers must take it."""
     used: set[int] = set()
     for container in containers:
+        work.spend(CONTAINER_STEPS + len(free) * (1 + len(container.amounts)) // 2)
         need = aligned(room, container.amounts)
         if not need:
             continue
@@ -44,15 +48,16 @@ def _align(room: ZoneRoom, containers: tuple[Pinned, ...]) -> Refusal | tuple[in
         forced = {
             i for i, left in enumerate(reusable) if any(left.get(r) for r in need if r != MEMORY)
         }
-        sets = [
+        sets = (
             zones
-            for zones in combinations(range(len(free)), size)
-            if forced.issubset(zones) and holds((free[i].items() for i in zones), need)
-        ]
-        if not sets:
+            for zones in _lowest_first(len(free), size)
+            if work.spend()
+            and forced.issubset(zones)
+            and holds((free[i].items() for i in zones), need)
+        )
+        if (chosen := next(sets, None)) is None:
             where = "no NUMA zone has" if size == 1 else f"no {size} NUMA zones have"
             return Refusal("numa_cannot_align", f"{where} {describe(need)} free ({_policy(room)})")
-        chosen = min(sets, key=lambda zones: zones[::-1])
         used.update(room.zones[i].zone.id for i in chosen)
 
         left = [dict(free[i]) for i in chosen]
@@ -66,6 +71,11 @@ def _align(room: ZoneRoom, containers: tuple[Pinned, ...]) -> Refusal | tuple[in
             if not container.transient:
                 free[i] = after
     return tuple(sorted(used))
+
+
+@lru_cache(maxsize=64)
+def _lowest_first(count: int, size: int) -> list[tuple[int, ...]]:
+    return sorted(combinations(range(count), size), key=lambda zones: zones[::-1])
 
 
 def _preferred_size(room: ZoneRoom, need: Mapping[str, int]) -> int | Refusal:

@@ -1,13 +1,15 @@
 """The rules for pods that ask to be bound to a zone, or to have zones to themselves."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import combinations, islice
+from itertools import accumulate, chain, combinations, islice
 
 from policies.capacity.zone_room import FreeZone, ZoneRoom, amount, bound_need
 from policies.constraints.fit import ZoneChoice
 from policies.constraints.host import cores, mebibytes
 from policies.constraints.rules import holds
+from policies.constraints.work import CONTAINER_STEPS, Work
 from policies.model.demand import CPU, MEMORY, Amounts, ZoneDemand
 from policies.model.node import Alignment
 from policies.model.placement import Refusal
@@ -21,10 +23,14 @@ _CROWDED = Refusal(
 _MAX_CHOICES = 128
 
 
-def bind_to_zones(room: ZoneRoom, demand: ZoneDemand) -> Refusal | tuple[ZoneChoice, ...]:
+def bind_to_zones(
+    room: ZoneRoom, demand: ZoneDemand, work: Work | None = None
+) -> Refusal | tuple[ZoneChoice, ...]:
+    work = work or Work()
+    work.spend(CONTAINER_STEPS)
     need = aligned(room, bound_need(demand, room.pod_scope))
     one = not demand.exclusive or room.alignment is Alignment.SINGLE_ZONE
-    size = fewest_zones([zone.zone.allocatable for zone in room.zones], need)
+    size = fewest_zones([zone.zone.allocatable for zone in room.zones], need, work)
     if size is None or (one and size > 1):
         where = "any one NUMA zone" if one else "the node's NUMA zones"
         return Refusal("numa_too_small", f"{describe(need)} is more than {where} can hold", False)
@@ -37,12 +43,20 @@ def bind_to_zones(room: ZoneRoom, demand: ZoneDemand) -> Refusal | tuple[ZoneCho
         if not sets:
             return Refusal("numa_zone_short", f"no NUMA zone has {describe(need)} free")
     else:
-        vacant = [zones for zones in _vacant_sets(room, size) if holds(_free(zones), need)]
+        holding = (zones for zones in _vacant_sets(room, size, work) if holds(_free(zones), need))
+        vacant = list(islice(holding, _MAX_CHOICES))
         if not vacant:
             wanted = "no NUMA zone is" if size == 1 else f"no {size} NUMA zones together are"
             return Refusal("numa_not_vacant", f"{wanted} free of other bound pods")
         sets = list(
-            islice((zones for zones in vacant if _leaves_enough(room, zones)), _MAX_CHOICES)
+            islice(
+                (
+                    z
+                    for z in chain(vacant, holding)
+                    if work.spend(CONTAINER_STEPS) and _leaves_enough(room, z)
+                ),
+                _MAX_CHOICES,
+            )
         )
         if not sets:
             return _CROWDED
@@ -55,14 +69,23 @@ def aligned(room: ZoneRoom, amounts: Amounts) -> dict[str, int]:
     return {name: value for name, value in amounts if value and room.lists(name)}
 
 
-def fewest_zones(zones: list[Amounts], need: Mapping[str, int]) -> int | None:
+def fewest_zones(
+    zones: list[Amounts], need: Mapping[str, int], work: Work | None = None
+) -> int | None:
     """How many zones it takes to hold `need`, if any number does."""
     if not holds(zones, need):
         return None
     if len(set(zones)) == 1:
         return max([1, *(-(-value // amount(zones[0], name)) for name, value in need.items())])
-    sizes = range(1, len(zones) + 1)
-    return next(n for n in sizes if any(holds(some, need) for some in combinations(zones, n)))
+    largest = {name: sorted((amount(zone, name) for zone in zones), reverse=True) for name in need}
+    least = max([1, *(bisect_left([*accumulate(largest[name])], need[name]) + 1 for name in need)])
+    if len(need) < 2:
+        return least
+    spend = (work or Work()).spend
+    sizes = range(least, len(zones) + 1)
+    return next(
+        n for n in sizes if any(spend() and holds(some, need) for some in combinations(zones, n))
+    )
 
 
 def describe(need: Mapping[str, int]) -> str:
@@ -70,9 +93,10 @@ def describe(need: Mapping[str, int]) -> str:
     return " + ".join(texts.get(name, f"{value} {name}") for name, value in need.items()) or "room"
 
 
-def _vacant_sets(room: ZoneRoom, size: int) -> Iterator[tuple[FreeZone, ...]]:
+def _vacant_sets(room: ZoneRoom, size: int, work: Work) -> Iterator[tuple[FreeZone, ...]]:
     one_socket = size <= max(Counter(zone.zone.socket for zone in room.zones).values())
     for zones in combinations([zone for zone in room.zones if zone.vacant], size):
+        work.spend()
         if not one_socket or len({zone.zone.socket for zone in zones}) == 1:
             yield zones
 

@@ -7,14 +7,18 @@ import numpy as np
 
 from policies.capacity.table import Table
 from policies.compiled.kernel import Bools, Ints, Records
-from policies.constraints.arrange import SITE, arrange, take
+from policies.constraints.arrange import SITE, arrange_within_budget, take
 from policies.constraints.devices import REQUEST, kind_stages, request_records, selection
 from policies.constraints.fit import Fit, ZoneChoice
-from policies.model.demand import GpuDemand
+from policies.model.demand import GpuRequest
 from policies.model.placement import Placement, Refusal, Share
 
 _NOT_IN_ZONE = Refusal("gpu_not_in_zone", "no NUMA zone has room for both the pod and its GPUs")
 _NO_ARRANGEMENT = Refusal("gpu_containers", "the GPUs have room for each container, not for all")
+GAVE_UP = Refusal(
+    "gpu_search_limit",
+    "the search for a way to arrange the pod's GPU containers reached its limit; the pod may fit",
+)
 _NO_REQUESTS = np.empty(0, REQUEST)
 _NO_UNITS = np.empty(0, np.int64)
 _ANYWHERE = ZoneChoice()
@@ -48,12 +52,15 @@ class Options:
         demand = self.fit.demand
         table = Table(*(array.take(self.rows, axis=0) for array in self.before))
         requests = request_records(demand.gpu) if demand.gpu else _NO_REQUESTS
-        units = _units(demand.gpu) if demand.gpu else _NO_UNITS
+        units = _units(demand.gpu.requests) if demand.gpu else _NO_UNITS
         host = (demand.cpu_milli, demand.memory_bytes, demand.zones.exclusive)
         take(
             table.nodes, table.devices, table.zones, self.sites, requests, units, self.picks, *host
         )
         return table
+
+    def only(self, chosen: Ints) -> "Options":
+        return Options(self.fit, self.sites[chosen], self.picks[chosen], self.split[chosen])
 
     def placement(self, option: int) -> Placement:
         position, row, mask, *_ = self.sites[option].item()
@@ -79,22 +86,24 @@ def find_options(fit: Fit, every_device: bool) -> Options:
     if gpu is None or not len(sites):
         return Options(fit, sites, np.empty((len(sites), 0), np.int64), np.zeros(len(sites), bool))
     cluster = fit.cluster
-    numbers, picks, split = arrange(
+    numbers, picks, split, gave_up = arrange_within_budget(
         cluster.table.nodes,
         cluster.table.devices,
         sites,
         kind_stages(cluster.kinds, gpu),
         selection(cluster, gpu, fit.rows),
         request_records(gpu),
-        _units(gpu),
+        _units(gpu.requests),
         gpu.one_zone,
         every_device,
     )
-    sites = sites.take(numbers)
-    stranded = fit.passing
-    stranded[sites["position"]] = False
-    fit.refuse(stranded, _NOT_IN_ZONE if fit.zone_choices or gpu.one_zone else _NO_ARRANGEMENT)
-    return Options(fit, sites, picks, split)
+    options = Options(fit, sites.take(numbers), picks, split)
+    if len(gpu.requests) > 1 or fit.zone_choices or gpu.one_zone:
+        without, unfinished = fit.passing, np.zeros(len(fit.rows), np.bool_)
+        without[options.sites["position"]], unfinished[sites["position"][gave_up]] = False, True
+        fit.refuse(without & unfinished, GAVE_UP)
+        fit.refuse(without, _NOT_IN_ZONE if fit.zone_choices or gpu.one_zone else _NO_ARRANGEMENT)
+    return options
 
 
 def _sites(fit: Fit) -> Records:
@@ -126,7 +135,7 @@ def _mask(zones: tuple[int, ...]) -> int:
     return sum(1 << zone for zone in zones)
 
 
-@lru_cache(maxsize=1024)
-def _units(gpu: GpuDemand) -> Ints:
+@lru_cache(maxsize=256)
+def _units(requests: tuple[GpuRequest, ...]) -> Ints:
     """By unit: the request that it belongs to."""
-    return np.repeat(np.arange(len(gpu.requests)), [request.count for request in gpu.requests])
+    return np.repeat(np.arange(len(requests)), [request.count for request in requests])

@@ -21,7 +21,7 @@ from policies.constraints.rules import (
     lacks_by_load,
     missing_from,
 )
-from policies.constraints.zones import judge
+from policies.constraints.zones import GAVE_UP, judge
 from policies.model.demand import MEMORY, Demand, GpuDemand, GpuRequest, ZoneDemand
 from policies.model.node import Alignment, Device
 from policies.model.placement import Refusal
@@ -99,6 +99,9 @@ def _zones(
         yield from (([], choice.zones * wants.numa_binding) for choice in verdict)
         return
     assert room is not None
+    if verdict is GAVE_UP:
+        yield [], ()
+        return
     amounts = bound_need(wants, room.pod_scope) if wants.numa_binding else wants.pinned_total
     need = aligned(room, amounts)
     several = room.alignment is not Alignment.SINGLE_ZONE and wants.exclusive == wants.numa_binding

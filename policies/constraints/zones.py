@@ -8,6 +8,7 @@ from policies.capacity.zone_room import ZoneRoom
 from policies.constraints.fit import Fit, ZoneChoice
 from policies.constraints.kubelet import admit
 from policies.constraints.numa import bind_to_zones
+from policies.constraints.work import OutOfWork, Work
 from policies.model.demand import ZoneDemand
 from policies.model.placement import Refusal
 
@@ -15,6 +16,9 @@ Verdict = Refusal | tuple[ZoneChoice, ...]
 
 _NO_TOPOLOGY = Refusal(
     "numa_no_topology", "node reports no NUMA topology, which the pod's NUMA binding needs", False
+)
+GAVE_UP = Refusal(
+    "numa_search_limit", "the search for NUMA zones for the pod reached its limit; the pod may fit"
 )
 _SPARE_VERDICTS = 256
 
@@ -32,11 +36,13 @@ def check(fit: Fit) -> None:
     rooms, known = fit.cluster.rooms, _verdicts(demand)
     if len(known) > len(rooms) + _SPARE_VERDICTS:
         known.clear()
-    refusals = {}
+    refusals, work = {}, Work()
     for position, row in zip(positions.tolist(), fit.rows[positions].tolist(), strict=True):
         zones = rooms[row].zones
         assert zones is not None
-        verdict = known.get(zones) or known.setdefault(zones, judge(zones, demand))
+        verdict = known.get(zones) or judge(zones, demand, work)
+        if verdict is not GAVE_UP:  # The next request goes on from here.
+            known[zones] = verdict
         if isinstance(verdict, Refusal):
             refusals[position] = verdict
         else:
@@ -50,14 +56,21 @@ def _verdicts(_demand: ZoneDemand) -> dict[ZoneRoom, Verdict]:
     return {}
 
 
-def judge(room: ZoneRoom, demand: ZoneDemand) -> Verdict:
+def judge(room: ZoneRoom, demand: ZoneDemand, work: Work | None = None) -> Verdict:
     """Returns the zones that a pod may take on one node, or why there are none."""
-    predicted = admit(room, demand) if room.pins_all else ZoneChoice()
+    try:
+        return _judge(room, demand, work or Work())
+    except OutOfWork:
+        return GAVE_UP
+
+
+def _judge(room: ZoneRoom, demand: ZoneDemand, work: Work) -> Verdict:
+    predicted = admit(room, demand, work) if room.pins_all else ZoneChoice()
     if isinstance(predicted, Refusal):
         return predicted
     if not demand.numa_binding:
         return (predicted,)
-    choices = bind_to_zones(room, demand)
+    choices = bind_to_zones(room, demand, work)
     if isinstance(choices, Refusal):
         return choices
     # Where the kubelet will pick one of them anyway, there is no choice to make.

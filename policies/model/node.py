@@ -101,6 +101,11 @@ class Node:
     unreadable_gpus: str = ""
     unreadable_zones: str = ""
 
+    @property
+    def resources(self) -> set[str]:
+        """The names under which it offers devices."""
+        return {offer.resource for device in self.devices for offer in device.offers}
+
     def indexes(self, gpu: GpuDemand) -> bool:
         """Whether snugfit, and not the node, picks this demand's devices here."""
         return gpu.indexed or self.indexes_all

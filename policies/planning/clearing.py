@@ -38,9 +38,19 @@ class Clearing:
     """
 
     def __init__(
-        self, cluster: Cluster, name: str, demand: Demand, candidates: Sequence[str]
+        self,
+        cluster: Cluster,
+        name: str,
+        demand: Demand,
+        candidates: Sequence[str],
+        may_go_on: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`candidates` are the tenants that may leave, the most dispensable first."""
+        """`candidates` are the tenants that may leave, the most dispensable first.
+
+        Once `may_go_on` says no, no further set counts as making room, and `gave_up` is set.
+        """
+        self.gave_up = False
+        self._may_go_on = may_go_on
         self.checks = 0
         self._cluster = cluster if isinstance(cluster, Trial) else Trial(cluster)
         self._name, self._demand = name, demand
@@ -78,7 +88,9 @@ class Clearing:
         if self.least is None or not self._fits(self._candidates):
             return None
         sizes = range(self.least, len(self._candidates) + 1)
-        return next(keys for size in sizes for keys in self.of_size(size, cost))
+        return next(
+            (k for size in sizes if not self.gave_up for k in self.of_size(size, cost)), None
+        )
 
     def of_size(self, size: int, cost: Callable[[Keys], int] = len) -> Iterator[Keys]:
         """Sets that make room. Those that contain a smaller one, found earlier, are passed over."""
@@ -99,6 +111,9 @@ class Clearing:
             yield from sorted((keys for keys in self._greedy if len(keys) == size), key=cost)
 
     def _fits(self, keys: Sequence[str]) -> bool:
+        self.gave_up = self.gave_up or not self._may_go_on()
+        if self.gave_up:
+            return False
         self.checks += 1
         with self._cluster.without(keys):
             rows = self._cluster.rows([self._name])
@@ -139,7 +154,8 @@ class Clearing:
             for key in leaving[-2::-1]:
                 if self._fits(fewer := [other for other in leaving if other != key]):
                     leaving = fewer
-            found[tuple(sorted(leaving))] = None
+            if not self.gave_up:  # Or some would be evicted in vain.
+                found[tuple(sorted(leaving))] = None
         return list(found)
 
     def _orders(self) -> Iterator[list[str]]:

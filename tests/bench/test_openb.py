@@ -60,3 +60,23 @@ def test_a_row_of_sums_is_not_a_node(tmp_path):
     (path := tmp_path / "n.csv").write_text("sn,cpu_milli,memory_mib,gpu\na,1,1,1\nTotal,1,1,1\n")
     with pytest.raises(UserError, match=r"line 3: 'Total' looks like a row of sums"):
         read_nodes(path)
+
+
+@pytest.mark.parametrize(
+    ("separator", "other", "expected"),
+    [
+        (",", "1234.5", 720.456),
+        (";", "1234,5", 720456),
+        (";", "1.234,5", 720456),
+        (",", "1234", None),
+    ],
+)
+def test_the_rest_of_a_file_settles_what_a_point_means(tmp_path, separator, other, expected):
+    rows = [["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "creation_time"]]
+    rows += [[name, "1", "1", "0", "0", time] for name, time in (("a", "720.456"), ("b", other))]
+    (path := tmp_path / "pods.csv").write_text("\n".join(map(separator.join, rows)))
+    if expected:
+        assert read_pods(path)[0].created == expected
+    else:
+        with pytest.raises(UserError, match="line 2: creation_time is ambiguous"):
+            read_pods(path)

@@ -11,7 +11,7 @@ from extender.kube.mirror import Mirror
 from extender.state.store import Store
 from tests.e2e.cluster import until
 from tests.extender.scheduling import free_milli
-from tests.manifests import INDEX, feed_of, node, pod, share, update
+from tests.manifests import INDEX, feed_of, hami_node, node, pod, share, update, vgpu
 
 
 @pytest.fixture
@@ -110,3 +110,34 @@ async def test_returning_only_the_winner_still_honours_a_preference(cluster):
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
     await cluster.create(pod("choosy", share(500), affinity=affinity))
     assert await cluster.node_of("choosy") == "wide"
+
+
+@pytest.mark.parametrize(
+    ("host", "waiting", "delay"),
+    [
+        (node("n", gpus=1), pod("p", share(600)), lambda r: 2.3 * ("nodeName" in r.query_string)),
+        (hami_node("n", 16000), pod("p", limits=vgpu(1000)), lambda _: 2),
+    ],
+    ids=["a slow pod list", "HAMi at a slow round trip"],
+)
+async def test_a_slow_api_server_makes_binds_slow_but_fails_none(
+    cluster, proxy, host, waiting, delay
+):
+    await cluster.create(host)
+    await cluster.start(kubeconfig=proxy.kubeconfig)
+    proxy.delay = delay
+    await cluster.create(waiting)
+    assert await cluster.node_of("p") == "n"
+    await until(lambda: cluster.metric("snugfit_binds_total"))
+    assert await cluster.metric("snugfit_binds_total", result="bound") == 1
+    assert await cluster.metric("snugfit_verb_seconds_count", verb="filter") == 1
+
+
+async def test_no_binding_is_sent_for_a_scheduler_that_has_hung_up(cluster, proxy):
+    await cluster.create(node("n", gpus=1), pod("p", share(600)))
+    await cluster.start(scheduler=False, kubeconfig=proxy.kubeconfig)
+    proxy.delay = lambda _: 1.5
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(cluster.bind(await cluster.pod("p"), "n"), 0.5)
+    await cluster.until_metric("snugfit_binds_total", 1, result="scheduler_gone")
+    assert "nodeName" not in (await cluster.pod("p"))["spec"]

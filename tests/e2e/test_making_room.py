@@ -1,10 +1,12 @@
 import asyncio
 import sys
+import time
 from contextlib import suppress
 
 import pytest
 
 from bench.plane.objects import NODES, PODS, delete_all
+from extender.defrag.lock import Lock
 from extender.kube.api import ApiError
 from tests.e2e.cluster import until
 from tests.manifests import CGPU, INDEX, budget, labelled, node, pod, share
@@ -46,22 +48,25 @@ async def workloads(cluster):
         await delete_all(cluster.api, path)
 
 
+async def start_defrag(cluster, *words):
+    command = (sys.executable, "-m", "extender", "defrag", "--kubeconfig", cluster.plane.kubeconfig)
+    output = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+    return await asyncio.create_subprocess_exec(*command, *words, **output)
+
+
 async def defrag(cluster, *words):
-    child = await asyncio.create_subprocess_exec(
-        *(
-            sys.executable,
-            "-m",
-            "extender",
-            "defrag",
-            "--kubeconfig",
-            cluster.plane.kubeconfig,
-            *words,
-        ),
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-    )
+    child = await start_defrag(cluster, *words)
     printed, _ = await child.communicate()
     return child.returncode, printed.decode()
+
+
+async def annotations(cluster):
+    nodes = await cluster.api.items(NODES)
+    return {key for raw in nodes for key in raw["metadata"].get("annotations", ())}
+
+
+async def earmarked(cluster):
+    return "snugfit.io/expects" in await annotations(cluster)
 
 
 async def bound(cluster, count):
@@ -133,11 +138,7 @@ async def test_defrag_gathers_four_gpus_unless_a_budget_forbids_it(cluster, work
 async def test_apply_stops_when_the_cluster_departs_from_the_plan(cluster, workloads):
     before = await scatter(cluster, workloads, Indexed)
     applying = asyncio.create_task(defrag(cluster, "--for", "big", "--apply"))
-
-    async def claimed():
-        return any(raw["metadata"].get("annotations") for raw in await cluster.api.items(NODES))
-
-    await until(claimed)
+    await until(lambda: earmarked(cluster))
     for name in before:
         opt_out = {"metadata": {"annotations": {"snugfit.io/movable": "false"}}}
         with suppress(ApiError):
@@ -146,7 +147,28 @@ async def test_apply_stops_when_the_cluster_departs_from_the_plan(cluster, workl
     assert status == 1
     assert "stopped after 1 of 2 evictions" in printed
     assert "must now stay put" in printed
-    assert not await claimed()
+    assert not await annotations(cluster)
+
+
+async def test_sigterm_leaves_no_annotation_behind(cluster, workloads):
+    await scatter(cluster, workloads, Whole)
+    child = await start_defrag(cluster, "--for", "big", "--apply")
+    await until(lambda: earmarked(cluster))
+    child.terminate()
+    assert b"interrupted" in (await child.communicate())[0]
+    assert (child.returncode, await annotations(cluster)) == (1, set())
+
+
+async def test_of_runs_that_start_at_once_only_one_gets_the_lock(cluster):
+    await cluster.create(node("a"), node("b"))
+    nodes, locks = await cluster.api.items(NODES), [Lock(cluster.api) for _ in range(4)]
+    taking = (lock.take(nodes, int(time.time()) + 60) for lock in locks)
+    errors = await asyncio.gather(*taking, return_exceptions=True)
+    assert sum("under way" in str(error) for error in errors) == 3
+    await locks[errors.index(None)].release()
+    assert not await annotations(cluster)
+    await locks[0].take(await cluster.api.items(NODES), int(time.time()) - 1)
+    await locks[1].take(await cluster.api.items(NODES), int(time.time()) + 60)
 
 
 async def test_apply_moves_a_share_to_the_other_device_of_its_node(cluster, workloads):

@@ -1,3 +1,6 @@
+import resource
+import socket
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -96,3 +99,24 @@ async def test_no_log_or_metric_holds_a_pods_environment(cluster):
     metrics = await cluster.http("/metrics")
     assert "hunter2" not in cluster.snugfit.log.read_text() + metrics
     assert "secretive" not in metrics
+
+
+async def test_half_open_connections_shut_nobody_out(cluster):
+    await cluster.create(node("n", gpus=1), pod("p", share(500)))
+    ops = free_port()
+    cluster.snugfit = cluster.plane.extender(flags=["--ops-listen", f"127.0.0.1:{ops}"])
+    cluster.snugfit.command[:0] = ["sh", "-c", 'ulimit -n 1024; exec "$@"', "sh"]
+    await cluster.snugfit.start()
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    with ExitStack() as stack:
+        for _ in range(1100):
+            silent = stack.enter_context(socket.create_connection(("127.0.0.1", ops)))
+            silent.sendall(b"GET /metrics HTTP/1.1\r\nHost: local")
+        assert await answers(f"http://127.0.0.1:{ops}/readyz")
+        assert await cluster.bind(await cluster.pod("p"), "n") == ""
+
+
+async def test_a_pod_with_257_containers_has_the_reason_in_its_event(cluster):
+    await cluster.create(node("n"), pod("p", containers=[container(f"c{n}") for n in range(257)]))
+    await cluster.start()
+    await cluster.refusal_of("p", "at most 256 containers")

@@ -13,6 +13,7 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
         f"n{n},64000,99999,8,T4\n" for n in range(20)
     )
     sizes = ["--rounds", "1", "--burst", "20", "--startup-nodes", "20"]
+    sizes += ["--ranking-nodes", "5", "--odd-pods", "20"]
     # A set-up starts two control planes. Those left out differ from `snugfit` by one config key.
     setups = ["--setup", "snugfit", "--setup", "idle_extender"]
     command = [BENCH, "speed", *write(tmp_path, nodes), *sizes, *setups, "--json"]
@@ -26,3 +27,8 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
     # Only pods that a node was held for have been ranked, which is what the figure is about.
     assert 0.9 * latency["pods"] < latency["pods_held"] <= latency["pods"]
     assert found["startup"]["objects"] == 620
+    cpu = found["throughput"]["cpu_ms_per_pod"]
+    assert cpu["snugfit"].keys() - cpu["stock"].keys() == {"extender"}
+    assert cpu["stock"]["kube-scheduler"] < cpu["stock"]["all"]
+    assert found["ranking"]["ms_per_pod"].keys() >= {"base", "tenfold_nodes", "nominated"}
+    assert 0 < found["odd_pods"]["placed"] < found["odd_pods"]["pods"]

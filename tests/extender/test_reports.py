@@ -103,7 +103,7 @@ def test_status_stays_short_at_1000_nodes_and_puts_problems_first(run):
 
 
 def test_control_characters_do_not_reach_the_terminal(run):
-    printed = run("status", node("n", gpus=1), pod("p", share(1, model="[red]\x1b[2J\nx")))
+    printed = run("status", node("n", gpus=1), pod("p", share(1, 1, 0, "[red]\x1b[2J\nx"), on="n"))
     assert r"[red]\x1b[2J\nx" in printed
 
 

@@ -1,10 +1,15 @@
 """Teaches the policy's mix the pods that arrive."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from extender.objects.pod import Pod
 from policies.engine import Engine
+from policies.model.demand import ANY, Demand
 from policies.workload.mix import WINDOW
+
+_MOST_CONTAINERS = 32
+"""The mix keeps thousands of demands, so it takes none that is huge."""
 
 
 class Learner:
@@ -24,7 +29,17 @@ class Learner:
             self._learn([pod])
 
     def _learn(self, pods: Iterable[Pod]) -> None:
-        demands = [pod.needs.demand for pod in pods if not pod.daemon and not pod.needs.invalid]
+        demands = [pod.needs.demand for pod in pods if _teaches(pod)]
         last_gpu_pods = [number for number, demand in enumerate(demands) if demand.gpu][-WINDOW:]
         for number in sorted({*last_gpu_pods, *range(len(demands))[-WINDOW:]}):
-            self._engine.mix.observe(demands[number])
+            self._engine.observe(_without_ids(demands[number]))
+
+
+def _teaches(pod: Pod) -> bool:
+    huge = len(pod.needs.requests.containers) > _MOST_CONTAINERS
+    return not (pod.daemon or pod.needs.invalid or huge)
+
+
+def _without_ids(demand: Demand) -> Demand:
+    gpu = demand.gpu
+    return replace(demand, gpu=replace(gpu, ids=ANY)) if gpu and gpu.ids != ANY else demand

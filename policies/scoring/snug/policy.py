@@ -7,10 +7,12 @@ from policies.compiled.kernel import Floats
 from policies.constraints.options import Options
 from policies.scoring.policy import Policy
 from policies.scoring.snug.forecast import forecast
+from policies.scoring.snug.promising import Estimate, how_many
 from policies.scoring.snug.worth import Worth
 from policies.workload.mix import Mix
 
 _MILLI_PER_POINT = 10
+_BEHIND = 1
 _REPRICE_EVERY = 16
 """Changes to the cluster."""
 
@@ -24,6 +26,7 @@ class Snug(Policy):
         self._learned = (-1, -1)
         self._priced = -1
         self._worth: Worth | None = None
+        self._estimate: Estimate | None = None
 
     def costs(self, options: Options) -> Floats:
         period = self.cluster.revision // _REPRICE_EVERY
@@ -32,14 +35,21 @@ class Snug(Policy):
             expected = forecast(self.mix, self.cluster)
             self._expects_exclusive = bool(expected.pods["exclusive"].any())
             self._worth = Worth(expected, self.cluster) if expected.milli.any() else None
-        if self._worth is None:
+            self._estimate = Estimate(expected) if self._worth else None
+        if self._worth is None or self._estimate is None:
             return self._vacancy_costs(options)
         if self._priced != period:
             self._priced = period
             self._worth.reprice(self.cluster)
-        before, after = self._worth(options.before, options.rows), self._worth(options.after)
-        # The pod's own share is put to use, not lost. Rounding lets equal costs tie.
-        return ((before - after - options.fit.demand.gpu_milli) / _MILLI_PER_POINT).round(6)
+        if len(options) <= (most := how_many(options)):
+            return _priced(self._worth, options)
+        # The others rank behind those that are priced, in the order of their estimates.
+        guesses = self._estimate(options)
+        best = np.argpartition(guesses, most)[:most]
+        priced = _priced(self._worth, options.only(best))
+        costs: Floats = priced.max() + _BEHIND + (guesses - guesses.min()) / _MILLI_PER_POINT
+        costs[best] = priced
+        return costs
 
     def _vacancy_costs(self, options: Options) -> Floats:
         """With no GPU to pack, all that is left to spare is zones for exclusive pods."""
@@ -48,3 +58,9 @@ class Snug(Policy):
         before = options.before.zones["vacant"][options.rows].sum(axis=1)
         costs: Floats = (before - options.after.zones["vacant"].sum(axis=1)).astype(np.float64)
         return costs
+
+
+def _priced(worth: Worth, options: Options) -> Floats:
+    before, after = worth(options.before, options.rows), worth(options.after)
+    # The pod's own share is put to use, not lost. Rounding lets equal costs tie.
+    return ((before - after - options.fit.demand.gpu_milli) / _MILLI_PER_POINT).round(6)

@@ -36,4 +36,5 @@ extenders:
   bindVerb: bind
   weight: 1
   nodeCacheCapable: true
+  httpTimeout: 30s
   ignorable: false

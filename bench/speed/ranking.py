@@ -1,0 +1,87 @@
+"""How the time to rank one pod grows when no two nodes and no two pods are alike."""
+
+import random
+import time
+
+from bench.plane.render import RENDERINGS
+from bench.traces.trace import Arrival, gpu_node, gpu_pod
+from extender.config import Config
+from extender.objects.pod import read_pod
+from extender.parsing.fields import Json
+from extender.state.snapshot import fill
+from extender.state.store import Store
+from policies.warm_up import warm_up
+
+_RENDERING = RENDERINGS["gpu-milli"]
+_WARM, _TURNS, _TURN = 20, 6, 100
+
+
+def ranking(seed: int, nodes: int = 500) -> Json:
+    """Returns CPU milliseconds for each pod, and their ratios. The set-ups take turns."""
+    warm_up(Config().policy)
+    setups = {
+        "base": _Setup(seed, nodes, 8),
+        "tenfold_nodes": _Setup(seed, 10 * nodes, 8),
+        "eightfold_gpus": _Setup(seed, nodes, 64),
+        "nominated": _Setup(seed, nodes, 8, nominated=2 * nodes),
+        "alike": _Setup(seed, 2 * nodes, 8, alike=True),
+        "alike_nominated": _Setup(seed, 2 * nodes, 8, nominated=2 * nodes, alike=True),
+    }
+    for setup in setups.values():
+        setup.place(_WARM)
+    turns = [
+        {name: s.place(_TURN * nodes // 500 + 1) for name, s in setups.items()}
+        for _ in range(_TURNS)
+    ]
+    ms = {name: 1000 * sum(turn[name] for turn in turns) / _TURNS for name in setups}
+    return {
+        "ms_per_pod": ms,
+        **{f"{name}_to_base": ms[name] / ms["base"] for name in list(ms)[1:4]},
+        "alike_nominated_to_alike": ms["alike_nominated"] / ms["alike"],
+    }
+
+
+class _Setup:
+    """A cluster on which most GPUs hold one share, and a source of pods for it."""
+
+    def __init__(
+        self, seed: int, nodes: int, gpus: int, nominated: int = 0, alike: bool = False
+    ) -> None:
+        self._rng, self._alike, self._number = random.Random(seed), alike, 0
+        cluster, pods = [], []
+        for number in range(nodes):
+            cpu = 12_000 * gpus + (0 if alike else self._rng.randrange(16_000))
+            cluster.append(
+                _RENDERING.node(gpu_node(name := f"n{number}", cpu, 131_072 * gpus, gpus, ""))
+            )
+            for index in range(0 if alike else gpus * 7 // 8):
+                pods.append(raw := self._pod())
+                raw["spec"]["nodeName"] = name
+                raw["metadata"]["annotations"]["alibabacloud.com/gpu-index"] = str(index)
+        for number in range(nominated):
+            pods.append(self._pod() | {"status": {"nominatedNodeName": f"n{number % nodes}"}})
+        self._store = fill(Store(Config(seed=seed)), {"Node": cluster, "Pod": pods})
+
+    def place(self, count: int) -> float:
+        """Rank and hold pods as the verbs would. Returns the CPU seconds for each."""
+        ledger, pods = self._store.ledger, [read_pod(self._pod()) for _ in range(count)]
+        started = time.process_time()
+        for pod in pods:
+            ledger.observe(pod)
+            if len(ranked := ledger.reservations.rank(pod, ledger.cluster.rows())):
+                ledger.hold(pod, ranked.placement())
+        return (time.process_time() - started) / count
+
+    def _pod(self) -> Json:
+        self._number += 1
+        raw = _RENDERING.pod(name := f"p{self._number}", self._arrival())
+        raw["metadata"]["uid"] = name
+        return raw
+
+    def _arrival(self) -> Arrival:
+        if self._alike:
+            return gpu_pod("", 4000, 8192, 1, 500)
+        rng = self._rng
+        return gpu_pod(
+            "", rng.randrange(500, 8000), rng.randrange(1024, 32_768), 1, rng.randrange(50, 900)
+        )

@@ -1,0 +1,21 @@
+"""The budget for judging NUMA zones in one request. Sets of zones are many, and Python is slow."""
+
+ZONE_STEPS = 30_000
+"""A step is one set of zones tried, which takes a few microseconds."""
+CONTAINER_STEPS = 5
+
+
+class OutOfWork(Exception):
+    """The budget is spent. It says nothing about whether the pod fits."""
+
+
+class Work:
+    def __init__(self, steps: int = ZONE_STEPS) -> None:
+        self._left = steps
+
+    def spend(self, steps: int = 1) -> bool:
+        """Returns True, so that it can stand in a condition."""
+        self._left -= steps
+        if self._left < 0:
+            raise OutOfWork
+        return True

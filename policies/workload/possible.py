@@ -1,0 +1,59 @@
+"""Whether a pod could fit any node even if that were empty. One that could not teaches nothing."""
+
+import numpy as np
+
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Bools, Ints, Records, kernel
+from policies.constraints.devices import REQUEST, request_records
+from policies.constraints.rules import NEVER, lacks, needs_zone, zone_span
+from policies.constraints.search import is_hopeless
+from policies.model.demand import Demand
+from policies.workload.shapes import shapes
+
+_NO_REQUESTS = np.empty(0, REQUEST)
+
+
+def could_ever_fit(cluster: Cluster, demand: Demand) -> bool:
+    records, accepts = shapes({demand: 1}, cluster.kinds)
+    if len(demand.zones.pinned) > 1:  # Its containers may each be aligned by themselves.
+        records["pinned"] = records["pinned_memory"] = records["pinned_devices"] = False
+    requests = request_records(demand.gpu) if demand.gpu else _NO_REQUESTS
+    return _could_fit(*cluster.table, cluster.rows(), records, accepts[0], requests)
+
+
+@kernel
+def _could_fit(
+    nodes: Records,
+    devices: Records,
+    zones: Records,
+    rows: Ints,
+    shapes: Records,
+    accepts: Bools,
+    requests: Records,
+) -> bool:
+    shape, steps = shapes[0], np.zeros(1, np.int64)
+    empty, usable = np.empty(devices.shape[1], devices.dtype), np.empty(devices.shape[1], np.bool_)
+    for row in rows:
+        node = nodes[row]
+        count = node["device_count"]
+        if shape["cpu"] > node["cpu_size"] or shape["host_memory"] > node["memory_size"]:
+            continue
+        if needs_zone(shape, node) and zone_span(shape, node, zones[row]) == NEVER:
+            continue
+        for index in range(count):
+            empty[index] = devices[row, index]
+            device = empty[index]
+            device["compute"], device["memory"] = device["compute_size"], device["memory_size"]
+            device["slots"], device["tenants"] = device["slots"] + device["tenants"], 0
+            usable[index] = len(requests) > 0 and accepts[device["kind"]]
+        fits = True
+        for request in requests:
+            roomy = 0
+            for index in range(count):
+                roomy += usable[index] and not lacks(request, empty[index], 0, 0, 0)
+            if roomy < request["count"]:
+                fits = False
+                break
+        if fits and not is_hopeless(empty[:count], usable, requests, steps):
+            return True
+    return False
