@@ -4,6 +4,7 @@ from policies.compiled.row_index import PackedNames
 from policies.engine import Engine
 from policies.model.demand import Demand, GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
+from policies.planning.clearing import Clearing
 from policies.scoring.snug.forecast import forecast
 from policies.scoring.snug.policy import Snug
 from policies.scoring.snug.promising import Estimate
@@ -20,5 +21,6 @@ def warm_up(policy: str) -> None:
         engine.observe(demand)
         options = engine.rank(demand).options
         engine.place(demand)
+    Clearing(engine.cluster, "a", demand, []).fewest()
     if isinstance(engine.policy, Snug):  # Only a large cluster would get to these.
         Estimate(forecast(engine.mix, engine.cluster))(options)

@@ -12,7 +12,7 @@ from policies.trial import Trial
 
 log = logging.getLogger(__name__)
 
-_SEARCH_SECONDS = 0.15
+_SEARCH_SECONDS = 0.1
 """Of CPU time. Once some node is known to work, the search gets half of this."""
 
 

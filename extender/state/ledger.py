@@ -79,6 +79,8 @@ class Ledger:
         self._usage = usage
         self._hold_seconds = hold_seconds
         self._clock = clock
+        self._only_held: dict[str, tuple[int, int]] = {}
+        """By node: two revisions between which it changed only by new holds."""
         self._gone: OrderedDict[str, None] = OrderedDict()
 
     # What the API server says.
@@ -170,8 +172,14 @@ class Ledger:
         """`placement` must fit the node as it is now."""
         self.holds[pod.uid] = hold = Hold(pod, placement, self._clock() + self._hold_seconds, stage)
         estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
+        before = self.cluster.node_revisions[placement.node]
         self.cluster.add(pod.uid, Tenant(pod.full_name, pod.needs.demand, placement, "", estimate))
         hold.node_revision = self.cluster.node_revisions[placement.node]
+        first, last = self._only_held.get(placement.node, (0, 0))
+        self._only_held[placement.node] = (
+            first if last == before else hold.node_revision,
+            hold.node_revision,
+        )
         self.reservations.held_or_released(pod.uid)
         return hold
 
@@ -211,14 +219,18 @@ class Ledger:
         expired = [u for u, h in self.holds.items() if h.stage is Stage.HELD and h.expires <= now]
         for uid in expired:
             self.release(uid)
+        held = {hold.placement.node for hold in self.holds.values()}
+        self._only_held = {node: span for node, span in self._only_held.items() if node in held}
         return len(expired)
 
     def _stands(self, hold: Hold, node: str) -> bool:
-        """Nothing that the hold was judged by has changed, so judging again would tell no more."""
+        """Only later holds, each judged beside it, have changed its node since it was judged."""
+        first, last = self._only_held.get(node, (0, 0))
         return (
             hold.stage is Stage.HELD
             and hold.placement.node == node
-            and hold.node_revision == self.cluster.node_revisions.get(node)
+            and first <= hold.node_revision
+            and last == self.cluster.node_revisions.get(node)
             and not self.reservations
         )
 

@@ -51,7 +51,7 @@ def _align(room: ZoneRoom, containers: tuple[Pinned, ...], work: Work) -> Refusa
         sets = (
             zones
             for zones in _lowest_first(len(free), size)
-            if work.spend()
+            if work.spend(size)
             and forced.issubset(zones)
             and holds((free[i].items() for i in zones), need)
         )

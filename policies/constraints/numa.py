@@ -53,7 +53,7 @@ def bind_to_zones(
                 (
                     z
                     for z in chain(vacant, holding)
-                    if work.spend(CONTAINER_STEPS) and _leaves_enough(room, z)
+                    if work.spend(len(room.zones)) and _leaves_enough(room, z)
                 ),
                 _MAX_CHOICES,
             )
@@ -84,7 +84,7 @@ def fewest_zones(
     spend = (work or Work()).spend
     sizes = range(least, len(zones) + 1)
     return next(
-        n for n in sizes if any(spend() and holds(some, need) for some in combinations(zones, n))
+        n for n in sizes if any(spend(n) and holds(some, need) for some in combinations(zones, n))
     )
 
 
@@ -96,7 +96,7 @@ def describe(need: Mapping[str, int]) -> str:
 def _vacant_sets(room: ZoneRoom, size: int, work: Work) -> Iterator[tuple[FreeZone, ...]]:
     one_socket = size <= max(Counter(zone.zone.socket for zone in room.zones).values())
     for zones in combinations([zone for zone in room.zones if zone.vacant], size):
-        work.spend()
+        work.spend(size)
         if not one_socket or len({zone.zone.socket for zone in zones}) == 1:
             yield zones
 

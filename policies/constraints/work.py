@@ -1,7 +1,7 @@
 """The budget for judging NUMA zones in one request. Sets of zones are many, and Python is slow."""
 
-ZONE_STEPS = 30_000
-"""A step is one set of zones tried, which takes a few microseconds."""
+ZONE_STEPS = 25_000
+"""A step is one look at one zone, which takes a few microseconds."""
 CONTAINER_STEPS = 5
 
 

@@ -73,6 +73,15 @@ def test_a_hold_stands_while_only_other_nodes_change():
     assert store.ledger.confirm(hold.pod, "n") is BIND_IN_PROGRESS
 
 
+def test_a_hold_stands_beside_later_holds_but_not_once_a_stranger_came_between():
+    store = store_of(node("n", gpus=1))
+    first, second = (held(store, waiting(name, 300)) for name in "ab")
+    assert store.ledger.confirm(first.pod, "n") is first
+    update(store, pod("x", share(700, index=0), on="n"))
+    held(store, read_pod(with_uid(pod("no GPU"))))
+    assert store.ledger.confirm(second.pod, "n").code == "gpu_short"
+
+
 def test_the_watch_turns_a_hold_into_a_tenant_counted_once():
     store = store_of(node("n", gpus=1))
     store.ledger.confirm(waiting("a"), "n")
