@@ -3,14 +3,16 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 from urllib.parse import quote
 from urllib.request import getproxies_environment
 
 import aiohttp
+import msgspec
 import orjson
 import yaml
 from kubernetes.aio import client
@@ -77,11 +79,11 @@ class Api:
         body: Json | None = None,
         query: Query | None = None,
         seconds: float = 30,
+        decode: Callable[[bytes], Json] = orjson.loads,
     ) -> Json:
         """A PATCH is a JSON merge patch."""
         async with self._request(method, path, body, query or {}, seconds) as response:
-            reply: Json = orjson.loads(await response.read())
-            return reply
+            return decode(await response.read())
 
     async def get(self, path: str, seconds: float = 30) -> Json | None:
         """None if there is no such object."""
@@ -93,13 +95,20 @@ class Api:
             raise
 
     async def pages(
-        self, path: str, query: Query | None = None, version: str = "", seconds: float = 60
+        self,
+        path: str,
+        query: Query | None = None,
+        version: str = "",
+        seconds: float = 60,
+        fields: type = dict,
     ) -> AsyncIterator[Json]:
         """The objects as they are now, or exactly as they were at `version`."""
         cursor = {"resourceVersion": version, "resourceVersionMatch": "Exact"} if version else {}
         while True:
             wanted = {**(query or {}), **cursor, "limit": PAGE}
-            page = await self.call("GET", path, query=wanted, seconds=seconds)
+            page = await self.call(
+                "GET", path, query=wanted, seconds=seconds, decode=_decoder(fields)
+            )
             token = page.get("metadata", {}).get("continue")
             page["items"] = page.get("items") or []
             yield page
@@ -111,7 +120,7 @@ class Api:
         return [item async for page in self.pages(path, query) for item in page["items"]]
 
     async def watch(
-        self, path: str, query: Query, version: str, seconds: int
+        self, path: str, query: Query, version: str, seconds: int, fields: type = dict
     ) -> AsyncIterator[tuple[str, Json]]:
         """Events until the server ends the watch after `seconds`. If it does not, it has hung."""
         wanted = {
@@ -127,7 +136,7 @@ class Api:
             async for chunk in response.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in filter(None, lines):
-                    event = orjson.loads(line)
+                    event = _decoder(fields)(line)
                     if event["type"] == "ERROR":
                         status = event["object"]
                         raise ApiError(
@@ -175,7 +184,7 @@ class Api:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError, msgspec.DecodeError) as error:
             cause = str(error) or "timed out"
             message = f"no answer from the API server at {self._configuration.host}: {cause}"
             raise ApiError(UNANSWERED, message) from None
@@ -192,6 +201,15 @@ class Api:
                 client_configuration=self._configuration,
                 persist_config=False,
             )
+
+
+@cache
+def _decoder(fields: type) -> Callable[[bytes], Json]:
+    """Returns a decoder for a watch event or a page of a list, whose objects keep these fields."""
+    if fields is dict:
+        return orjson.loads
+    parts = {"type": str, "object": fields, "metadata": dict, "items": list[fields] | None}  # type: ignore[valid-type]
+    return msgspec.json.Decoder(TypedDict("Reply", parts, total=False)).decode  # type: ignore[operator]
 
 
 def pod_path(namespace: str, name: str) -> str:

@@ -26,6 +26,8 @@ class Feed:
     """Without it, snugfit cannot tell what fits."""
     poll_seconds: float = 0
     """For an API that cannot be watched."""
+    fields: type = dict
+    """A TypedDict of the fields that `apply` reads. A watch skips the others."""
 
     @property
     def label(self) -> str:

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from extender.kube.api import Api, ApiError
 from extender.kube.feed import Feed
+from extender.parsing.fields import Json
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Mirror:
         )
         version = ""
         if self._path:
-            async for page in self._api.pages(self._path, self.feed.query):
+            async for page in self._pages():
                 version = "" if self.feed.poll_seconds else page["metadata"]["resourceVersion"]
                 for number, raw in enumerate(page.pop("items")):
                     missing.discard(self.feed.key(raw))
@@ -100,7 +101,7 @@ class Mirror:
         missing = set(self.feed.known())
         repairs = 0
         try:
-            async for page in self._api.pages(self._path, self.feed.query, self._version):
+            async for page in self._pages(self._version):
                 for number, raw in enumerate(page.pop("items")):
                     if self._touched is not touched:
                         return  # A new list has overtaken this one.
@@ -118,9 +119,14 @@ class Mirror:
             if repairs:
                 log.warning("%s: repaired %d that had drifted", self.feed.plural, repairs)
 
+    def _pages(self, version: str = "") -> AsyncIterator[Json]:
+        return self._api.pages(self._path, self.feed.query, version, fields=self.feed.fields)
+
     async def _watch(self) -> None:
         started = self._clock()
-        events = self._api.watch(self._path, self.feed.query, self._version, self._watch_seconds)
+        events = self._api.watch(
+            self._path, self.feed.query, self._version, self._watch_seconds, self.feed.fields
+        )
         async for kind, raw in events:
             if kind != "BOOKMARK":
                 if kind == "DELETED":

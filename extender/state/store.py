@@ -12,6 +12,7 @@ from extender.objects.budget import Budgets
 from extender.objects.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.objects.node import read_node
 from extender.objects.pod import read_any_pod
+from extender.objects.pod_fields import POD_FIELDS
 from extender.parsing.fields import Json, mapping, text
 from extender.state.followers import Followers
 from extender.state.inventory import Inventory
@@ -124,6 +125,7 @@ class Store:
             ledger.pods.keys,
             lambda: [uid for uid, hold in ledger.holds.items() if hold.stage is Stage.WRITTEN],
             selector="status.phase!=Succeeded,status.phase!=Failed",
+            fields=POD_FIELDS,
         )
 
 
