@@ -1,16 +1,28 @@
 """The config file. docs/configuration.md describes each key."""
 
+import re
 from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from extender.errors import UserError, first_problem
 from extender.objects.koordinator import RatioModel
+from extender.parsing.fields import shown
 from extender.parsing.files import read_documents
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 
 MAX_CONFIG_BYTES = 1 << 20
+
+
+def _resource_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*/[-\w.]{1,63}", name):
+        raise ValueError(f"expected a resource name such as example.com/npu, not {shown(name)}")
+    return name
+
+
+_ResourceName = Annotated[str, AfterValidator(_resource_name)]
 
 
 class Config(BaseModel):
@@ -30,6 +42,10 @@ class Config(BaseModel):
     usage_seconds: float = Field(default=30, ge=1, le=3600)
     requestless_cpu_milli: int = Field(default=100, gt=0, le=1_000_000)
     cpu_normalization: RatioModel | None = None
+    accelerators: tuple[_ResourceName, ...] = Field(default=(), max_length=64)
+    spread_replicas: Literal["if-free", "always", "never"] = "if-free"
+    pack_cpu_nodes: bool = False
+    failing_node_seconds: float = Field(default=60, ge=0, le=3600)
 
     @field_validator("policy")
     @classmethod

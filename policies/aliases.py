@@ -68,6 +68,7 @@ ALIASES = {
     "extender.parsing.files:MAX_ALIASED": "extender.parsing.yaml_events:MAX_ALIASED",
     "extender.parsing.files:MAX_DEPTH": "extender.parsing.yaml_events:MAX_DEPTH",
     "extender.state.ledger:BINDING": "BIND_IN_PROGRESS",
+    "policies.capacity.cluster:Kind": "policies.capacity.kinds:Kind",
     "policies.capacity.departure:without": "policies.retired:without",
     "policies.capacity.table:has_compute": "policies.retired:has_compute",
     "policies.capacity.table:memory_needed": "policies.constraints.rules:memory_needed",
@@ -78,6 +79,7 @@ ALIASES = {
     # A released member of a class, and its path from the instance, or a function to stand in.
     "extender.objects.node:NodeObject.claims": "earmarks",
     "extender.objects.node:NodeObject.shunned": "soft_tainted",
+    "extender.objects.node:Taint.read": "extender.objects.node:read_taint",
     "extender.objects.pod:Pod.sought": "affinity_labels",
     "extender.state.followers.census:Census.is_sought": "is_selected",
     "extender.state.inventory:Inventory.claimed": "earmarked",

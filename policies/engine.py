@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,8 +16,10 @@ from policies.constraints.options import Options
 from policies.model.demand import ANY, Demand
 from policies.model.placement import Placement
 from policies.scoring import DEFAULT_POLICY, POLICIES
-from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs
+from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs, packing_cpu_costs
+from policies.scoring.crowding import with_crowding
 from policies.workload.mix import Mix
+from policies.workload.pools import Pools
 from policies.workload.possible import could_ever_fit
 
 MISALIGNED_COST = 1000.0
@@ -39,13 +41,23 @@ class Ranking:
     """Into `fit.rows`."""
     gpu_costs: Floats
     cpu_costs: Floats
+    other_costs: Floats | float = 0.0
+    """For reasons that lie outside the policy, such as a node's failures or a pod's siblings."""
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @cached_property
     def costs(self) -> Floats:
-        return self.gpu_costs + self.cpu_costs
+        return self.gpu_costs + self.cpu_costs + self.other_costs
+
+    @cached_property
+    def rows(self) -> Ints:
+        return self.fit.rows[self.positions]
+
+    def plus(self, costs: Floats) -> "Ranking":
+        """Returns the ranking with a further cost on each node."""
+        return replace(self, other_costs=self.other_costs + costs)
 
     @cached_property
     def winner(self) -> int:
@@ -86,16 +98,21 @@ class Engine:
         cluster: Cluster | None = None,
         mix: Mix | None = None,
         cpu_weight: float = DEFAULT_CPU_WEIGHT,
+        packs_cpu: bool = False,
     ) -> None:
         self.cluster = Cluster() if cluster is None else cluster
         self.mix = Mix() if mix is None else mix
         self.policy_name = policy
         self.policy = POLICIES[policy](self.cluster, self.mix)
         self.cpu_weight = cpu_weight if self.policy.weighs_cpu else 0.0
+        self.packs_cpu = packs_cpu
+        self.pools = Pools(self.cluster, self.mix)
 
     def copy(self, names: Sequence[str] | None = None) -> "Engine":
         """Returns an independent engine with the same policy and mix, over a copy of these nodes."""
-        return Engine(self.policy_name, self.cluster.copy(names), self.mix, self.cpu_weight)
+        return Engine(
+            self.policy_name, self.cluster.copy(names), self.mix, self.cpu_weight, self.packs_cpu
+        )
 
     def on(self, trial: Cluster) -> "Engine":
         """Returns this engine over a Trial of its cluster. The policy keeps its live prices."""
@@ -109,12 +126,14 @@ class Engine:
             self.mix.observe(demand)
 
     def fit(self, demand: Demand, rows: Ints | None = None) -> Fit:
-        return constraints.check(self.cluster, demand, self._rows(rows))[0]
+        return constraints.check(self.cluster, demand, self._rows(demand, rows))[0]
 
     def rank(
         self, demand: Demand, rows: Ints | None = None, barred: constraints.Barred | None = None
     ) -> Ranking:
-        rows = self._rows(rows)
+        """Without `rows`, it ranks the nodes that kube-scheduler would offer."""
+        self.pools.update()
+        rows = self._rows(demand, rows)
         names_devices = demand.gpu and demand.gpu.ids != ANY
         if len(rows) < 2 or barred or names_devices or self.policy.tells_alike_apart:
             return self._rank_each(demand, rows, barred)
@@ -126,17 +145,21 @@ class Engine:
             self.cluster, demand, rows, self.policy.picks_devices, barred
         )
         costs = self.policy.costs(options) if len(options) else np.empty(0)
+        if self.policy.weighs_cpu:
+            costs = with_crowding(options, costs)
         best, positions, costs = _cheapest_per_node(options.sites, options.split, costs)
-        cpu = self.cpu_weight * cpu_costs(fit.nodes, positions, demand.reclaimed_cpu_milli > 0)
-        return Ranking(fit, options, best, positions, costs, cpu)
+        cpu = cpu_costs(fit.nodes, positions, demand.reclaimed_cpu_milli > 0)
+        if self.packs_cpu:
+            cpu = packing_cpu_costs(fit.nodes[positions], cpu)
+        return Ranking(fit, options, best, positions, costs, self.cpu_weight * cpu)
 
     def place(self, demand: Demand, rows: Ints | None = None) -> Placement | None:
         """The best placement, if there is one. It takes no room until it is added as a tenant."""
         ranking = self.rank(demand, rows)
         return ranking.placement() if len(ranking) else None
 
-    def _rows(self, rows: Ints | None) -> Ints:
-        return self.cluster.rows() if rows is None else rows
+    def _rows(self, demand: Demand, rows: Ints | None) -> Ints:
+        return self.cluster.rows_for(demand) if rows is None else rows
 
 
 @kernel

@@ -63,6 +63,7 @@ class Trial(Cluster):
             return set(self.nodes)
         names = {*base.changed_since(self._base_revision), *filter(self.nodes.__contains__, also)}
         self._base_revision = base.revision
+        self.pools, self._labels = base.pools, base._labels
         for name in names:
             base._unshared.discard(name)
             self.nodes[name], self._constants[name] = base.nodes[name], base._constants[name]
@@ -106,6 +107,7 @@ class Trial(Cluster):
         self.nodes, self.names, self._rooms = dict(base.nodes), base.names[:], base._rooms[:]
         self._rows, self._constants = dict(base._rows), dict(base._constants)
         self._all_rows, self._index = base._all_rows, base._index
+        self.pools, self._labels = base.pools, base._labels
         self._tenants, self._hosts = dict(base._tenants), dict(base._hosts)
         self.node_revisions = dict(base.node_revisions)
         self.revision = max(self.revision + 1, base.revision)

@@ -19,7 +19,7 @@ from bench.traces.trace import LARGE_POD_GPUS, Arrival, Trace
 from extender.errors import UserError
 from extender.parsing.fields import Json
 from policies.analysis.report import percent
-from policies.capacity.cluster import Kind
+from policies.capacity.kinds import Kind
 from policies.capacity.room import Room
 from policies.engine import Engine
 from policies.model.demand import WHOLE, Demand

@@ -1,20 +1,28 @@
 """GPU dialects. Each file owns one vendor's names, in both directions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
 from itertools import zip_longest
 from typing import TypeVar
 
+from extender.dialects import hami
 from extender.dialects.cgpu import Cgpu, stem
+from extender.dialects.counted import (
+    accelerator_demand,
+    counted_devices,
+    is_accelerator,
+    read_counted,
+)
 from extender.dialects.dialect import GPUS, Dialect, NodeView, PodView, check_count, with_preset
 from extender.dialects.gpu_milli import GpuMilli
 from extender.dialects.gpushare import Gpushare
 from extender.dialects.hami import Hami
-from extender.dialects.whole import WholeGpus
+from extender.dialects.whole import NVIDIA, WholeGpus
 from extender.errors import Invalid
-from policies.model.demand import GpuDemand
-from policies.model.node import Device, Node
+from extender.parsing.requests import outline
+from policies.model.demand import CPU, MEMORY, Amounts, GpuDemand
+from policies.model.node import MAX_DEVICES, Device, Node
 
 T = TypeVar("T")
 
@@ -24,15 +32,29 @@ ANNOTATIONS = (GPUS, *(name for dialect in DIALECTS for name in dialect.annotati
 
 
 def with_devices(node: Node, view: NodeView) -> Node:
-    """Several dialects on one node are several names for the same devices."""
+    return read_devices(node, view)[0]
+
+
+def read_devices(node: Node, view: NodeView) -> tuple[Node, list[str]]:
+    """Returns the node with its devices, and the contradictions among its labels.
+
+    Several dialects on one node are several names for the same devices.
+    """
     spoken = _spoken(lambda dialect: dialect.devices(view))
+    if only_counts := all(isinstance(dialect, WholeGpus) for dialect in spoken):
+        spoken = {}
     devices = tuple(reduce(_merge, filter(None, names)) for names in zip_longest(*spoken.values()))
     check_count(len(devices), "the node")
-    return replace(node, devices=devices, indexes_all=any(d.supplants for d in spoken))
+    counted, conflicts = read_counted(view, with_gpus=only_counts)
+    devices += tuple(counted_devices(counted, MAX_DEVICES - len(devices)))
+    indexes_all = any(dialect.supplants for dialect in spoken)
+    return replace(node, devices=devices, indexes_all=indexes_all, counted=counted), conflicts
 
 
 def read_demand(pod: PodView) -> GpuDemand | None:
-    gpu = _only(list(_spoken(lambda dialect: dialect.demand(pod)).values()))
+    gpu = _only(list(_spoken(lambda dialect: dialect.demand(pod)).values())) or accelerator_demand(
+        pod
+    )
     if gpu is None:
         return None
     gpu = with_preset(gpu, pod, GPUS, ",")
@@ -47,13 +69,22 @@ def read_bound_demand(pod: PodView, node: Node) -> GpuDemand | None:
 
     def is_heeded(name: str) -> bool:
         """Another model's resources, in the same dialect, are not."""
-        owned = any(dialect.owns(name) for dialect in DIALECTS)
+        owned = any(d.owns(name) for d in DIALECTS) or is_accelerator(name, pod.accelerators)
         return name in offered or not owned
 
     total = {n: v for n, v in pod.requests.total.items() if is_heeded(stem(n))}
     view = replace(pod, requests=replace(pod.requests, total=total))
     demands = _spoken(lambda d: d.demand(view) if any(map(d.owns, offered)) else None)
-    return _only(list(demands.values()))
+    return _only(list(demands.values())) or accelerator_demand(view)
+
+
+def other_resources(total: Mapping[str, int], gpu: GpuDemand | None) -> Amounts:
+    """Returns the resources that kube-scheduler counts for a pod, and that `gpu` does not stand for."""
+    own = {gpu.resource, *[NVIDIA] * (gpu.resource == hami.RESOURCE)} if gpu else set()
+    passed_over = {CPU, MEMORY, *hami.UNADVERTISED}
+    return outline(
+        tuple(e for e in total.items() if e[0] not in passed_over and stem(e[0]) not in own)
+    )
 
 
 def _only(demands: list[GpuDemand]) -> GpuDemand | None:

@@ -1,7 +1,7 @@
 """What a dialect provides, and the reading of index lists, which they all share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import ClassVar
@@ -26,6 +26,8 @@ class NodeView:
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
     capacity: Mapping[str, int]
+    accelerators: Collection[str] = ()
+    """The further resource names that the config says to pack."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,8 @@ class PodView:
     annotations: Mapping[str, str]
     node_selector: Mapping[str, str]
     bound: bool
+    accelerators: Collection[str] = ()
+    """The further resource names that the config says to pack."""
 
 
 class Handover(Enum):

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from extender.dialects.dialect import Dialect, Grants, NodeView, PodView, check_count, repeated
+from extender.dialects.dialect import Dialect, Grants, NodeView, PodView, check_count
 from extender.errors import Invalid
 from extender.parsing.requests import Requests
 from policies.model.demand import WHOLE, GpuDemand, GpuRequest, Selector
-from policies.model.node import Device, Node, Offer
+from policies.model.node import MAX_DEVICES, Device, Node, Offer
 from policies.model.placement import Placement
 
 NVIDIA = "nvidia.com/gpu"
@@ -15,10 +15,11 @@ MODEL_LABELS = {NVIDIA: "nvidia.com/gpu.product", "amd.com/gpu": "amd.com/gpu.pr
 
 class WholeGpus(Dialect):
     def devices(self, node: NodeView) -> list[Device]:
+        """For a node on which another agent hands out the same GPUs. Otherwise they are `Counted`."""
         devices = []
         for resource, label in MODEL_LABELS.items():
             device = Device(frozenset({Offer(resource, node.labels.get(label, ""))}))
-            devices += repeated(device, node.allocatable.get(resource, 0), resource)
+            devices += [device] * min(node.allocatable.get(resource, 0), MAX_DEVICES + 1)
         return devices
 
     def demand(self, pod: PodView) -> GpuDemand | None:
@@ -46,11 +47,13 @@ class WholeGpus(Dialect):
         return {}
 
 
-def whole_demand(pod: PodView, resource: str, models: Selector) -> GpuDemand | None:
+def whole_demand(
+    pod: PodView, resource: str, models: Selector, apart: bool = False
+) -> GpuDemand | None:
     check_count(pod.requests.total[resource], resource)
     requests = tuple(
         GpuRequest(c.requests[resource], WHOLE, memory_percent=100, transient=c.role == "init")
         for c in pod.requests.containers
         if c.requests.get(resource)
     )
-    return GpuDemand(resource, requests, models, indexed=False) if requests else None
+    return GpuDemand(resource, requests, models, indexed=False, apart=apart) if requests else None

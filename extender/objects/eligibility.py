@@ -1,60 +1,86 @@
 """Where kube-scheduler's own filters let a pod go, for the commands that run without it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
+import orjson
+
+from extender.errors import Invalid
 from extender.objects.affinity import REQUIRED
-from extender.objects.node import CORDON, NodeObject, Taint
+from extender.objects.node import CORDON, NodeObject, read_taint
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.parsing.selectors import LabelSelector, read_requirements, read_selector
 from policies.model.placement import Refusal
+from policies.model.reach import NAME, Reach, Toleration
 
+MAX_REACH_BYTES = 8192
+_MOST_REQUIREMENTS = 64
 _PORTABLE_VOLUMES = frozenset(
-    ("name", "configMap", "secret", "projected", "downwardAPI", "emptyDir", "hostPath", "image")
+    (
+        "name",
+        "configMap",
+        "secret",
+        "projected",
+        "downwardAPI",
+        "emptyDir",
+        "hostPath",
+        "image",
+        "nfs",
+    )
 )
 """No filter looks at these."""
 _UNSELECTED = Refusal("node_affinity", "node does not match the pod's selector or affinity", False)
 _CORDONED = Refusal("node_cordoned", "node is cordoned", resolvable=False)
 
 
-@dataclass(frozen=True, slots=True)
-class _Toleration:
-    taint: Taint
-    any_value: bool
-
-    def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.taint.effect in ("", taint.effect)
-            and self.taint.key in ("", taint.key)
-            and (self.any_value or self.taint.value == taint.value)
-        )
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Eligibility:
+    """The parts of a pod's spec that confine it to some nodes."""
+
     selector: LabelSelector
     terms: tuple[tuple[LabelSelector, LabelSelector], ...] | None
     """Required node affinity: alternatives, each on the node's labels and on its fields."""
-    tolerations: tuple[_Toleration, ...]
+    tolerations: tuple[Toleration, ...]
     unevaluated: tuple[str, ...]
     """The filters that this pod sets off and that `refusal` does not apply."""
 
+    @cached_property
+    def reach(self) -> Reach:
+        common = self.selector.requirements or ()
+        terms = [
+            (
+                *common,
+                *(labels.requirements or ()),
+                *(replace(r, key=NAME) for r in fields.requirements or ()),
+            )
+            for labels, fields in self.terms or ()
+        ]
+        return Reach((common,) if self.terms is None else tuple(terms), self.tolerations)
+
     def refusal(self, node: NodeObject) -> Refusal | None:
-        if not (
-            self.selector.matches(node.labels) and self._attracted(node.labels, node.node.name)
-        ):
+        if not self.reach.selects(node.node.name, node.labels):
             return _UNSELECTED
-        for taint in node.taints:
-            if not any(toleration.tolerates(taint) for toleration in self.tolerations):
-                untolerated = f"the pod does not tolerate the taint {taint.key}"
-                return _CORDONED if taint == CORDON else Refusal("node_taint", untolerated, False)
+        if taint := self.reach.untolerated(node.taints):
+            untolerated = f"the pod does not tolerate the taint {taint.key}"
+            return _CORDONED if taint == CORDON else Refusal("node_taint", untolerated, False)
         return None
 
-    def _attracted(self, labels: Mapping[str, str], name: str) -> bool:
-        return self.terms is None or any(
-            by_label.matches(labels) and by_field.matches({"metadata.name": name})
-            for by_label, by_field in self.terms
-        )
+
+def read_reach(spec: Json) -> Reach | None:
+    """Returns None for rules that are too long to learn from. kube-scheduler still enforces them."""
+    affinity = {"nodeAffinity": mapping(spec, "affinity").get("nodeAffinity")}
+    part = {key: spec.get(key) for key in ("nodeSelector", "tolerations")} | {"affinity": affinity}
+    written = orjson.dumps(part)
+    return _cached_reach(written) if len(written) <= MAX_REACH_BYTES else None
+
+
+@lru_cache(maxsize=4096)
+def _cached_reach(written: bytes) -> Reach | None:
+    try:
+        reach = read_eligibility(orjson.loads(written)).reach
+    except Invalid:
+        return None  # An operator that a later Kubernetes has added.
+    return reach if sum(map(len, reach.terms)) <= _MOST_REQUIREMENTS else None
 
 
 def read_eligibility(spec: Json) -> Eligibility:
@@ -64,7 +90,7 @@ def read_eligibility(spec: Json) -> Eligibility:
         for term in objects(required, "nodeSelectorTerms")
     ]
     tolerations = (
-        _Toleration(Taint.read(raw), text(raw, "operator") == "Exists")
+        Toleration(read_taint(raw), text(raw, "operator") == "Exists")
         for raw in objects(spec, "tolerations")
     )
     return Eligibility(

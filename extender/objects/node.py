@@ -1,8 +1,7 @@
 """A Node object, as the capacity that it states by itself."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from extender import dialects
 from extender.dialects import hami
@@ -12,23 +11,25 @@ from extender.objects import koordinator
 from extender.objects.earmark import Earmark, read_earmarks
 from extender.parsing.fields import Json, integer, mapping, objects, text, text_map
 from extender.parsing.quantity import quantities
+from extender.parsing.requests import amounts
 from policies.model.demand import CPU, MEMORY
 from policies.model.node import MAX_DEVICES, MAX_ZONE_ID, Node
+from policies.model.reach import Taint
 
 GPU_ZONES = "snugfit.io/gpu-zones"
 
 
-class Taint(NamedTuple):
-    key: str
-    value: str
-    effect: str
-
-    @classmethod
-    def read(cls, raw: Json) -> "Taint":
-        return cls(text(raw, "key"), text(raw, "value"), text(raw, "effect"))
+def read_taint(raw: Json) -> Taint:
+    return Taint(text(raw, "key"), text(raw, "value"), text(raw, "effect"))
 
 
 CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
+NOT_READY = Taint("node.kubernetes.io/not-ready", "", "NoSchedule")
+_UNAVAILABLE = {
+    CORDON.key: "cordoned",
+    NOT_READY.key: "not ready",
+    "node.kubernetes.io/unreachable": "not ready",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +48,11 @@ class NodeObject:
     earmarks: Mapping[str, Earmark] = field(default_factory=dict)
     soft_tainted: bool = False
     """It has a taint that lets pods in, but lowers its score."""
+    conflicts: tuple[str, ...] = ()
+    """How its labels contradict each other or its resources."""
 
 
-def read_node(raw: Json) -> NodeObject:
+def read_node(raw: Json, accelerators: Collection[str] = ()) -> NodeObject:
     metadata = mapping(raw, "metadata")
     name = text(metadata, "name")
     try:
@@ -57,16 +60,26 @@ def read_node(raw: Json) -> NodeObject:
         capacity = quantities(status, "capacity")
         allocatable = quantities(status, "allocatable") or capacity
         labels, annotations = text_map(metadata, "labels"), text_map(metadata, "annotations")
-        view = NodeView(allocatable, labels, annotations, capacity)
-        taints = _taints(mapping(raw, "spec"))
+        view = NodeView(allocatable, labels, annotations, capacity, accelerators)
+        taints = _taints(mapping(raw, "spec"), status)
     except Invalid as error:
         return NodeObject(Node(name, 0, 0, unreadable=str(error)), {}, None, ())
 
-    node = Node(name, allocatable.get(CPU, 0), allocatable.get(MEMORY, 0))
+    hard = tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
+    node = Node(
+        name,
+        allocatable.get(CPU, 0),
+        allocatable.get(MEMORY, 0),
+        labels=labels,
+        taints=hard,
+        unavailable=next((_UNAVAILABLE[t.key] for t in hard if t.key in _UNAVAILABLE), ""),
+        max_pods=allocatable.get("pods"),
+        extras=amounts({k: v for k, v in allocatable.items() if k not in (CPU, MEMORY, "pods")}),
+    )
+    conflicts: list[str] = []
     try:
-        node = _with_gpu_zones(
-            dialects.with_devices(node, view), view.annotations.get(GPU_ZONES, "")
-        )
+        with_devices, conflicts = dialects.read_devices(node, view)
+        node = _with_gpu_zones(with_devices, view.annotations.get(GPU_ZONES, ""))
     except Invalid as error:
         node = replace(node, unreadable_gpus=str(error))
     warnings = []
@@ -87,15 +100,26 @@ def read_node(raw: Json) -> NodeObject:
         earmarks = {}
         warnings.append(str(error))
     lock = annotations.get(hami.LOCK, "")
-    hard = tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
     return NodeObject(
-        node, labels, ratio, tuple(warnings), hard, allocatable, lock, earmarks, hard != taints
+        node,
+        labels,
+        ratio,
+        tuple(warnings),
+        hard,
+        allocatable,
+        lock,
+        earmarks,
+        hard != taints,
+        tuple(conflicts),
     )
 
 
-def _taints(spec: Json) -> tuple[Taint, ...]:
+def _taints(spec: Json, status: Json) -> tuple[Taint, ...]:
+    """With those that the node controller adds a moment after a cordon or a failure."""
     cordon = (CORDON,) if spec.get("unschedulable") else ()
-    return (*cordon, *map(Taint.read, objects(spec, "taints")))
+    ready = [c.get("status") for c in objects(status, "conditions") if c.get("type") == "Ready"]
+    down = (NOT_READY,) if ready and ready != ["True"] else ()
+    return tuple(dict.fromkeys((*cordon, *map(read_taint, objects(spec, "taints")), *down)))
 
 
 def _with_gpu_zones(node: Node, value: str) -> Node:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,16 +13,19 @@ from extender.dialects.dialect import PodView, read_indexes
 from extender.errors import Invalid
 from extender.objects import katalyst
 from extender.objects.affinity import Label, affinity_labels
+from extender.objects.eligibility import read_reach
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
 from extender.parsing.requests import Requests, extract, read_requests
-from policies.model.demand import CPU, MEMORY, Demand
+from policies.model.demand import CPU, MEMORY, Amounts, Demand, GpuDemand
 from policies.model.node import MAX_ZONE_ID
+from policies.model.reach import Reach
 
 log = logging.getLogger(__name__)
 
 ZONES = "snugfit.io/numa-zones"
 
 READ_ANNOTATIONS = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
+_REJECTIONS = ("UnexpectedAdmissionError", "TopologyAffinityError", "SMTAlignmentError")
 _CACHED_BYTES = 8192
 
 
@@ -73,13 +76,18 @@ class Pod:
     labels: Mapping[str, str]
     affinity_labels: tuple[Label, ...] = ()
     """The labels of the pods that its affinity is about."""
+    owner_kind: str = ""
+    gated: bool = False
+    """A scheduling gate keeps it from the scheduler, so it is not waiting yet."""
+    rejection: str = ""
+    """The kubelet's reason, if it would not admit the pod."""
 
     @property
     def full_name(self) -> str:
         return f"{self.namespace}/{self.name}"
 
 
-def read_pod(raw: Json, invalid: str = "") -> Pod:
+def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> Pod:
     """Raises Invalid if the pod is malformed. A bad annotation, like `invalid`, goes in `needs`."""
     metadata, spec, status = mapping(raw, "metadata"), mapping(raw, "spec"), mapping(raw, "status")
     annotations, node = mapping(metadata, "annotations"), text(spec, "nodeName")
@@ -87,23 +95,26 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
     part["annotations"] = {key: annotations[key] for key in annotations if key in READ_ANNOTATIONS}
     part["selector"] = spec.get("nodeSelector")
     part["bound"], part["invalid"] = bool(node), invalid
+    part["accelerators"] = accelerators
     try:
+        reach = read_reach(spec)
         key, labels = orjson.dumps(part), orjson.dumps(metadata.get("labels"))
     except orjson.JSONEncodeError as error:
         raise Invalid(f"resources, labels or annotations: {error}") from None
     namespace, name = text(metadata, "namespace") or "default", text(metadata, "name")
     daemon = "kubernetes.io/config.mirror" in annotations
-    controller = ""
+    controller = kind = ""
     for owner in objects(metadata, "ownerReferences"):
         daemon |= owner.get("kind") == "DaemonSet"
         if owner.get("controller") is True:
             controller = sys.intern(text(owner, "uid") or f"{namespace}/{text(owner, 'name')}")
+            kind = sys.intern(text(owner, "kind"))
     return Pod(
         text(metadata, "uid") or f"{namespace}/{name}",
         sys.intern(namespace),
         name,
         text(metadata, "resourceVersion"),
-        _cached_needs(key) if len(key) <= _CACHED_BYTES else _read_needs(part),
+        _cached_needs(key, reach) if len(key) <= _CACHED_BYTES else _read_needs(part, reach),
         sys.intern(node),
         sys.intern(text(spec, "schedulerName")),
         number(spec, "priority"),
@@ -117,13 +128,16 @@ def read_pod(raw: Json, invalid: str = "") -> Pod:
         controller,
         _labels(labels) if len(labels) <= _CACHED_BYTES else text_map(metadata, "labels"),
         affinity_labels(spec),
+        kind,
+        bool(spec.get("schedulingGates")),
+        _rejection(status),
     )
 
 
-def read_any_pod(raw: Json) -> Pod:
+def read_any_pod(raw: Json, accelerators: Sequence[str] = ()) -> Pod:
     """A malformed pod still counts: who and where it is, with what it asks for marked invalid."""
     try:
-        return read_pod(raw)
+        return read_pod(raw, accelerators=accelerators)
     except Invalid as error:
         metadata = mapping(raw, "metadata")
         log.warning("pod %s cannot be read: %s", text(metadata, "name"), error)
@@ -136,8 +150,8 @@ def read_any_pod(raw: Json) -> Pod:
 
 
 @lru_cache(maxsize=8192)
-def _cached_needs(part: bytes) -> Needs:
-    return _read_needs(orjson.loads(part))
+def _cached_needs(part: bytes, reach: Reach | None) -> Needs:
+    return _read_needs(orjson.loads(part), reach)
 
 
 @lru_cache(maxsize=8192)
@@ -146,9 +160,11 @@ def _labels(written: bytes) -> Mapping[str, str]:
     return text_map({"labels": orjson.loads(written)}, "labels")
 
 
-def _read_needs(part: Json) -> Needs:
+def _read_needs(part: Json, reach: Reach | None) -> Needs:
     requests, annotations = read_requests(part), text_map(part, "annotations")
-    view = PodView(requests, annotations, text_map(part, "selector"), part["bound"])
+    view = PodView(
+        requests, annotations, text_map(part, "selector"), part["bound"], part["accelerators"]
+    )
     gpu, invalid_gpu = None, part["invalid"]
     try:
         gpu = dialects.read_demand(view)
@@ -166,6 +182,8 @@ def _read_needs(part: Json) -> Needs:
         qos.zones,
         requests.total.get(katalyst.RECLAIMED_CPU, 0),
         requests.total.get(katalyst.RECLAIMED_MEMORY, 0),
+        reach,
+        extras_of(requests, gpu),
     )
     return Needs(
         demand,
@@ -177,6 +195,16 @@ def _read_needs(part: Json) -> Needs:
         _running_cpu(requests, qos),
         bool(part["invalid"]),
     )
+
+
+def extras_of(requests: Requests, gpu: GpuDemand | None) -> Amounts:
+    reclaimed = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY)
+    return tuple(e for e in dialects.other_resources(requests.total, gpu) if e[0] not in reclaimed)
+
+
+def _rejection(status: Json) -> str:
+    reason = text(status, "reason") if status.get("phase") == "Failed" else ""
+    return reason[:100] if reason in _REJECTIONS or reason.startswith("OutOf") else ""
 
 
 def _running_cpu(requests: Requests, qos: katalyst.Qos) -> tuple[tuple[str, int], ...]:

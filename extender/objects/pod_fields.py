@@ -11,8 +11,8 @@ def _having(names: str, **nested: Any) -> Any:
     return TypedDict("Fields", dict.fromkeys(names.split(), Any) | nested, total=False)  # type: ignore[operator]
 
 
-_CONTAINERS: Any = list[_having("name resources restartPolicy")] | None  # type: ignore[misc, valid-type]
-_STATUSES: Any = list[_having("name resources allocatedResources")] | None  # type: ignore[misc, valid-type]
+_CONTAINERS: Any = list[_having("name resources restartPolicy")] | None  # type: ignore[misc]
+_STATUSES: Any = list[_having("name resources allocatedResources")] | None  # type: ignore[misc]
 
 POD_FIELDS: type = _having(
     "code message",  # of the Status in a watch's last event, whose own `status` is a string
@@ -21,13 +21,14 @@ POD_FIELDS: type = _having(
         " creationTimestamp deletionTimestamp"
     ),
     spec=_having(
-        "nodeName schedulerName priority overhead resources nodeSelector affinity",
+        "nodeName schedulerName priority overhead resources nodeSelector affinity tolerations"
+        " schedulingGates",
         containers=_CONTAINERS,
         initContainers=_CONTAINERS,
     ),
     status=str
     | _having(
-        "phase startTime nominatedNodeName conditions",
+        "phase reason startTime nominatedNodeName conditions",
         containerStatuses=_STATUSES,
         initContainerStatuses=_STATUSES,
     ),

@@ -5,27 +5,9 @@ from dataclasses import dataclass
 
 from extender.errors import Invalid
 from extender.parsing.fields import Json, objects, shown, text, text_map, texts
+from policies.model.reach import Requirement
 
 _OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
-
-
-@dataclass(frozen=True, slots=True)
-class Requirement:
-    key: str
-    operator: str
-    values: tuple[str, ...]
-
-    def matches(self, labels: Mapping[str, str]) -> bool:
-        value = labels.get(self.key)
-        if self.operator in ("Exists", "DoesNotExist"):
-            return (value is not None) == (self.operator == "Exists")
-        if self.operator in ("In", "NotIn"):
-            return (value in self.values) == (self.operator == "In")
-        try:
-            difference = int(value or "") - int(self.values[0])
-        except (ValueError, IndexError):
-            return False
-        return difference > 0 if self.operator == "Gt" else difference < 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ one that was checked, and a write whose reply was lost cannot land once the pod 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from extender import dialects
@@ -52,7 +52,9 @@ class Binder:
         turns: Turns,
         doubt: Callable[[], str],
         in_burst: Callable[[], bool] = bool,
+        accelerators: Sequence[str] = (),
     ) -> None:
+        self._accelerators = accelerators
         self._in_burst = in_burst
         self._batch: asyncio.Future[None] | None = None
         self._turns = turns
@@ -146,7 +148,7 @@ class Binder:
             query = {"fieldSelector": f"spec.nodeName={name}"}
             listed = await self._api.call("GET", "/api/v1/pods", query=query, seconds=BIND_SECONDS)
             for raw in listed["items"]:
-                self._ledger.expect(read_any_pod(raw))
+                self._ledger.expect(read_any_pod(raw, self._accelerators))
 
     async def _write(self, hold: Hold, request: BindRequest, deadline: float) -> bool:
         """Whether the pod is now bound as held. Unless it is bound, the hold is back to HELD."""
@@ -203,7 +205,7 @@ class Binder:
     async def _fetch(self, request: BindRequest) -> Pod | None:
         raw = await self._api.get(pod_path(request.namespace, request.name), BIND_SECONDS)
         try:
-            pod = read_pod(raw) if raw else None
+            pod = read_pod(raw, accelerators=self._accelerators) if raw else None
         except Invalid as error:
             raise ApiError(422, f"the pod cannot be read: {error}") from None
         return pod if pod and pod.uid == request.uid else None

@@ -17,7 +17,6 @@ from extender.state.ledger import BIND_IN_PROGRESS
 from extender.state.store import Store
 from policies.compiled.kernel import Ints
 from policies.engine import Ranking
-from policies.model.demand import Demand
 from policies.model.placement import Refusal
 
 NOT_READY = "not_ready"
@@ -35,7 +34,7 @@ def objection(pod: Pod, doubt: str) -> Refusal | None:
 class _Ranked(NamedTuple):
     """filter's ranking, which stands if prioritize asks about the same nodes before any change."""
 
-    demand: Demand
+    pod: Pod
     revision: int
     names: list[str]
     ranking: Ranking
@@ -93,9 +92,7 @@ class Verbs:
         elif len(passing):
             self._decisions.held(pod.uid, ranking)
             names = asked.names[passing]
-            self._ranked = _Ranked(
-                pod.needs.demand, self._engine.cluster.revision, names, ranking, best
-            )
+            self._ranked = _Ranked(pod, self._engine.cluster.revision, names, ranking, best)
         elif refused:
             self._retrier.remember(pod, asked.names, rows)
             self._metrics.refused(max(refused, key=lambda r: (r[0].resolvable, len(r[1])))[0])
@@ -107,7 +104,7 @@ class Verbs:
         if objection(pod, self._doubt()) or self._ledger.reopen(pod):
             return scores
         last, self._ranked = self._ranked, None
-        if last and last[:3] == (pod.needs.demand, cluster.revision, asked.names[:]):
+        if last and last[:3] == (pod, cluster.revision, asked.names[:]):
             ranking, scores = last.ranking, last.ranking.scores()[last.listed]
         elif len(ranking := self._rank(pod, cluster.rows(asked.names))):
             scores[ranking.positions] = ranking.scores()
@@ -124,7 +121,7 @@ class Verbs:
     def _rank(self, pod: Pod, rows: Ints) -> Ranking:
         busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()
         avoid = (np.isin(rows, self._engine.cluster.rows(busy)), BUSY) if busy else None
-        return self._ledger.reservations.rank(pod, rows, avoid)
+        return self._store.ranker.rank(pod, rows, avoid)
 
     def _hold(self, pod: Pod, ranking: Ranking) -> None:
         hold = self._ledger.hold(pod, ranking.placement())

@@ -33,17 +33,19 @@ def make_app(service: Service, verbs: bool) -> web.Application:
 
 
 def verb_routes(service: Service) -> list[web.RouteDef]:
+    accelerators = service.store.config.accelerators
+
     def refresh_after_reply() -> None:
         """Or the next pod would wait while a held node's room is counted again."""
         asyncio.get_running_loop().call_soon(service.store.cluster.refresh)
 
     async def filter_(body: Json, _: web.Request) -> bytes:
-        asked = wire.read_candidates(body, service.store.ledger.pods)
+        asked = wire.read_candidates(body, service.store.ledger.pods, accelerators)
         refresh_after_reply()
         return wire.filter_reply(asked, service.verbs.filter(asked))
 
     async def prioritize(body: Json, _: web.Request) -> bytes:
-        asked = wire.read_candidates(body, service.store.ledger.pods)
+        asked = wire.read_candidates(body, service.store.ledger.pods, accelerators)
         refresh_after_reply()
         return wire.prioritize_reply(asked, service.verbs.prioritize(asked))
 
@@ -59,7 +61,7 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
 
     async def preempt(body: Json, _: web.Request) -> bytes:
         return wire.preempt_reply(
-            service.verbs.preempt(wire.read_subject(body), wire.read_victims(body))
+            service.verbs.preempt(wire.read_subject(body, accelerators), wire.read_victims(body))
         )
 
     verbs: dict[str, Verb] = {

@@ -39,7 +39,9 @@ class Service:
         self.verbs = Verbs(
             store, self.doubt, self.retrier, self.metrics, self.decisions, self.turns
         )
-        self.binder = Binder(api, store.ledger, self.turns, self.doubt, partial(in_burst, store))
+        self.binder = Binder(
+            api, store.ledger, self.turns, self.doubt, partial(in_burst, store), config.accelerators
+        )
         self._config_file = config_file
         self._warm = False
 

@@ -60,12 +60,14 @@ _FIELDS = {
 }
 
 
-def read_candidates(body: Json, known: Mapping[str, Pod] = _NO_PODS) -> Candidates:
+def read_candidates(
+    body: Json, known: Mapping[str, Pod] = _NO_PODS, accelerators: Sequence[str] = ()
+) -> Candidates:
     """A pod that is `known` at the same version is not read again."""
     metadata = mapping(mapping(body, "Pod"), "metadata")
     pod = known.get(text(metadata, "uid"))
     if not (pod and pod.version and pod.version == metadata.get("resourceVersion")):
-        pod = read_subject(body)
+        pod = read_subject(body, accelerators)
     names, nodes = _read_nodes(body)
     if len(names) > MAX_NODES:
         raise Invalid(f"the body lists more than {MAX_NODES:,} nodes")
@@ -90,11 +92,11 @@ def _has_preferences(spec: Json) -> bool:
     )
 
 
-def read_subject(body: Json) -> Pod:
+def read_subject(body: Json, accelerators: Sequence[str] = ()) -> Pod:
     if not mapping(body, "Pod"):
         raise Invalid("the body needs a Pod")
     try:
-        pod = read_pod(body["Pod"])
+        pod = read_pod(body["Pod"], accelerators=accelerators)
     except Invalid as error:
         raise Invalid(f"Pod: {error}") from None
     if not pod.name:

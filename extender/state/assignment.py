@@ -5,7 +5,7 @@ from dataclasses import replace
 from extender import dialects
 from extender.dialects.dialect import GPUS, Grants, PodView, join_indexes
 from extender.errors import Invalid
-from extender.objects.pod import ZONES, Needs, Pod
+from extender.objects.pod import ZONES, Needs, Pod, extras_of
 from extender.state.usage import Usage
 from policies.model.node import Node
 from policies.model.placement import Placement, Tenant
@@ -30,8 +30,11 @@ def read_tenant(pod: Pod, node: Node | None, usage: Usage) -> Tenant:
     try:
         if node and node.devices and not needs.malformed and _is_foreign(needs, node):
             demand, unreadable = replace(demand, gpu=None), ""
-            view = PodView(needs.requests, needs.annotations, {}, bound=True)
-            demand = replace(demand, gpu=dialects.read_bound_demand(view, node))
+            view = PodView(
+                needs.requests, needs.annotations, {}, True, [c.resource for c in node.counted]
+            )
+            gpu = dialects.read_bound_demand(view, node)
+            demand = replace(demand, gpu=gpu, extras=extras_of(needs.requests, gpu))
         if node and (gpu := demand.gpu):
             grants = dialects.serving(gpu, node).read(needs.annotations, gpu, node)
     except Invalid as error:

@@ -88,6 +88,7 @@ class Ledger:
     def observe(self, pod: Pod, listed: bool = False) -> bool:
         """Take in a pod from a watch event or a list. Returns whether the ledger changed."""
         if pod.finished:
+            self.followers.failures.observe(pod, just_now=not listed and pod.uid not in self._gone)
             return self.forget(pod.uid)
         known = self.pods.get(pod.uid)
         if listed:

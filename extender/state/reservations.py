@@ -101,6 +101,7 @@ class Reservations:
 
         None stands for a pod that outranks nobody. The engine is for reading, until the next call.
         """
+        self._engine.pools.update()
         if not self:
             self._views.clear()
             return self._engine

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from extender.config import Config
@@ -17,6 +18,7 @@ from extender.parsing.fields import Json, mapping, text
 from extender.state.followers import Followers
 from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger, Stage
+from extender.state.ranker import Ranker
 from extender.state.ratios import Ratios
 from extender.state.usage import Usage
 from policies.capacity.cluster import Cluster
@@ -32,14 +34,20 @@ class Store:
     def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
         self.cluster = Cluster(config.seed)
-        self.engine = Engine(config.policy, self.cluster, cpu_weight=config.cpu_weight)
+        self.engine = Engine(
+            config.policy,
+            self.cluster,
+            cpu_weight=config.cpu_weight,
+            packs_cpu=config.pack_cpu_nodes,
+        )
         self.ratios = Ratios(config.cpu_normalization)
         self.usage = Usage(Estimator(config.reclaim, config.requestless_cpu_milli))
         self.inventory = Inventory(self.cluster, self.ratios, config.topology_settle_seconds, clock)
-        self.followers = Followers(self.engine, clock)
+        self.followers = Followers(self.engine, clock, config.failing_node_seconds)
         self.ledger = Ledger(
             self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.followers
         )
+        self.ranker = Ranker(self.ledger, config)
         usage = [self._usage_feed()] if config.reclaim else []
         self.budgets = Budgets()
         optional = (self._config_map_feed(), self._budget_feed(), *usage)
@@ -51,6 +59,7 @@ class Store:
         self.inventory.bound = self.ledger.pinned_on
         self.inventory.join_all()
         self.followers.learner.start(self.ledger.pods.values())
+        self.engine.pools.update()
 
     def _node_feeds(self) -> list[Feed]:
         def feed(
@@ -71,7 +80,14 @@ class Store:
 
         inventory = self.inventory
         return [
-            feed("Node", "nodes", ("/api/v1",), read_node, inventory.set_node, inventory.nodes),
+            feed(
+                "Node",
+                "nodes",
+                ("/api/v1",),
+                partial(read_node, accelerators=self.config.accelerators),
+                inventory.set_node,
+                inventory.nodes,
+            ),
             feed(
                 "CustomNodeResource",
                 "customnoderesources",
@@ -120,11 +136,12 @@ class Store:
             "pods",
             ("/api/v1",),
             _uid,
-            lambda raw, listed: ledger.observe(read_any_pod(raw), listed),
+            lambda raw, listed: ledger.observe(read_any_pod(raw, self.config.accelerators), listed),
             ledger.forget,
             ledger.pods.keys,
             lambda: [uid for uid, hold in ledger.holds.items() if hold.stage is Stage.WRITTEN],
-            selector="status.phase!=Succeeded,status.phase!=Failed",
+            # A pod that leaves the selection is shown as it was, without the kubelet's reason.
+            selector="status.phase!=Succeeded",
             fields=POD_FIELDS,
         )
 

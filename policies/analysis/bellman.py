@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Mapping
 
 from policies.analysis.classes import share_milli
-from policies.capacity.cluster import Kind
+from policies.capacity.kinds import Kind
 from policies.capacity.table import Table, idle_milli
 from policies.model.demand import Demand
 from policies.workload.shapes import shapes

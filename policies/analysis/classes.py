@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from policies.capacity.cluster import Kind
+from policies.capacity.kinds import Kind
 from policies.capacity.memo import Memo
-from policies.capacity.table import Table, idle_milli
+from policies.capacity.table import Table, idle_by_row, idle_milli
 from policies.compiled.kernel import Bools, Floats, Ints, Record, Records, kernel
 from policies.constraints.rules import memory_needed
 from policies.model.demand import WHOLE, Demand
@@ -27,12 +27,23 @@ CLASSES = (
 Q1, Q2, Q3, Q4, XL, XR, NO_ACCESS = range(len(CLASSES))
 
 
-def classifier(typical: Mapping[Demand, float], kinds: Iterable[Kind]) -> Memo:
-    """Maps rows to milli by class. With no pod to judge by, all idle GPU counts as satisfied."""
+def classifier(
+    typical: Mapping[Demand, float], kinds: Iterable[Kind], by_pool: bool = False
+) -> Memo:
+    """Maps rows to milli by class. With no pod to judge by, all idle GPU counts as satisfied.
+
+    With `by_pool`, a node is judged by the GPU pods that may use it, if there are any. Otherwise
+    one pool's pods would make every other pool look fragmented.
+    """
     records, accepts = shapes(typical, kinds)
 
     def classify(table: Table, rows: Ints) -> Floats:
-        return _classify(table.nodes, table.devices, rows, records, accepts)
+        classes = _classify(table.nodes, table.devices, rows, records, accepts, by_pool)
+        if by_pool:
+            idle = idle_by_row(table, rows)[:, None]
+            classes[:, NO_ACCESS] = classes[:, :NO_ACCESS].sum(axis=1) == 0
+            classes *= idle / np.maximum(classes.sum(axis=1, keepdims=True), 1e-9)
+        return classes
 
     return Memo(classify, len(CLASSES))
 
@@ -53,32 +64,35 @@ def share_milli(shape: Record, device: Record) -> int:
 
 @kernel
 def _classify(
-    nodes: Records, devices: Records, rows: Ints, typical: Records, accepts: Bools
+    nodes: Records, devices: Records, rows: Ints, typical: Records, accepts: Bools, by_pool: bool
 ) -> Floats:
     classes = np.zeros((len(rows), len(CLASSES)))
     idle = np.empty(devices.shape[1], np.int64)
     for position in range(len(rows)):
         row = rows[position]
         count = nodes[row]["device_count"]
-        total = 0
+        all_idle = 0
         for index in range(count):
             idle[index] = idle_milli(devices[row, index])
-            total += idle[index]
-        if total == 0:
+            all_idle += idle[index]
+        if all_idle == 0:
             continue
         if not len(typical):
-            classes[position, Q3] = total
+            classes[position, Q3] = all_idle
         for number in range(len(typical)):
             shape = typical[number]
             has_cpu = nodes[row]["cpu"] >= shape["cpu"]
-            accepted = with_room = usable = 0
+            accepted = with_room = usable = offered = 0
             for index in range(count if shape["count"] else 0):
                 device = devices[row, index]
                 if accepts[number, device["kind"]]:
                     accepted += 1
+                    offered += idle[index]
                     if idle[index] >= share_milli(shape, device):
                         with_room += 1
                         usable += idle[index]
+            # A node's MIG profiles are pools of their own.
+            total = offered if by_pool and accepted else all_idle
             if shape["count"] == 0:
                 classes[position, XL if has_cpu else XR] += shape["weight"] * total
             elif accepted == 0:

@@ -10,7 +10,7 @@ from policies.analysis.skyline import Skyline
 from policies.capacity.cluster import Cluster
 from policies.capacity.table import idle_by_row
 from policies.model.demand import WHOLE, Demand
-from policies.workload.shapes import typical_pods
+from policies.workload.shapes import typical_pods, usual_gpu_pods
 
 
 class Tag(StrEnum):
@@ -54,15 +54,19 @@ class Analysis:
 class Analyser:
     """Remembers every node state that it has judged, so it can be asked often during a run."""
 
-    def __init__(self, cluster: Cluster, counts: Mapping[Demand, int]) -> None:
-        self.typical = typical_pods(counts)
-        self.classify = classifier(self.typical, cluster.kinds)
+    def __init__(
+        self, cluster: Cluster, counts: Mapping[Demand, int], by_pool: bool = False
+    ) -> None:
+        """`by_pool` judges as `snugfit status` does. Without it, the measure is the FGD paper's."""
+        self.typical = usual_gpu_pods(counts, cluster.kinds) if by_pool else typical_pods(counts)
+        self.classify = classifier(self.typical, cluster.kinds, by_pool)
         self._cluster = cluster
         self._bellman = Bellman(self.typical, cluster.kinds)
         self._skyline = Skyline(counts, cluster.kinds)
 
     def fragmentation(self) -> Fragmentation:
-        classes = self.classify(self._cluster.table, self._cluster.rows()).sum(axis=0)
+        table, rows = self._cluster.table, self._cluster.available_rows()
+        classes = (self.classify(table, rows) * table.nodes["part"][rows, None]).sum(axis=0)
         idle, fragmented = float(classes.sum()), float(fragmentation(classes))
         return Fragmentation(
             round(idle, 3),

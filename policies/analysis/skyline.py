@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from policies.analysis.classes import Q3, classifier
-from policies.capacity.cluster import Kind
+from policies.capacity.kinds import Kind
 from policies.capacity.table import Table
 from policies.compiled.kernel import Floats, Ints
 from policies.model.demand import Demand, GpuDemand

@@ -1,25 +1,25 @@
 """Which idle devices any of the usual GPU pods could still use. The others are *stranded*."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from policies import constraints
-from policies.capacity.cluster import Cluster, Kind
+from policies.capacity.cluster import Cluster
+from policies.capacity.kinds import Kind
 from policies.capacity.table import Table, idle_milli
 from policies.compiled.kernel import Bools, Ints, Records, kernel
 from policies.constraints.rules import lacks
 from policies.model.demand import Demand
 from policies.workload.pod_counts import pod_counts
-from policies.workload.shapes import commonest, shapes
+from policies.workload.shapes import shapes, usual_gpu_pods
 
 
 class Stranding:
     """Judges devices by the commonest GPU pods. With no pod to judge by, all are usable."""
 
     def __init__(self, counts: Mapping[Demand, int], kinds: Iterable[Kind]) -> None:
-        self._usual = commonest(Counter({demand: n for demand, n in counts.items() if demand.gpu}))
+        self._usual = usual_gpu_pods(counts, kinds)
         self._shapes = shapes(self._usual, kinds)
         self._open = np.array([not kind.closed for kind in kinds], np.bool_)
 

@@ -3,28 +3,23 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat, takewhile
-from typing import NamedTuple
 
 import numpy as np
 
+from policies.capacity.kinds import UNAVAILABLE, Kind, Kinds
+from policies.capacity.labels import LabelIndex
 from policies.capacity.records import device_records, node_record, zone_records
 from policies.capacity.room import Room, room
 from policies.capacity.table import Table, empty_table
 from policies.compiled.alike import state_number
 from policies.compiled.kernel import Ints
 from policies.compiled.row_index import PackedNames, RowIndex
-from policies.model.node import Node, Offer
+from policies.model.demand import Demand
+from policies.model.node import Node
 from policies.model.placement import Tenant
 
 UNKNOWN = 0
 """The row of every name that is not a known node."""
-
-
-class Kind(NamedTuple):
-    """Devices that any pod either accepts or rejects alike."""
-
-    offers: frozenset[Offer]
-    closed: str
 
 
 class Cluster:
@@ -37,7 +32,9 @@ class Cluster:
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed
         self.nodes: dict[str, Node] = {}
-        self.kinds: dict[Kind, int] = {}
+        self.kinds = Kinds()
+        self.pools: dict[str, int] = {}
+        """By node: the number of its pool, once pools have been told apart."""
         self.names: list[str] = [""]
         self.revision = 0
         """Rises with every change."""
@@ -50,6 +47,7 @@ class Cluster:
         """By node: its place in the order of ties, and the kind of each device."""
         self._all_rows: Ints | None = None
         self._index: RowIndex | None = None
+        self._labels: LabelIndex | None = None
         self._spare_rows: list[int] = []
         self._rooms: list[Room] = [room(Node("", 0, 0), {})]
         self._table = empty_table(2, 1, 1)
@@ -69,10 +67,15 @@ class Cluster:
             self.names[row] = node.name
             self._all_rows = self._index = None
             self._layout += 1
+        known = self.nodes.get(node.name)
+        if not known or _outline(known) != _outline(node):
+            self._labels = None
         self.nodes[node.name] = node
+        pool = UNAVAILABLE if node.unavailable else self.pools.get(node.name, 0)
         order = hashlib.blake2b(f"{self.seed}/{node.name}".encode(), digest_size=7).digest()
         kinds = [
-            self.kinds.setdefault(Kind(d.offers, d.closed), len(self.kinds)) for d in node.devices
+            self.kinds.setdefault(Kind(d.offers, d.closed, pool), len(self.kinds))
+            for d in node.devices
         ]
         self._constants[node.name] = int.from_bytes(order), kinds
         self._touch(node.name)
@@ -86,7 +89,8 @@ class Cluster:
             self._table.nodes[row : row + 1] = self._table.nodes[UNKNOWN]
             self._stale.pop(name, None)
             del self._constants[name], self.node_revisions[name]
-            self._all_rows = self._index = None
+            self.pools.pop(name, None)
+            self._all_rows = self._index = self._labels = None
             self._layout += 1
             self.revision += 1
 
@@ -130,6 +134,31 @@ class Cluster:
         return self._all_rows
 
     @property
+    def labels(self) -> LabelIndex:
+        """A new object whenever a node's labels or taints have changed."""
+        if self._labels is None:
+            self._labels = LabelIndex([self.nodes.get(name) for name in self.names])
+        return self._labels
+
+    def available_rows(self) -> Ints:
+        """Returns the nodes that are supply: neither cordoned nor unready."""
+        rows: Ints = self.rows()[self.labels.available[self.rows()]]
+        return rows
+
+    def rows_for(self, demand: Demand, rows: Ints | None = None) -> Ints:
+        """Returns the rows that kube-scheduler's own filters would offer to snugfit.
+
+        They apply the pod's reach, its other resources and each node's limit on pods.
+        """
+        rows = self.rows() if rows is None else rows
+        if demand.reach:
+            rows = rows[self.labels.reached(demand.reach)[rows]]
+        rows = rows[self.table.nodes["pods"][rows] > 0]
+        for name, wanted in demand.extras:
+            rows = rows[[self._rooms[row].extras.get(name, 0) >= wanted for row in rows.tolist()]]
+        return rows
+
+    @property
     def table(self) -> Table:
         self.refresh()
         return self._table
@@ -146,7 +175,7 @@ class Cluster:
     def copy(self, names: Sequence[str] | None = None) -> "Cluster":
         """Returns an independent cluster of these nodes. For a what-if, a Trial is far cheaper."""
         twin = Cluster(self.seed)
-        twin.kinds = dict(self.kinds)
+        twin.kinds, twin.pools = Kinds(self.kinds), dict(self.pools)
         for name in self.nodes if names is None else names:
             twin.set_node(self.nodes[name])
             for key, tenant in self.tenants(name).items():
@@ -184,9 +213,10 @@ class Cluster:
         zones = zone_records(free)
         self._grow(row + 1, len(node.devices), len(zones))
         order, kinds = self._constants[node.name]
-        facts, devices = node_record(free), device_records(free, kinds)
+        facts, devices = node_record(free, self.kinds.companions), device_records(free, kinds)
         unreadable = node.unreadable, node.unreadable_gpus, node.unreadable_zones
-        state = state_number((facts, free.zones, unreadable, *devices, *zones))
+        counts = [(counted, free.extras[counted.resource]) for counted in node.counted]
+        state = state_number((facts, free.zones, unreadable, *counts, *devices, *zones))
         self._table.nodes[row] = (order, state, *facts)
         self._table.devices[row, : len(kinds)] = devices
         if zones:
@@ -202,3 +232,7 @@ class Cluster:
             new.nodes[:height] = old.nodes
             new.devices[:height, :width] = old.devices
             new.zones[:height, :depth] = old.zones
+
+
+def _outline(node: Node) -> object:
+    return node.labels, node.taints, node.unavailable, bool(node.devices)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from policies.capacity.table import Table
+from policies.capacity.table import COMPANIONS, Table
 from policies.compiled.kernel import Floats, Ints, Records, kernel
 
 _BUCKETS = 1 << 17
+_AMPLE_PODS = 64
+"""Nodes that may take this many more pods count as alike in that."""
 
 
 class Memo:
@@ -82,7 +84,9 @@ def _look_up(
         row = rows[position]
         node = nodes[row]
         key = _scramble(_scramble(_scramble(1, node["cpu"]), node["memory"]), int(node["pins_all"]))
-        key = _scramble(key, node["alignment"])
+        key = _scramble(key, node["alignment"] + 8 * min(node["pods"], _AMPLE_PODS))
+        for column in range(COMPANIONS):
+            key = _scramble(key, node["extras"][column])
         # Summed, so that the order of devices makes no difference.
         for index in range(node["device_count"]):
             device = devices[row, index]

@@ -1,17 +1,17 @@
 """Turns a node's Room into the records of its row in a Table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from policies.capacity.room import Room
-from policies.capacity.table import ALIGNMENTS, DEVICE, UNLIMITED
+from policies.capacity.table import ALIGNMENTS, COMPANIONS, DEVICE, UNLIMITED
 from policies.compiled.kernel import Ints, Records
 from policies.model.demand import CPU, MEMORY
 from policies.model.node import Alignment
 
 
-def node_record(free: Room) -> tuple[float, ...]:
+def node_record(free: Room, companions: Sequence[str] = ()) -> tuple[object, ...]:
     """Returns a NODE record without its first two fields, `order` and `state`."""
     node, zones = free.node, free.zones
     alignment = zones.alignment if zones else Alignment.NONE
@@ -34,7 +34,18 @@ def node_record(free: Room) -> tuple[float, ...]:
         free.has_unreadable,
         bool(node.unreadable or node.unreadable_gpus or node.unreadable_zones),
         ALIGNMENTS.index(alignment),
+        any(counted.time_sliced for counted in node.counted),
+        sum(d.part for d in node.devices) / len(node.devices)
+        if node.counted and node.devices
+        else 1,
+        UNLIMITED if free.pods is None else free.pods,
+        companion_amounts(free.extras, companions),
     )
+
+
+def companion_amounts(amounts: Mapping[str, int], companions: Sequence[str]) -> tuple[int, ...]:
+    found = [max(amounts.get(name, 0), 0) for name in companions]
+    return (*found, *[0] * (COMPANIONS - len(found)))
 
 
 def device_records(free: Room, kinds: Sequence[int]) -> list[tuple[int, ...]]:

@@ -1,7 +1,8 @@
 """A node's free capacity: a pure function of the node and its tenants."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from policies.capacity.estimation import headroom
 from policies.capacity.zone_room import ZoneRoom, amount, zone_room
@@ -49,6 +50,10 @@ class Room:
     has_unindexed: bool
     has_unreadable: bool
     problems: tuple[Problem, ...]
+    pods: int | None = None
+    """How many more pods it may take, if it has a limit."""
+    extras: Mapping[str, int] = field(default_factory=dict)
+    """What is left of each of the node's other resources, its counted devices included."""
 
 
 def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
@@ -57,6 +62,7 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
     expected_cpu = sizes = 0
     indexed = set()
     unreadable = False
+    extras = dict(node.extras) | {counted.resource: counted.units for counted in node.counted}
     for tenant in tenants.values():
         demand, estimate = tenant.demand, tenant.cpu_estimate_milli
         cpu -= demand.cpu_milli
@@ -65,9 +71,15 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         reclaimed_memory -= demand.reclaimed_memory_bytes
         expected_cpu += demand.cpu_milli if estimate is None else estimate
         unreadable |= bool(tenant.unreadable)
-        if demand.gpu:
-            sizes |= demand.gpu.size_bit
-            indexed.add(node.indexes(demand.gpu))
+        for name, value in demand.extras:
+            if name in extras:
+                extras[name] -= value
+        if gpu := demand.gpu:
+            sizes |= gpu.size_bit
+            if not gpu.apart:
+                indexed.add(node.indexes(gpu))
+            if node.counted and node.counting(gpu.resource):
+                extras[gpu.resource] -= gpu.peak_count
 
     zones = zone_room(node.topology, tenants) if node.topology else None
     if zones and any(zone.exclusive for zone in zones.zones):
@@ -78,7 +90,7 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
             memory = min(memory, zones.open_to_sharing(MEMORY))
 
     physical_cpu = node.cpu_milli if node.physical_cpu_milli is None else node.physical_cpu_milli
-    devices, problems = _free_devices(node, tenants.values())
+    devices, problems = _free_devices(node, tenants.values(), extras)
     has_indexed = True in indexed
     if zones and not has_indexed:
         _infer_zones(node.devices, devices, zones)
@@ -96,10 +108,14 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         has_unindexed=False in indexed,
         has_unreadable=unreadable,
         problems=tuple(problems),
+        pods=None if node.max_pods is None else max(node.max_pods - len(tenants), 0),
+        extras=extras,
     )
 
 
-def _free_devices(node: Node, tenants: Iterable[Tenant]) -> tuple[list[FreeDevice], list[Problem]]:
+def _free_devices(
+    node: Node, tenants: Iterable[Tenant], extras: Mapping[str, int]
+) -> tuple[list[FreeDevice], list[Problem]]:
     free = [FreeDevice(d.compute_milli, d.memory, 0, d.zone) for d in node.devices]
     problems = []
     unindexed = []
@@ -120,17 +136,24 @@ def _free_devices(node: Node, tenants: Iterable[Tenant]) -> tuple[list[FreeDevic
                 free[index].tenants += count
 
     # Nobody knows which devices these pods hold, so any untouched ones stand in for them.
-    for name, gpu in unindexed:
-        untouched = [
-            left
-            for device, left in zip(node.devices, free, strict=True)
-            if not left.tenants and _offered(device, gpu.resource)
+    wanted: Counter[str] = Counter()
+    for _, gpu in unindexed:
+        wanted[gpu.resource] += gpu.peak_count
+    for resource in sorted({*wanted, *(counted.resource for counted in node.counted)}):
+        offered = [
+            left for d, left in zip(node.devices, free, strict=True) if _offered(d, resource)
         ]
-        for left in untouched[: gpu.peak_count]:
+        untouched = [left for left in offered if not left.tenants]
+        taken = len(offered) - extras[resource] if node.counting(resource) else wanted[resource]
+        for left in untouched[: max(taken, 0)]:
             left.compute_milli, left.memory, left.tenants = 0, 0, 1
-        if len(untouched) < gpu.peak_count:
-            problems.append(Problem("lost_device", name, "holds more GPUs than the node has left"))
-
+        missing = taken - len(untouched)
+        for name, gpu in reversed(unindexed):
+            if missing > 0 and gpu.resource == resource:
+                missing -= gpu.peak_count
+                problems.append(
+                    Problem("lost_device", name, "holds more GPUs than the node has left")
+                )
     for index, (device, left) in enumerate(zip(node.devices, free, strict=True)):
         if left.compute_milli < 0 or left.memory < 0 or left.tenants > device.max_tenants:
             detail = "its tenants ask for more than it has"

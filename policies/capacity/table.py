@@ -11,6 +11,8 @@ from policies.compiled.kernel import Ints, Record, Records, kernel
 from policies.model.demand import WHOLE
 from policies.model.node import Alignment
 
+COMPANIONS = 3
+"""Kernels count this many of the other resources that GPU pods ask for."""
 NODE = np.dtype(
     [
         ("order", np.int64),  # breaks ties
@@ -33,6 +35,10 @@ NODE = np.dtype(
         ("has_unreadable", np.bool_),
         ("unreadable", np.bool_),  # in whole or in part
         ("alignment", np.int8),  # an index into ALIGNMENTS
+        ("time_sliced", np.bool_),
+        ("part", np.float64),  # of a physical GPU, for the mean device
+        ("pods", np.int64),  # how many more it may take
+        ("extras", np.int64, (COMPANIONS,)),  # what is left of each of Kinds.companions
     ],
     align=True,
 )

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from policies.capacity.cluster import Cluster, Kind
+from policies.capacity.cluster import Cluster
+from policies.capacity.kinds import Kind
 from policies.compiled.kernel import Bools, Ints, Record, Records, kernel
 from policies.constraints.fit import Fit
 from policies.constraints.rules import (
@@ -51,7 +52,7 @@ def check(fit: Fit) -> None:
     fit.refuse(fit.nodes["has_unreadable"], _UNREADABLE_TENANT)
     if gpu.indexed:
         fit.refuse(fit.nodes["has_unindexed"], _MIXED)
-    else:
+    elif not gpu.apart:
         fit.refuse(fit.nodes["has_indexed"] & ~fit.nodes["indexes_all"], _MIXED)
     table = fit.cluster.table
     stages, selected = kind_stages(fit.cluster.kinds, gpu), selection(fit.cluster, gpu, fit.rows)
@@ -181,6 +182,8 @@ def _refusal(gpu: GpuDemand, code: int) -> Refusal:
     if gpu.preset:
         few = f"a GPU named in {gpu.preset_source} does not have"
     compute = "all its compute" if request.compute_milli == WHOLE else _compute(request)
+    if shortage in (COMPUTE, SCATTERED) and gpu.apart:
+        return Refusal("gpu_short", f"less than {request.count} {gpu.resource} free")
     if shortage == SELECTED and gpu.preset:
         message = f"{gpu.preset_source} names a GPU index that this node does not have"
         return Refusal("gpu_index_absent", message, resolvable=False)

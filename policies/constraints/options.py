@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from policies.capacity.records import companion_amounts
 from policies.capacity.table import Table
 from policies.compiled.kernel import Bools, Ints, Records
 from policies.constraints.arrange import SITE, arrange_within_budget, take
@@ -57,6 +58,10 @@ class Options:
         take(
             table.nodes, table.devices, table.zones, self.sites, requests, units, self.picks, *host
         )
+        table.nodes["pods"] -= 1
+        if demand.extras:
+            companions = self.fit.cluster.kinds.companions
+            table.nodes["extras"] -= companion_amounts(dict(demand.extras), companions)
         return table
 
     def only(self, chosen: Ints) -> "Options":

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from policies.capacity.table import ALIGNMENTS, UNLIMITED
+from policies.capacity.table import ALIGNMENTS, COMPANIONS, UNLIMITED
 from policies.compiled.kernel import Ints, Record, Records, kernel
 from policies.model.demand import WHOLE
 from policies.model.node import NO_ZONE, Alignment
@@ -75,6 +75,17 @@ def is_too_small(share: Record, device: Record) -> bool:
 @kernel
 def times(free: int, wanted: int) -> int:
     return min(max(free, 0) // wanted, ENDLESS) if wanted > 0 else ENDLESS
+
+
+@kernel
+def times_on_host(shape: Record, node: Record) -> int:
+    """Returns how many such pods the node's CPU, memory, companions and pod limit allow."""
+    most: int = min(
+        times(node["cpu"], shape["cpu"]), times(node["memory"], shape["host_memory"]), node["pods"]
+    )
+    for column in range(COMPANIONS):
+        most = min(most, times(node["extras"][column], shape["extras"][column]))
+    return most
 
 
 @kernel

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, islice
 
+import numpy as np
+
 from policies.capacity.records import empty_devices
 from policies.capacity.room import FreeDevice, Room
 from policies.capacity.zone_room import ZoneRoom, bound_need
@@ -42,7 +44,18 @@ def shortfalls(room: Room, demand: Demand) -> list[Shortfall]:
         for in_zones, zone_ids in _zones(room.zones, demand.zones)
     )
     host = _host(demand.cpu_milli, room.cpu_milli, demand.memory_bytes, room.memory_bytes)
-    return [*host, *min(ways, key=distance)]
+    return [*host, *_extras(room, demand), *min(ways, key=distance)]
+
+
+def _extras(room: Room, demand: Demand) -> Iterator[Shortfall]:
+    if room.pods == 0:
+        yield Shortfall("room for one more pod", 1)
+    for name, wanted in demand.extras:
+        if (missing := wanted - room.extras.get(name, 0)) > 0:
+            in_bytes = name.startswith(("hugepages-", "ephemeral-"))
+            yield Shortfall(
+                f"{mebibytes(missing) if in_bytes else missing} {name}", missing / wanted
+            )
 
 
 def _host(cpu: int, free_cpu: int, memory: int, free_memory: int) -> Iterator[Shortfall]:
@@ -57,6 +70,12 @@ def _devices(room: Room, gpu: GpuDemand, zone_ids: tuple[int, ...]) -> Iterator[
     request = gpu.largest
     devices, loads = empty_devices(room)
     short = lacks_by_load(largest_request(gpu), devices, loads[None])[0].tolist()
+    if not room.node.indexes(gpu):
+        # The kubelet picks, so which devices are free is not known, only how many.
+        free = (np.array(short) == 0) & acceptable(room.node, gpu)
+        if (missing := gpu.peak_count - int(free.sum())) > 0:
+            yield Shortfall(f"{missing} free {gpu.resource}", missing / gpu.peak_count)
+        return
     by_device = [
         [
             Shortfall(f"{text} GPU {index}", part / request.count)

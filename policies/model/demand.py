@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from policies.model.reach import Reach
+
 WHOLE = 1000
 """One device's compute, in milli."""
 
@@ -68,6 +70,8 @@ class GpuDemand:
     indexed: bool = True
     """False if the node picks the devices and tells no one."""
     one_zone: bool = False
+    apart: bool = False
+    """No agent that shares devices ever hands these out, so they can sit beside indexed ones."""
 
     @property
     def largest(self) -> GpuRequest:
@@ -127,6 +131,10 @@ class Demand:
     zones: ZoneDemand = NO_ZONES
     reclaimed_cpu_milli: int = 0
     reclaimed_memory_bytes: int = 0
+    reach: Reach | None = None
+    """None is every node."""
+    extras: Amounts = ()
+    """Its other resources, such as huge pages or network cards, which are only counted."""
 
     @property
     def gpu_count(self) -> int:

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from policies.model.demand import WHOLE, Amounts, Demand, GpuDemand
+from policies.model.reach import Taint
 
 MAX_DEVICES = 256
 MAX_ZONES = 16
@@ -23,7 +24,7 @@ class Offer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """One GPU of a node, with its two capacities: compute and memory."""
+    """One GPU of a node, or one unit that the kubelet hands out, with its compute and memory."""
 
     offers: frozenset[Offer]
     """Two agents can hand out the same device, each under its own names."""
@@ -34,10 +35,41 @@ class Device:
     id: str = ""
     closed: str = ""
     """Why it takes no new tenant, such as "unhealthy"."""
+    part: float = 1.0
+    """How much of a physical GPU it is. A MIG instance or a replica is less than one."""
 
     @property
     def model(self) -> str:
         return min((offer.model for offer in self.offers if offer.model), default="")
+
+
+@dataclass(frozen=True, slots=True)
+class Counted:
+    """The units that a device plugin advertises under one name. The kubelet picks among them.
+
+    Free units are interchangeable, so a node with very many lists only some as its devices.
+    """
+
+    resource: str
+    model: str
+    units: int
+    replicas: int = 1
+    """Units on each card. A card is a GPU or a MIG instance."""
+    card_part: float = 1.0
+    """How much of a physical GPU one card is."""
+    time_sliced: bool = False
+    """Replicas take turns on a card, with nothing set aside for each."""
+    unhealthy: int = 0
+    """Further units, which the kubelet no longer offers."""
+
+    @property
+    def cards(self) -> int:
+        return -(-self.units // self.replicas)
+
+    @property
+    def device(self) -> Device:
+        offers = frozenset({Offer(self.resource, self.model)})
+        return Device(offers, part=self.card_part / self.replicas)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +132,15 @@ class Node:
     """Why nothing can be promised on this node."""
     unreadable_gpus: str = ""
     unreadable_zones: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    taints: tuple[Taint, ...] = ()
+    """Those that keep pods out."""
+    unavailable: str = ""
+    """Why its room is no supply for the usual pods, such as "cordoned"."""
+    max_pods: int | None = None
+    extras: Amounts = ()
+    """Every resource that it advertises besides CPU, memory and pods."""
+    counted: tuple[Counted, ...] = ()
 
     @property
     def resources(self) -> set[str]:
@@ -108,7 +149,17 @@ class Node:
 
     def indexes(self, gpu: GpuDemand) -> bool:
         """Whether snugfit, and not the node, picks this demand's devices here."""
-        return gpu.indexed or self.indexes_all
+        return gpu.indexed or (self.indexes_all and not gpu.apart)
+
+    def counting(self, resource: str) -> Counted | None:
+        return next((counted for counted in self.counted if counted.resource == resource), None)
+
+    @property
+    def gpus(self) -> float:
+        """Its physical GPUs."""
+        listed = {counted.resource for counted in self.counted}
+        own = sum(d.part for d in self.devices if listed.isdisjoint(o.resource for o in d.offers))
+        return own + sum(counted.units * counted.device.part for counted in self.counted)
 
     def confine(self, demand: Demand, devices: tuple[int, ...]) -> Demand:
         """The demand for these devices alone, unless the node is the one that picks."""

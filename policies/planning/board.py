@@ -1,14 +1,15 @@
 """A Trial on which tenants move only as the rules of a defragmentation allow."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from policies.capacity.cluster import Cluster
 from policies.capacity.departure import depart
-from policies.compiled.kernel import Ints
+from policies.compiled.kernel import Bools, Ints
 from policies.engine import Engine
 from policies.model.demand import Amounts, Demand
 from policies.model.placement import Placement, Tenant
@@ -24,6 +25,8 @@ class Mobility:
     extras: Amounts = ()
     """What it takes of resources that the engine does not count."""
     budgets: tuple[str, ...] = ()
+    neighbours: Hashable = None
+    """Set if where it may go depends on other pods. Tenants with equal values are judged alike."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,8 @@ class Rules:
     """By node: what is left of each extra resource."""
     allowances: Mapping[str, int] = field(default_factory=dict)
     """By budget: how many of its pods may move."""
+    welcome: Callable[[str, Cluster], Bools] | None = None
+    """For a tenant with `neighbours`: the rows on which the others, as they sit now, allow it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +60,7 @@ class Board:
     """
 
     def __init__(self, engine: Engine, rules: Rules) -> None:
+        engine.pools.update()
         self.cluster = Trial(engine.cluster)
         self.engine = engine.on(self.cluster)
         self.rules = rules
@@ -120,6 +126,8 @@ class Board:
         rows = self._rows[mobility.nodes]
         for resource, wanted in mobility.extras:
             rows = rows[self._spare[resource][rows] >= wanted]
+        if mobility.neighbours and self.rules.welcome:
+            rows = rows[self.rules.welcome(key, self.cluster)[rows]]
         return rows
 
     def lift(self, key: str) -> Tenant:

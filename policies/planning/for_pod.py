@@ -146,7 +146,9 @@ class _Search:
             while move := next(filter(board.play, pending), None):
                 pending.remove(move)
             self.work -= len(board.seats) + len(pending)
-            return None if pending else Solution(board.moves(), seat)
+            # Where the others have gone can bear on the pod's own spread or affinity.
+            welcome = board.cluster.rows([seat.node])[0] in board.rows(self._key)
+            return Solution(board.moves(), seat) if welcome and not pending else None
 
 
 def _size(demand: Demand) -> tuple[int, int, int]:

@@ -23,3 +23,9 @@ def cpu_costs(nodes: Records, rows: Ints, reclaimed: bool) -> Floats:
         else:
             costs[position] = 1 / node["ratio"]
     return costs
+
+
+def packing_cpu_costs(nodes: Records, costs: Floats) -> Floats:
+    """Returns the costs of these nodes, with the fullest of those without GPUs as the cheapest."""
+    free = sum(nodes[name] / np.maximum(nodes[f"{name}_size"], 1) for name in ("cpu", "memory"))
+    return np.where(nodes["device_count"] == 0, free / 2 / _FASTEST, costs)

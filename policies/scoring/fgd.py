@@ -20,7 +20,7 @@ class Fgd(Policy):
         self._learned = (-1, -1)
 
     def costs(self, options: Options) -> Floats:
-        if self._learned != (current := (self.mix.epoch, len(self.cluster.kinds))):
+        if self._learned != (current := (self.mix.epoch, self.cluster.kinds.version)):
             self._learned = current
             self._classify = classifier(typical_pods(self.mix.counts), self.cluster.kinds)
         before = fragmentation(self._classify(options.before, options.rows))

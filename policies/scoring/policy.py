@@ -16,7 +16,8 @@ class Policy(ABC):
     picks_devices: ClassVar[bool] = False
     """It is offered every distinct device for a share, not only the tightest."""
     weighs_cpu: ClassVar[bool] = False
-    """Normalized CPU capacity is added to its costs. Baselines stay as they were published."""
+    """Normalized CPU capacity and the crowding of time-sliced cards count in its costs. Baselines
+    stay as they were published."""
     tells_alike_apart: ClassVar[bool] = False
     """Nodes in the same state may get different costs, so it is offered them all."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from policies.compiled.kernel import Ints, Records
 from policies.model.demand import Demand, GpuDemand
-from policies.workload.shapes import SHAPE, shape_fields
+from policies.workload.shapes import SHAPE, Access, shape_fields
 
 WINDOW = 4096
 """Arrivals remembered. Older ones drop out, so the mix follows a workload that drifts."""
@@ -26,7 +26,7 @@ class Mix:
         self.counts: Counter[Demand] = Counter()
         self._records = np.zeros(size, SHAPE)
         self._access = np.zeros(size, np.int64)
-        self._access_ids: dict[GpuDemand | None, int] = {}
+        self._access_ids: dict[Access, int] = {}
         self._numbers = count()
         self._gpu: deque[tuple[int, int, Demand]] = deque()
         """The number, position and demand of each arrival."""
@@ -55,8 +55,7 @@ class Mix:
         (self._gpu if demand.gpu else self._cpu_only).append((number, position, demand))
         self.counts[demand] += 1
         self._records[position] = (1, *shape_fields(demand))
-        access = demand.gpu and GpuDemand(demand.gpu.resource, (), demand.gpu.models)
-        self._access[position] = self._access_ids.setdefault(access, number)
+        self._access[position] = self._access_ids.setdefault(Access.of(demand), number)
         self._unlearned += 1
         if self._unlearned >= min(len(self) // 8, _LONGEST_EPOCH):
             self._unlearned = 0
@@ -68,9 +67,19 @@ class Mix:
 
         Kept up as pods arrive, so that relearning takes no Python step per pod.
         """
+        indexes, accesses = self.accesses()
+        return self.records, indexes, [access.gpu for access in accesses]
+
+    @property
+    def records(self) -> Records:
+        """A shape for each arrival, with no extras."""
+        return self._records[: len(self)]
+
+    def accesses(self) -> tuple[Ints, list[Access]]:
+        """Returns for each arrival an index into a list of the distinct accesses."""
         ids, indexes = np.unique(self._access[: len(self)], return_inverse=True)
         by_id = {number: access for access, number in self._access_ids.items()}
-        return self._records[: len(self)], indexes, [by_id[number] for number in ids.tolist()]
+        return indexes, [by_id[number] for number in ids.tolist()]
 
     def _evict(self) -> int:
         # A flood of CPU-only pods must not wash out what is known about GPU pods.

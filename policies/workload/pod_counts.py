@@ -11,9 +11,9 @@ from policies.constraints.rules import (
     needs_zone,
     next_zone_set,
     occupy_zones,
-    times,
     times_in_zones,
     times_on_device,
+    times_on_host,
     zone_span,
 )
 from policies.workload.shapes import Shapes
@@ -34,9 +34,7 @@ def _counts(
         node = nodes[row]
         for number in range(len(shapes)):
             shape = shapes[number]
-            most = min(
-                times(node["cpu"], shape["cpu"]), times(node["memory"], shape["host_memory"])
-            )
+            most = times_on_host(shape, node)
             if most and shape["count"]:
                 for index in range(node["device_count"]):
                     shares[index] = 0

@@ -5,24 +5,33 @@ import numpy as np
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools, Ints, Records, kernel
 from policies.constraints.devices import REQUEST, request_records
-from policies.constraints.rules import NEVER, lacks, needs_zone, zone_span
+from policies.constraints.rules import NEVER, holds, lacks, needs_zone, zone_span
 from policies.constraints.search import is_hopeless
 from policies.model.demand import Demand
-from policies.workload.shapes import shapes
+from policies.workload.shapes import SHAPE, acceptance, shape_fields
 
 _NO_REQUESTS = np.empty(0, REQUEST)
 
 
 def could_ever_fit(cluster: Cluster, demand: Demand) -> bool:
-    records, accepts = shapes({demand: 1}, cluster.kinds)
+    records = np.array([(1, *shape_fields(demand))], SHAPE)
+    accepts, rows = acceptance([demand.gpu], cluster.kinds), cluster.rows()
+    if demand.reach:
+        rows = rows[cluster.labels.reached(demand.reach)[rows]]
     if len(demand.zones.pinned) > 1:  # Its containers may each be aligned by themselves.
         records["pinned"] = records["pinned_memory"] = records["pinned_devices"] = False
     requests = request_records(demand.gpu) if demand.gpu else _NO_REQUESTS
-    return _could_fit(*cluster.table, cluster.rows(), records, accepts[0], requests)
+    start = 0
+    while (found := _first_fit(*cluster.table, rows[start:], records, accepts[0], requests)) >= 0:
+        offered = cluster.nodes[cluster.names[rows[start + found]]].extras
+        if holds([offered], dict(demand.extras)):
+            return True
+        start += found + 1
+    return False
 
 
 @kernel
-def _could_fit(
+def _first_fit(
     nodes: Records,
     devices: Records,
     zones: Records,
@@ -30,10 +39,10 @@ def _could_fit(
     shapes: Records,
     accepts: Bools,
     requests: Records,
-) -> bool:
+) -> int:
     shape, steps = shapes[0], np.zeros(1, np.int64)
     empty, usable = np.empty(devices.shape[1], devices.dtype), np.empty(devices.shape[1], np.bool_)
-    for row in rows:
+    for position, row in enumerate(rows):
         node = nodes[row]
         count = node["device_count"]
         if shape["cpu"] > node["cpu_size"] or shape["host_memory"] > node["memory_size"]:
@@ -55,5 +64,5 @@ def _could_fit(
                 fits = False
                 break
         if fits and not is_hopeless(empty[:count], usable, requests, steps):
-            return True
-    return False
+            return position
+    return -1

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from policies.capacity.cluster import Kind
+from policies.capacity.kinds import UNAVAILABLE, Kind, Kinds
+from policies.capacity.records import companion_amounts
+from policies.capacity.table import COMPANIONS
 from policies.capacity.zone_room import amount
-from policies.compiled.kernel import Bools, Records
+from policies.compiled.kernel import Bools, Ints, Records
 from policies.constraints.devices import PASSED, kind_stages
-from policies.model.demand import CPU, MEMORY, Demand, GpuDemand
+from policies.model.demand import CPU, MEMORY, Amounts, Demand, GpuDemand
+from policies.model.reach import Reach
 
 SHAPE = np.dtype(
     [
@@ -28,6 +31,8 @@ SHAPE = np.dtype(
         ("pinned", np.bool_),  # its CPUs are aligned on nodes that align every pod
         ("pinned_memory", np.bool_),
         ("pinned_devices", np.bool_),
+        ("guessed", np.bool_),  # no such pod has been seen; it only might come
+        ("extras", np.int64, (COMPANIONS,)),  # of each of Kinds.companions
     ],
     align=True,
 )
@@ -36,21 +41,40 @@ MAX_TYPICAL = 256
 """Bounds the cost of a mix in which every pod differs. Production mixes have well under 200."""
 
 
+_NO_POOLS: frozenset[int] = frozenset()
+
+
 class Shapes(NamedTuple):
     records: Records
     accepts: Bools
     """[shape, kind of device]"""
 
 
+class Access(NamedTuple):
+    """What a pod needs that depends on the cluster: the devices it accepts, its nodes, its extras."""
+
+    gpu: GpuDemand | None
+    reach: Reach | None = None
+    extras: Amounts = ()
+
+    @classmethod
+    def of(cls, demand: Demand) -> "Access":
+        if gpu := demand.gpu:
+            return cls(GpuDemand(gpu.resource, (), gpu.models), demand.reach, demand.extras)
+        return cls(None, demand.reach, demand.extras)
+
+
 def shapes(weights: Mapping[Demand, float], kinds: Iterable[Kind]) -> Shapes:
     records = np.array(
         [(weight, *shape_fields(demand)) for demand, weight in weights.items()], SHAPE
     )
-    return Shapes(records, acceptance([demand.gpu for demand in weights], kinds))
+    accesses, kinds = list(map(Access.of, weights)), Kinds(kinds)
+    records["extras"] = companion_columns(accesses, kinds)
+    return Shapes(records, acceptance([a.gpu for a in accesses], kinds) & reached(accesses, kinds))
 
 
 def shape_fields(demand: Demand) -> tuple[int, ...]:
-    """A SHAPE record, less its weight."""
+    """A SHAPE record, less its weight, and with no extras."""
     share = (0, 0, 0, 0)
     if demand.gpu:
         request = demand.gpu.largest
@@ -59,7 +83,7 @@ def shape_fields(demand: Demand) -> tuple[int, ...]:
     aligned = (CPU, MEMORY, demand.gpu.resource if demand.gpu else "")
     pinned = (amount(zones.pinned_total, resource) > 0 for resource in aligned)
     numa = (zones.numa_binding, zones.exclusive, *pinned)
-    return (demand.cpu_milli, demand.memory_bytes, *share, *numa)
+    return (demand.cpu_milli, demand.memory_bytes, *share, *numa, False, 0)
 
 
 def acceptance(gpus: Sequence[GpuDemand | None], kinds: Iterable[Kind]) -> Bools:
@@ -70,6 +94,36 @@ def acceptance(gpus: Sequence[GpuDemand | None], kinds: Iterable[Kind]) -> Bools
         if gpu:
             accepts[number] = kind_stages(kinds, gpu) == PASSED
     return accepts
+
+
+def reached(accesses: Sequence[Access], kinds: Kinds) -> Bools:
+    """Returns for each access and kind of device whether the pod may use the device's node."""
+    by_pools: dict[frozenset[int], list[bool]] = {}
+    found = np.empty((len(accesses), len(kinds)), np.bool_)
+    for number, access in enumerate(accesses):
+        barred = kinds.barred.get(access.reach, _NO_POOLS) if access.reach else _NO_POOLS
+        if barred not in by_pools:
+            by_pools[barred] = [k.pool != UNAVAILABLE and k.pool not in barred for k in kinds]
+        found[number] = by_pools[barred]
+    return found
+
+
+def companion_columns(accesses: Sequence[Access], kinds: Kinds) -> Ints:
+    columns = np.zeros((len(accesses), COMPANIONS), np.int64)
+    for number, access in enumerate(accesses if kinds.companions else ()):
+        columns[number] = companion_amounts(dict(access.extras), kinds.companions)
+    return columns
+
+
+def usual_gpu_pods(counts: Mapping[Demand, int], kinds: Iterable[Kind]) -> dict[Demand, float]:
+    """Returns the commonest GPU pods for each set of devices, so that a small pool keeps its own."""
+    ranked = Counter({demand: n for demand, n in counts.items() if demand.gpu})
+    groups: dict[bytes, Counter[Demand]] = {}
+    for demand, accepts in zip(ranked, shapes(ranked, kinds).accepts, strict=True):
+        groups.setdefault(accepts.tobytes(), Counter())[demand] = ranked[demand]
+    kept = [(rank, d) for group in groups.values() for rank, d in enumerate(commonest(group))]
+    usual = {d: ranked[d] for _, d in sorted(kept, key=lambda pair: pair[0])[:MAX_TYPICAL]}
+    return {demand: count / sum(usual.values()) for demand, count in usual.items()}
 
 
 def typical_pods(counts: Mapping[Demand, int]) -> dict[Demand, float]:
@@ -98,4 +152,6 @@ def published_shape(demand: Demand) -> Demand:
     if gpu is None:
         return Demand(demand.cpu_milli)
     request = replace(gpu.largest, transient=False)
-    return Demand(demand.cpu_milli, gpu=GpuDemand(gpu.resource, (request,), gpu.models))
+    return Demand(
+        demand.cpu_milli, gpu=GpuDemand(gpu.resource, (request,), gpu.models), reach=demand.reach
+    )

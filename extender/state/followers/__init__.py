@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from extender.objects.pod import Pod
 from extender.state.followers.census import Census
+from extender.state.followers.failures import Failures
 from extender.state.followers.leadership import Leadership
 from extender.state.followers.learner import Learner
 from policies.engine import Engine
@@ -12,10 +13,13 @@ from policies.engine import Engine
 class Followers:
     """The ledger reports each change here, and this passes it on."""
 
-    def __init__(self, engine: Engine, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, engine: Engine, clock: Callable[[], float], failing_seconds: float = 60
+    ) -> None:
         self.census = Census()
         self.learner = Learner(engine)
         self.leadership = Leadership(clock)
+        self.failures = Failures(failing_seconds)
 
     def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         """`before` is None for a new pod, and `after` for one that has gone."""

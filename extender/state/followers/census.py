@@ -13,6 +13,8 @@ class Census:
     def __init__(self) -> None:
         self._queued: Counter[str] = Counter()
         self._selected: Counter[Label] = Counter()
+        self.replicas: dict[str, Counter[str]] = {}
+        """By Deployment, StatefulSet or the like: how many of its pods are bound to each node."""
 
     def replace(self, before: Pod | None, after: Pod | None) -> None:
         for pod, step in ((after, 1), (before, -1)):
@@ -20,6 +22,10 @@ class Census:
                 continue
             if not (pod.node or pod.unschedulable):
                 _count(self._queued, pod.scheduler, step)
+            if pod.node and is_replica(pod) and not pod.terminating:
+                _count(nodes := self.replicas.setdefault(pod.owner, Counter()), pod.node, step)
+                if not nodes:
+                    del self.replicas[pod.owner]
             for label in pod.affinity_labels:
                 _count(self._selected, label, step)
 
@@ -30,6 +36,11 @@ class Census:
     def is_selected(self, pod: Pod) -> bool:
         """Whether some pod's affinity may draw this one to a node, or push it away."""
         return any(label in self._selected for label in (ANY_LABEL, *pod.labels.items()))
+
+
+def is_replica(pod: Pod) -> bool:
+    """Whether its controller is one whose pods the stock scheduler spreads."""
+    return pod.owner_kind in ("ReplicaSet", "StatefulSet", "ReplicationController")
 
 
 def _count(counts: Counter[K], key: K, step: int) -> None:

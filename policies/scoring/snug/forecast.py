@@ -1,5 +1,6 @@
 """From the mix, the pods expected before the cluster fills, and sequences drawn from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,7 +11,7 @@ from policies.capacity.table import idle_by_row
 from policies.compiled.kernel import Bools, Floats, Ints, Records
 from policies.model.demand import WHOLE, GpuDemand
 from policies.workload.mix import Mix
-from policies.workload.shapes import SHAPE, acceptance
+from policies.workload.shapes import SHAPE, Access, acceptance, companion_columns, reached
 
 OFFERS = 512
 """Pods offered to a node, over all sequences. It bounds the cost of judging one state."""
@@ -20,7 +21,7 @@ _OVERSUPPLY = 2.5
 _CPU_PRESSURE_POWER = 8
 _MOST_CPU_ONLY = 0.5
 """Per GPU pod in a sequence."""
-_PRIOR_RESOURCES = 4
+_PRIOR_RESOURCES = 16
 _NEARLY_ALL = 0.95
 """Of a node. The rest is for its daemons."""
 
@@ -38,27 +39,41 @@ class Forecast:
 
 
 def forecast(mix: Mix, cluster: Cluster) -> Forecast:
-    pods, access, gpus = mix.arrays()
-    table = cluster.table
-    nodes = table.nodes[table.nodes["device_count"] > 0]
-    resources = sorted({offer.resource for kind in cluster.kinds for offer in kind.offers})[
-        :_PRIOR_RESOURCES
-    ]
-    if len(nodes):
-        prior = _prior(nodes)
-        pods = np.concatenate([pods, np.tile(prior, len(resources))])
-        access = np.concatenate([access, len(gpus) + np.arange(len(resources)).repeat(len(prior))])
-        gpus = [*gpus, *(GpuDemand(resource, ()) for resource in resources)]
-    accepts = acceptance(gpus, cluster.kinds)
-
-    # A pod that no device accepts will never take any room.
-    possible = (pods["count"] == 0) | accepts[access].any(axis=1)
+    (access, accesses), table, kinds = mix.accesses(), cluster.table, cluster.kinds
+    pods = mix.records.copy()
+    pods["extras"] = companion_columns(accesses, kinds)[access]
+    for resource, prior in _priors(cluster):
+        pods = np.concatenate([pods, prior])
+        access = np.append(access, [len(accesses)] * len(prior))
+        accesses = [*accesses, Access(GpuDemand(resource, ()))]
+    in_reach = reached(accesses, kinds)
+    accepts = acceptance([a.gpu for a in accesses], kinds) & in_reach
+    # A pod that no device accepts will never take any room, nor will one that GPU nodes keep out.
+    possible = np.where(
+        pods["count"] > 0,
+        np.take(accepts.any(axis=1), access),
+        np.take(in_reach.any(axis=1), access) | (not kinds),
+    )
     pods, access = pods[possible], access[possible]
     sizes = table.devices["memory_size"][:, 0]
     memory_size = sizes[sizes > 0].mean() if sizes.any() else np.inf
     by_memory = np.maximum(WHOLE * pods["memory"] / memory_size, 10.0 * pods["memory_percent"])
     milli = pods["count"] * np.where(pods["compute"] > 0, pods["compute"], by_memory)
     return Forecast(pods, access, accepts, milli)
+
+
+def _priors(cluster: Cluster) -> Iterator[tuple[str, Records]]:
+    """Yields each resource with its prior. Whole GPUs set that, where it has any."""
+    rows = cluster.available_rows()
+    nodes, kinds = cluster.table.nodes[rows], cluster.table.devices["kind"][rows]
+    listed = np.arange(kinds.shape[1]) < nodes["device_count"][:, None]
+    resources = sorted({offer.resource for kind in cluster.kinds for offer in kind.offers})
+    for resource in resources[:_PRIOR_RESOURCES]:
+        offering = [any(o.resource == resource for o in kind.offers) for kind in cluster.kinds]
+        nodes["device_count"] = (np.array(offering)[kinds] & listed).sum(axis=1)
+        some = nodes[nodes["device_count"] > 0]
+        if len(some):
+            yield resource, _prior(some[some["part"] == 1] if (some["part"] == 1).any() else some)
 
 
 def _prior(nodes: Records) -> Records:
@@ -73,7 +88,14 @@ def _prior(nodes: Records) -> Records:
     prior["cpu"] = prior["count"] * (nodes["cpu_size"] // nodes["device_count"]).min() // 2
     prior["cpu"][-1] = _NEARLY_ALL * largest["cpu_size"]
     prior["host_memory"][-1] = _NEARLY_ALL * largest["memory_size"]
+    prior["guessed"][-1] = True
     return prior
+
+
+def idle_supply(cluster: Cluster) -> float:
+    """Returns the idle GPU that pods could get, in milli of physical GPUs."""
+    rows = cluster.available_rows()
+    return float(idle_by_row(cluster.table, rows) @ cluster.table.nodes["part"][rows])
 
 
 def draw_sequences(expected: Forecast, cluster: Cluster, offers: int) -> tuple[Records, Ints]:
@@ -82,7 +104,7 @@ def draw_sequences(expected: Forecast, cluster: Cluster, offers: int) -> tuple[R
     wants_gpu = pods["count"] > 0
     # CPU-only pods go where CPU is spare. They compete with GPU pods only if the cluster's CPU
     # will run out about when its GPUs do.
-    idle = idle_by_row(table, cluster.rows()).sum()
+    idle = idle_supply(cluster)
     cpu_needed = pods["cpu"].sum(dtype=float) * idle / expected.milli.sum()
     pressure = min(1.0, cpu_needed / max(table.nodes["cpu"].sum(dtype=float), 1))
     most = _MOST_CPU_ONLY * wants_gpu.sum() / max((~wants_gpu).sum(), 1)

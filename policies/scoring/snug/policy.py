@@ -30,7 +30,7 @@ class Snug(Policy):
 
     def costs(self, options: Options) -> Floats:
         period = self.cluster.revision // _REPRICE_EVERY
-        if self._learned != (current := (self.mix.epoch, len(self.cluster.kinds))):
+        if self._learned != (current := (self.mix.epoch, self.cluster.kinds.version)):
             self._learned, self._priced = current, -1
             expected = forecast(self.mix, self.cluster)
             self._expects_exclusive = bool(expected.pods["exclusive"].any())

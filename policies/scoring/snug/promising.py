@@ -48,7 +48,7 @@ class Estimate:
 
 
 def how_many(options: Options) -> int:
-    width = max(options.before.devices.shape[1], _USUAL_DEVICES)
+    width = int(options.before.nodes["device_count"][options.rows].max(initial=_USUAL_DEVICES))
     return max(MOST_PRICED * _USUAL_DEVICES // width, _LEAST_PRICED)
 
 

@@ -57,13 +57,18 @@ def expected_use(
             for index in range(node["zone_count"]):
                 free_zones[index] = zones[row, index]
             cpu, memory, last_refused = node["cpu"], node["memory"], -1
+            pods, extras = node["pods"], _extras(node)
 
             for step in range(sequences.shape[1]):
                 if not live:
                     break
                 pod, group = sequences[sequence, step], access[sequence, step]
                 refused_before, last_refused = last_refused, step
-                if pod["cpu"] > cpu or pod["host_memory"] > memory:
+                if pod["cpu"] > cpu or pod["host_memory"] > memory or pods <= 0:
+                    continue
+                wants = _extras(pod)
+                left = (extras[0] - wants[0], extras[1] - wants[1], extras[2] - wants[2])
+                if min(left) < 0:
                     continue
 
                 # Find the devices with room: anywhere, or in the first zones that have enough.
@@ -91,7 +96,7 @@ def expected_use(
                 if found < pod["count"]:
                     continue
 
-                last_refused = refused_before
+                last_refused, pods, extras = refused_before, pods - 1, left
                 cpu -= pod["cpu"]
                 memory -= pod["host_memory"]
                 if span:
@@ -111,6 +116,11 @@ def expected_use(
                     total += idle_milli(free[index])
         used[position] = total / len(sequences)
     return used
+
+
+@kernel
+def _extras(record: Record) -> tuple[int, int, int]:
+    return record["extras"][0], record["extras"][1], record["extras"][2]
 
 
 @kernel

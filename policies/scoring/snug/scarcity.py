@@ -40,10 +40,9 @@ class Scarcity:
             pod_price = np.append(pod_price, CONFINED_PRICE * WHOLE)
         self._shapes = Shapes(shapes, expected.accepts[access])
 
-        # Selectors that are written differently can accept the same devices.
         sets, inverse = np.unique(expected.accepts, axis=0, return_inverse=True)
         wanted = np.bincount(inverse.ravel()[expected.access], expected.milli, len(sets))
-        wanted[sets.all(axis=1)] = 0
+        wanted[(sets == sets.any(axis=0)).all(axis=1)] = 0
         confined = np.argsort(-wanted, kind="stable")[
             : min(_MOST_CONFINEMENTS, np.count_nonzero(wanted))
         ]
@@ -76,7 +75,9 @@ class Scarcity:
 def _notable_shapes(expected: Forecast) -> tuple[Records, Ints, Floats]:
     """The shapes that ask for most GPU in all, and the largest. Near-equal pods count as one."""
     pods = expected.pods
-    key = expected.access.astype(np.int64)
+    # Selectors that are written differently can accept the same devices.
+    key = np.unique(expected.accepts, axis=0, return_inverse=True)[1].ravel()[expected.access]
+    key = key * 8 + (pods["extras"] > 0) @ (1, 2, 4)
     for column in ("cpu", "host_memory", "compute", "memory"):
         key = key * 257 + (_BUCKETS_PER_DOUBLING * np.log2(pods[column] + 1.0)).astype(np.int64)
     key = (

@@ -4,9 +4,9 @@ import numpy as np
 
 from policies.capacity.cluster import Cluster
 from policies.capacity.memo import Memo
-from policies.capacity.table import Table, idle_by_row
+from policies.capacity.table import Table
 from policies.compiled.kernel import Floats, Ints
-from policies.scoring.snug.forecast import OFFERS, Forecast, draw_sequences
+from policies.scoring.snug.forecast import OFFERS, Forecast, draw_sequences, idle_supply
 from policies.scoring.snug.rollout import expected_use
 from policies.scoring.snug.scarcity import Scarcity
 
@@ -31,8 +31,6 @@ class Worth:
         return self._parts.weighted(self._weights, table, rows)
 
     def reprice(self, cluster: Cluster) -> None:
-        table, rows = cluster.table, cluster.rows()
+        table, rows = cluster.table, cluster.available_rows()
         supply = self._parts(table, rows).sum(axis=0)[1:]
-        self._weights = np.append(
-            1.0, self._scarcity.prices(supply, idle_by_row(table, rows).sum())
-        )
+        self._weights = np.append(1.0, self._scarcity.prices(supply, idle_supply(cluster)))

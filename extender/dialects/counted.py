@@ -1,0 +1,124 @@
+"""Devices that a plugin only counts: whole GPUs, MIG instances, replicas and other accelerators.
+
+The labels are those of NVIDIA's GPU feature discovery, which writes `RESOURCE.count`, `.replicas`,
+`.sharing-strategy` and `.product` for each resource, under its name before any renaming.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from extender.dialects.dialect import NodeView, PodView, check_count
+from extender.dialects.whole import MODEL_LABELS, NVIDIA, whole_demand
+from extender.parsing.fields import shown
+from policies.model.demand import ANY, GpuDemand
+from policies.model.node import MAX_DEVICES, Counted, Device
+
+ACCELERATORS = (
+    "habana.ai/gaudi",
+    "aws.amazon.com/neuron",
+    "google.com/tpu",
+    "gpu.intel.com/i915",
+    "gpu.intel.com/xe",
+    "huawei.com/Ascend910",
+)
+_MIG, _SHARED = "nvidia.com/mig-", ".shared"
+_PROFILE = re.compile(r"(?:mig|MIG)-(?:([1-9])c\.)?([1-9])g\.")
+_FOUR_SLICES = re.compile(r"\bA30\b|RTX-PRO-6000")
+"""Every other GPU with MIG has seven compute slices."""
+
+
+def is_accelerator(resource: str, configured: Collection[str]) -> bool:
+    """Whether it is a counted resource that no other dialect owns."""
+    nvidia = resource.startswith(_MIG) or resource == NVIDIA + _SHARED
+    return (
+        nvidia or resource in ACCELERATORS or resource in configured
+    ) and resource not in MODEL_LABELS
+
+
+def accelerator_demand(pod: PodView) -> GpuDemand | None:
+    """Of several kinds in one pod, the first is packed, and the others are only counted."""
+    for resource, count in pod.requests.total.items():
+        if count <= MAX_DEVICES and is_accelerator(resource, pod.accelerators):
+            return whole_demand(pod, resource, ANY, apart=True)
+    return None
+
+
+def read_counted(node: NodeView, with_gpus: bool) -> tuple[tuple[Counted, ...], list[str]]:
+    """Returns what the node counts, and each way in which its labels contradict that."""
+    found: list[Counted] = []
+    conflicts: list[str] = []
+    for resource, units in sorted({**dict.fromkeys(node.capacity, 0), **node.allocatable}.items()):
+        capacity = max(node.capacity.get(resource, 0), units)
+        is_gpu = with_gpus and resource in MODEL_LABELS
+        if capacity and (is_gpu or is_accelerator(resource, node.accelerators)):
+            stem = resource.removesuffix(_SHARED)
+            model = node.labels.get(
+                MODEL_LABELS.get(stem, f"{stem}.product"), "" if is_gpu else resource
+            )
+            replicas, sliced = _sharing(node, resource, capacity)
+            part = _card_part(stem, model, node.labels)
+            found.append(Counted(resource, model, units, replicas, part, sliced, capacity - units))
+            check_count(found[-1].cards * is_gpu, resource)
+            conflicts += _conflicts(node, found[-1], capacity)
+    return tuple(found), conflicts
+
+
+def counted_devices(counted: Collection[Counted], room: int) -> list[Device]:
+    """Returns at most `room` devices. The resources with few units list them all."""
+    devices: dict[str, list[Device]] = {}
+    for one in sorted(counted, key=lambda one: one.units):
+        devices[one.resource] = [one.device] * min(one.units, room // (len(counted) - len(devices)))
+        room -= len(devices[one.resource])
+    return [device for one in counted for device in devices[one.resource]]
+
+
+def _number(node: NodeView, label: str) -> int | None:
+    value = node.labels.get(label, "")
+    return int(value) if value.isascii() and value.isdecimal() and len(value) < 9 else None
+
+
+def _sharing(node: NodeView, resource: str, capacity: int) -> tuple[int, bool]:
+    """Returns the units on each card, and whether they take turns."""
+    stem = resource.removesuffix(_SHARED)
+    replicas = _number(node, f"{stem}.replicas") or 1
+    unshared_rest = stem == resource and node.allocatable.get(stem + _SHARED)
+    # Labels can outlive a change of mode, and then the count gives them away.
+    if (
+        unshared_rest
+        or capacity % replicas
+        or (stem == resource and capacity == _number(node, f"{stem}.count"))
+    ):
+        replicas = 1
+    return replicas, replicas > 1 and node.labels.get(f"{stem}.sharing-strategy") != "mps"
+
+
+def _card_part(stem: str, model: str, labels: Mapping[str, str]) -> float:
+    profile = _PROFILE.search(stem) or _PROFILE.search(model)
+    if not profile:
+        return 1.0
+    product = f"{model} {labels.get(MODEL_LABELS[NVIDIA], '')}"
+    return min(int(profile[1] or profile[2]) / (4 if _FOUR_SLICES.search(product) else 7), 1)
+
+
+def _conflicts(node: NodeView, counted: Counted, capacity: int) -> Iterator[str]:
+    resource, labels = counted.resource, node.labels
+    stem = resource.removesuffix(_SHARED)
+    count, replicas = (_number(node, f"{stem}.{name}") for name in ("count", "replicas"))
+    for label in (f"{stem}.count", f"{stem}.replicas"):
+        if label in labels and _number(node, label) is None:
+            yield f"{label} is {shown(labels[label])}, not a number"
+    strategy, replicated = labels.get(f"{stem}.sharing-strategy", ""), (replicas or 1) > 1
+    if strategy and replicated != (strategy != "none"):
+        yield f"{stem}.sharing-strategy is {shown(strategy)}, but {stem}.replicas is {replicas or 1}"
+    elif not replicated and (counted.model.endswith("-SHARED") or stem != resource):
+        yield f"{resource} is named as shared, but {stem}.replicas is not above 1"
+    if stem.startswith(_MIG) and labels.get("nvidia.com/mig.strategy", "mixed") != "mixed":
+        yield f"it offers {resource}, but nvidia.com/mig.strategy is not mixed"
+    # `gpu.count` also counts the GPUs that are split, or shared under another name.
+    partial = (
+        stem == NVIDIA
+        and sum(n > 0 for r, n in node.capacity.items() if r.startswith((_MIG, stem))) > 1
+    )
+    stated = (count or 0) * (replicas or 1)
+    if count is not None and (capacity > stated if partial else capacity != stated):
+        yield f"its labels make {count} × {replicas or 1} of {resource}, but it advertises {capacity}"

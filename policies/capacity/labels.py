@@ -1,0 +1,65 @@
+"""Finds the nodes that a pod may use, in time that hardly grows with their number."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from policies.compiled.kernel import Bools, Ints
+from policies.model.node import Node
+from policies.model.reach import NAME, Reach, Requirement
+
+_UNLISTED = "\0"
+"""Stands for every value that a requirement does not list."""
+
+
+class LabelIndex:
+    """The labels and taints of some nodes, as a column of numbers for each key that is asked about."""
+
+    def __init__(self, nodes: Sequence[Node | None]) -> None:
+        """`nodes` is by row."""
+        self._nodes = nodes
+        self._keys = {NAME}.union(*(node.labels for node in nodes if node))
+        self._columns: dict[str, tuple[Ints, dict[Any, int]]] = {}
+        self._taints = self._numbered(lambda node: node.taints)
+        self.available = np.array([bool(node and not node.unavailable) for node in nodes])
+        self.reached: Callable[[Reach], Bools] = lru_cache(maxsize=1024)(self._reached)
+        """Says for each row whether a pod may go there. Do not write to the result."""
+
+    def column(self, key: str) -> tuple[Ints, dict[Any, int]]:
+        """Returns a number for each row, and the number of each value. 0 is for no such label."""
+        if key not in self._keys:
+            return np.zeros(len(self._nodes), np.int64), {None: 0}
+        if key not in self._columns:
+            self._columns[key] = self._numbered(
+                lambda node: node.name if key == NAME else node.labels.get(key)
+            )
+        return self._columns[key]
+
+    def _reached(self, reach: Reach) -> Bools:
+        selected = np.zeros(len(self._nodes), np.bool_)
+        for term in reach.terms:
+            meets = np.ones(len(self._nodes), np.bool_)
+            for requirement in term:
+                meets &= self._meeting(requirement)
+            selected |= meets
+        codes, taints = self._taints
+        tolerated = np.array([t is not None and not reach.untolerated(t) for t in taints])
+        reached: Bools = selected & tolerated[codes]
+        return reached
+
+    def _meeting(self, requirement: Requirement) -> Bools:
+        key = requirement.key
+        codes, numbers = self.column(key)
+        verdicts = np.full(len(numbers), requirement.matches({key: _UNLISTED}))
+        for value in numbers if requirement.operator in ("Gt", "Lt") else requirement.values:
+            if value in numbers:
+                verdicts[numbers[value]] = requirement.matches({key: value})
+        verdicts[0] = requirement.matches({})
+        return verdicts[codes]
+
+    def _numbered(self, read: Callable[[Node], Hashable]) -> tuple[Ints, dict[Any, int]]:
+        numbers: dict[Any, int] = {None: 0}
+        codes = [numbers.setdefault(node and read(node), len(numbers)) for node in self._nodes]
+        return np.array(codes, np.int64), numbers

@@ -1,0 +1,75 @@
+"""Which nodes a pod may use, by their labels and taints. Nodes that the same pods reach are a pool."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+NAME = "(name)"
+"""In place of a label's key: the node's name. No label can be spelled like this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """One test of one label."""
+
+    key: str
+    operator: str
+    values: tuple[str, ...]
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        if self.operator in ("Exists", "DoesNotExist"):
+            return (value is not None) == (self.operator == "Exists")
+        if self.operator in ("In", "NotIn"):
+            return (value in self.values) == (self.operator == "In")
+        try:
+            difference = int(value or "") - int(self.values[0])
+        except (ValueError, IndexError):
+            return False
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
+
+
+@dataclass(frozen=True, slots=True)
+class Toleration:
+    taint: Taint
+    any_value: bool
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.taint.effect in ("", taint.effect)
+            and self.taint.key in ("", taint.key)
+            and (self.any_value or self.taint.value == taint.value)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """A pod's node selector, required node affinity and tolerations together."""
+
+    terms: tuple[tuple[Requirement, ...], ...] = ((),)
+    """A node must meet all the requirements of any one term."""
+    tolerations: tuple[Toleration, ...] = ()
+    _hash: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Demands are hashed often, and are sent to other processes, where `hash` differs.
+        object.__setattr__(self, "_hash", zlib.crc32(repr(self).encode()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def selects(self, name: str, labels: Mapping[str, str]) -> bool:
+        named = {NAME: name}
+        return any(
+            all(r.matches(named if r.key == NAME else labels) for r in term) for term in self.terms
+        )
+
+    def untolerated(self, taints: Iterable[Taint]) -> Taint | None:
+        return next((t for t in taints if not any(o.tolerates(t) for o in self.tolerations)), None)
