@@ -20,6 +20,7 @@ from extender.server import wire
 from extender.server.service import Service
 from extender.server.warm_up import compile_kernels
 from extender.state.snapshot import fill
+from extender.state.sync import settle_collector
 
 _HAMI = RENDERINGS["hami"]
 _MIB = 81_920
@@ -44,6 +45,7 @@ def odd_pods(seed: int, nodes: int, pods: int) -> Json:
             objects[raw["kind"]].append(raw)
     store = fill(service.store, objects)
     store.cluster.refresh()
+    settle_collector()  # As a server does.
     watch = next(feed for feed in store.feeds if feed.kind == "Pod")
     names = list(store.cluster.nodes)
     worst = dict.fromkeys(("watch", "filter", "prioritize", "preempt", "bind"), 0.0)

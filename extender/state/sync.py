@@ -40,11 +40,16 @@ class Sync:
                 if any(m.error for m in self.mirrors if m.feed.essential):
                     gc.enable()  # This may take a while, and errors do make cycles.
             self._store.open()
-            gc.freeze()  # Or each full collection would walk every pod while a verb waits.
-            gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-            gc.enable()
+            settle_collector()
             self.synced.set()
             while True:
                 await asyncio.sleep(self._store.config.resync_seconds)
                 for mirror in self.mirrors:
                     await mirror.compare()
+
+
+def settle_collector() -> None:
+    """Call once the cluster has been read. Or each full collection would walk every pod in a verb."""
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    gc.enable()
