@@ -4,6 +4,7 @@ import asyncio
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -20,7 +21,14 @@ from extender.state.store import Store
 MAX_SNAPSHOT_BYTES = 2 << 30
 
 Snapshot = Mapping[str, list[Json]]
-"""Objects by kind."""
+"""Objects by kind. A kind is absent if it could not be listed, or if a dump has none of it."""
+
+_UNWATCHED = {
+    "PersistentVolumeClaim": "/api/v1/persistentvolumeclaims",
+    "PersistentVolume": "/api/v1/persistentvolumes",
+    "Namespace": "/api/v1/namespaces",
+}
+"""Optional kinds that only the commands read. In a server, kube-scheduler has applied them."""
 
 
 def read_snapshot(path: Path) -> Snapshot:
@@ -45,7 +53,8 @@ def _stand_in_uid(metadata: Json) -> str:
 def read_dump(path: Path) -> Snapshot:
     """Reads a snapshot of a cluster, and names whatever in it would otherwise be dropped."""
     snapshot = read_snapshot(path)
-    known = {feed.kind.lower(): feed.kind for feed in Store(Config(reclaim=True)).feeds}
+    watched = [feed.kind for feed in Store(Config(reclaim=True)).feeds]
+    known = {kind.lower(): kind for kind in (*watched, *_UNWATCHED)}
     for kind, items in snapshot.items():
         if kind not in known.values():
             first = shown(items[0]["metadata"].get("name"))
@@ -69,6 +78,9 @@ async def fetch_snapshot(api: Api, feeds: Iterable[Feed]) -> Snapshot:
         except ApiError as error:
             if feed.essential:
                 raise UserError(f"cannot list {feed.plural}: {error}") from None
+    for kind, path in _UNWATCHED.items():
+        with suppress(ApiError):
+            found[kind] = await api.items(path)
     return found
 
 
