@@ -13,6 +13,7 @@ from extender.objects.workloads import pod_of
 from extender.parsing.fields import Json, mapping
 from extender.reports import explain as report
 from extender.reports.explain_text import explain_text
+from extender.reports.obstacles import misplaced_annotations, obstacles, scheduler_message
 from extender.state.snapshot import find_pod, open_cluster, read_snapshot
 
 
@@ -45,26 +46,36 @@ def explain(
     if not (name or filename):
         raise click.UsageError("name a pod, or give -f FILE")
     try:
-        manifest = _from_manifest(filename, name, namespace) if filename else None
+        manifest, notes = _from_manifest(filename, name, namespace) if filename else (None, [])
         store, objects = open_cluster(load_config(config_file), kubeconfig, snapshot, context)
         raw = manifest or find_pod(objects.get("Pod", []), name or "", namespace)
-        pod, eligibility = read_pod(raw), read_eligibility(mapping(raw, "spec"))
+        pod = read_pod(raw, accelerators=store.config.accelerators)
+        eligibility, said = read_eligibility(mapping(raw, "spec")), scheduler_message(raw)
+        causes = [] if pod.node else list(obstacles(raw, objects))
     except Invalid as error:
         raise UserError(f"{filename or name}: {error}") from None
     if not manifest:
         store.ledger.forget(pod.uid)
     elif not pod.needs.invalid:
         store.engine.observe(pod.needs.demand)  # As the server would, on seeing it created.
-    found = report.explain(store, pod, eligibility)
+    found = report.explain(store, pod, eligibility, causes, said)
+    found["notes"] += notes
     if as_json:
         options.print_json(found)
     else:
         click.echo(explain_text(found, everything))
 
 
-def _from_manifest(path: Path, name: str | None, namespace: str | None) -> Json:
+def _from_manifest(path: Path, name: str | None, namespace: str | None) -> tuple[Json, list[str]]:
+    """Returns the pod that the manifest would create, and notes on the manifest."""
     everything = (raw for kind in read_snapshot(path).values() for raw in kind)
-    pods = list(filter(None, map(pod_of, everything)))
+    workloads = [(pod, raw) for raw in everything if (pod := pod_of(raw))]
+    chosen = _choose(path, [pod for pod, _ in workloads], name, namespace)
+    workload = next(raw for pod, raw in workloads if pod is chosen)
+    return chosen, list(misplaced_annotations(workload, chosen))
+
+
+def _choose(path: Path, pods: list[Json], name: str | None, namespace: str | None) -> Json:
     for raw in pods:
         metadata = raw["metadata"]
         metadata["name"] = metadata.get("name") or metadata.get("generateName") or "unnamed"

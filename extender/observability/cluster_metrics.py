@@ -7,21 +7,16 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from extender.parsing.fields import Json
+from extender.reports.problems import CODES
 
 _BY_MODEL = {
     "total": ("snugfit_gpus", "GPUs."),
     "allocated": ("snugfit_gpus_allocated", "GPUs that are bound or held."),
     "usable": ("snugfit_gpus_usable", "Idle GPUs that some usual pod could take."),
     "stranded": ("snugfit_gpus_stranded", "Idle GPUs that no usual pod could take."),
+    "unavailable": ("snugfit_gpus_unavailable", "Idle GPUs on cordoned or unready nodes."),
     "fragmented": ("snugfit_gpus_fragmented", "Idle GPUs that the average pod could not take."),
 }
-_PROBLEMS = (
-    "overcommitted",
-    "unreadable_assignment",
-    "lost_device",
-    "unreadable_node",
-    "ignored_setting",
-)
 
 
 class ClusterMetrics(Collector):
@@ -40,10 +35,22 @@ class ClusterMetrics(Collector):
             for name, value in gpus["classes"].items():
                 idle.add_metric([model, name], value)
         yield idle
+        by_pool = GaugeMetricFamily(
+            "snugfit_pool_gpus", "GPUs by node pool.", labels=["pool", "part"]
+        )
+        for pool, gpus in totals["pools"].items():
+            for part in _BY_MODEL:
+                by_pool.add_metric([pool, part], gpus[part])
+        yield by_pool
+        yield GaugeMetricFamily(
+            "snugfit_gpus_unhealthy",
+            "GPUs that their agent reports as broken.",
+            totals["unhealthy_gpus"],
+        )
         yield _gauge("snugfit_zones", "NUMA zones.", "state", totals["zones"])
         cores = totals["normalized_cpu_cores"]
         yield _gauge("snugfit_normalized_cpu_cores", "Cores times their ratio.", "kind", cores)
-        problems = dict.fromkeys(_PROBLEMS, 0) | totals["problems"]
+        problems = dict.fromkeys(CODES, 0) | totals["problems"]
         yield _gauge("snugfit_problems", "What `snugfit status` flags.", "code", problems)
 
 

@@ -2,14 +2,17 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
+from extender.reports.cards import named_devices
 from extender.reports.shapes import describe_shape
 from policies.compiled.kernel import Ints
 from policies.engine import Ranking
 from policies.model.demand import Demand
+from policies.model.node import Node
 from policies.model.placement import Placement, Refusal
 
 KEPT = 200
@@ -32,7 +35,8 @@ class _Decision:
 
 
 class Decisions:
-    def __init__(self) -> None:
+    def __init__(self, nodes: Mapping[str, Node] | None = None) -> None:
+        self._nodes = {} if nodes is None else nodes
         self._latest: OrderedDict[str, _Decision] = OrderedDict()
 
     def filtered(self, pod: Pod, refused: list[tuple[Refusal, Ints]]) -> None:
@@ -62,6 +66,10 @@ class Decisions:
                 decision.overruled = decision.placement.node
             decision.placement = placement or decision.placement
 
+    def _devices(self, decision: _Decision) -> list[int]:
+        where = decision.placement
+        return named_devices(self._nodes.get(where.node), decision.demand, where) if where else []
+
     def as_json(self) -> list[Json]:
         """Newest first."""
         return [
@@ -71,7 +79,7 @@ class Decisions:
                 "shape": describe_shape(decision.demand),
                 "outcome": decision.outcome,
                 "node": decision.placement.node if decision.placement else None,
-                "devices": decision.placement.devices if decision.placement else [],
+                "devices": self._devices(decision),
                 "reason": _reason(decision),
                 "refusals": [
                     {"code": refusal.code, "message": refusal.message, "nodes": count}

@@ -51,5 +51,8 @@ def _tile(survey: NodeSurvey) -> Json:
         "name": node.name,
         "models": sorted({device.model for device in node.devices}),
         "devices": list(map(tuple, survey.devices)),
+        "pool": survey.pool,
+        "unavailable": node.unavailable,
+        "indexed": not node.counted,
         "problems": len(survey.problems),
     }

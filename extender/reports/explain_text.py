@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from extender.parsing.fields import Json
-from extender.reports.text import columns, free_devices, free_zones, gibibytes, listed, paragraphs
+from extender.reports.text import (
+    columns,
+    free_gpus,
+    free_title,
+    free_zones,
+    gibibytes,
+    listed,
+    paragraphs,
+)
 from policies.constraints.host import cores
 
 _PER_REASON = 3
@@ -19,14 +27,15 @@ def explain_text(report: Json, everything: bool) -> str:
         verdict += f" The nearest miss is {miss['node']}: {lacks}."
     used = report["not_evaluated_but_used"]
     return paragraphs(
+        report["causes"],
         [f"{report['pod']} asks for {report['shape']}.", verdict, *report["notes"]],
         *(_group(group, None if everything else _PER_REASON) for group in report["refused"]),
         columns(
-            ("BEST NODES", "SCORE", "GPU COST", "CPU COST", "GPUS", "ZONES"),
+            ("BEST NODES", "SCORE", "GPU COST", "CPU COST", "OTHER COST", "GPUS", "ZONES"),
             [
                 (
                     *(entry["node"], entry["score"]),
-                    *(f"{entry['gpu_cost']:.2f}", f"{entry['cpu_cost']:.2f}"),
+                    *(f"{entry[f'{name}_cost']:.2f}" for name in ("gpu", "cpu", "other")),
                     *(listed(entry["devices"]), listed(entry["zones"])),
                 )
                 for entry in ranking[: None if everything else _RANKED]
@@ -47,13 +56,13 @@ def _group(group: Json, most: int | None) -> Iterator[str]:
             *(node["node"], cores(node["free_cpu_milli"]), gibibytes(node["free_memory_bytes"])),
             *(
                 free_zones(node["zones"]),
-                free_devices(node["devices"]),
+                free_gpus(node),
                 listed(node["lacks"], ", "),
             ),
         )
         for node in nodes[:most]
     ]
-    header = ("NODE", "CPU FREE", "MEMORY FREE", "CPU BY ZONE", "MILLI FREE BY GPU", "LACKS")
+    header = ("NODE", "CPU FREE", "MEMORY FREE", "CPU BY ZONE", free_title(nodes), "LACKS")
     yield from (f"  {line}" for line in columns(header, rows))
     if len(rows) < len(nodes):
         yield f"  ... and {len(nodes) - len(rows)} more (--all lists them)"

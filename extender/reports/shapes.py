@@ -2,6 +2,9 @@
 
 from policies.constraints.host import cores
 from policies.model.demand import WHOLE, Demand, GpuRequest
+from policies.model.reach import Reach, Requirement
+
+_LONGEST = 60
 
 
 def describe_shape(demand: Demand) -> str:
@@ -11,10 +14,27 @@ def describe_shape(demand: Demand) -> str:
         parts.append(f"{demand.memory_bytes / (1 << 30):.4g} GiB")
     if gpu := demand.gpu:
         models = f" ({'|'.join(sorted(gpu.models.include))})" if gpu.models.include else ""
-        parts.append(" + ".join(map(_request, gpu.requests)) + models)
+        requests = " + ".join(map(_request, gpu.requests))
+        parts.append(f"{gpu.peak_count} {gpu.resource}" if gpu.apart else requests + models)
     if demand.zones.numa_binding:
         parts.append("NUMA-exclusive" if demand.zones.exclusive else "NUMA-bound")
     return ", ".join(parts)
+
+
+def describe_reach(reach: Reach | None) -> str:
+    """Returns a pod's node selector and required affinity as kubectl spells them, cut short."""
+    written = " or ".join(
+        ",".join(map(_requirement, term)) for term in (reach.terms if reach else ())
+    )
+    return written if len(written) <= _LONGEST else f"{written[: _LONGEST - 3]}..."
+
+
+def _requirement(rule: Requirement) -> str:
+    values = "|".join(rule.values)
+    signs = {"In": "=", "NotIn": "!=", "Gt": ">", "Lt": "<"}
+    return (
+        f"{'!' * (rule.operator == 'DoesNotExist')}{rule.key}{signs.get(rule.operator, '')}{values}"
+    )
 
 
 def _request(request: GpuRequest) -> str:

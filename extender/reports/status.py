@@ -7,11 +7,14 @@ import numpy as np
 from extender.dialects.cgpu import idle_report
 from extender.objects.node import CORDON
 from extender.parsing.fields import Json
-from extender.reports.shapes import describe_shape
+from extender.reports.cards import Card, named_devices
+from extender.reports.shapes import describe_reach, describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
+from extender.reports.waiting import waiting_summary
 from extender.state.store import Store
 from policies.capacity.room import Room
-from policies.model.demand import CPU, MEMORY
+from policies.model.demand import CPU, MEMORY, WHOLE
+from policies.model.node import Node
 from policies.model.placement import Tenant
 from policies.workload.pod_counts import pod_counts
 from policies.workload.shapes import shapes
@@ -20,13 +23,18 @@ _GPU_SHAPES, _OTHER_SHAPES = 8, 2
 
 
 def status(store: Store) -> Json:
-    totals, nodes = Totals(), []
+    totals, nodes, wanting = Totals(), [], []
     for some in Surveyor(store).slices():
         for survey in some:
             totals.add(survey)
             nodes.append(node_status(store, survey))
+            if survey.problems or any(survey.waste):
+                wanting.append((bool(survey.problems), survey.waste, survey.room.node.name))
     return {
+        "waiting": waiting_summary(store),
         "totals": totals.as_json(),
+        "worst_nodes": [name for *_, name in sorted(wanting, key=lambda w: w[:2], reverse=True)],
+        "stacked_replicas": _stacked_replicas(store),
         "shapes": _common_shapes(store),
         "problems": [problem for node in nodes for problem in node["problems"]],
         "nodes": nodes,
@@ -39,11 +47,13 @@ def node_status(store: Store, survey: NodeSurvey) -> Json:
     reported = node.topology.reported if node.topology else {}
     by_device: dict[int, list[str]] = {}
     for tenant in tenants.values():
-        for index in tenant.placement.devices:
+        for index in named_devices(node, tenant.demand, tenant.placement):
             by_device.setdefault(index, []).append(tenant.name)
     return {
         "name": node.name,
-        "cordoned": CORDON in store.inventory.nodes[node.name].taints,
+        "pool": survey.pool,
+        "cordoned": CORDON in node.taints,
+        "unavailable": node.unavailable,
         "cpu_milli": node.cpu_milli,
         "free_cpu_milli": room.cpu_milli,
         "cpu_ratio": node.cpu_ratio,
@@ -51,31 +61,63 @@ def node_status(store: Store, survey: NodeSurvey) -> Json:
         "memory_bytes": node.memory_bytes,
         "free_memory_bytes": room.memory_bytes,
         "devices": [
-            {
-                "index": index,
-                "id": device.id,
-                "model": device.model,
-                "zone": device.zone if device.zone >= 0 else None,
-                "closed": device.closed,
-                "free_milli": left.compute_milli,
-                "memory": device.memory,
-                "free_memory": left.memory,
-                **{f"{name}_milli": milli for name, milli in parts._asdict().items()},
-                "tenants": by_device.get(index, []),
-            }
-            for index, (device, left, parts) in enumerate(
-                zip(node.devices, room.devices, survey.devices, strict=True)
-            )
+            {"index": index, **_card(room, card), "tenants": by_device.get(index, [])}
+            for index, card in enumerate(survey.cards)
         ],
+        "counted": counted_figures(room),
         "zones": zone_figures(room),
         "tenants": [
-            _tenant(tenant, reported.get(uid, ()), uid in store.ledger.holds)
+            _tenant(node, tenant, reported.get(uid, ()), uid in store.ledger.holds)
             for uid, tenant in sorted(tenants.items(), key=lambda item: item[1].name)
         ],
         "classes": {name: round(milli, 3) for name, milli in survey.classes.items()},
         "cgpu": idle_report(room, tenants.values()),
         "problems": [{"node": node.name, **asdict(problem)} for problem in survey.problems],
     }
+
+
+def _card(room: Room, card: Card) -> Json:
+    device, left = room.node.devices[card.position], room.devices[card.position]
+    free = round(WHOLE * (1 - card.parts.allocated / card.size_milli))
+    return {
+        "id": device.id,
+        "model": card.model,
+        "zone": device.zone if device.zone >= 0 else None,
+        "closed": device.closed,
+        "free_milli": free if card.counted else left.compute_milli,
+        "memory": device.memory,
+        "free_memory": left.memory,
+        "size_milli": card.size_milli,
+        **{f"{name}_milli": milli for name, milli in card.parts._asdict().items()},
+        "unavailable_milli": card.unavailable_milli,
+        "picked_by_kubelet": bool(card.counted),
+    }
+
+
+def counted_figures(room: Room) -> list[Json]:
+    """Returns how many units are free of each resource whose devices the kubelet picks."""
+    return [
+        {
+            "resource": one.resource,
+            "units": one.units,
+            "free": max(room.extras[one.resource], 0),
+            "cards": one.cards,
+            "sharing": "time-slicing" if one.time_sliced else "mps" if one.replicas > 1 else "",
+        }
+        for one in room.node.counted
+    ]
+
+
+def _stacked_replicas(store: Store) -> list[Json]:
+    """Returns the controllers that would lose every replica with one node, the largest first."""
+    stacked = []
+    for owner, nodes in store.followers.census.replicas.items():
+        name, count = next(iter(nodes.items()))
+        if len(nodes) == 1 and count > 1 and len(store.cluster.nodes) > 1:
+            pods = (store.ledger.pods.get(uid) for uid in store.cluster.tenants(name))
+            example = min(pod.full_name for pod in pods if pod and pod.owner == owner)
+            stacked.append({"pod": example, "replicas": count, "node": name})
+    return sorted(stacked, key=lambda entry: (-entry["replicas"], entry["pod"]))
 
 
 def zone_figures(room: Room) -> list[Json]:
@@ -90,36 +132,32 @@ def zone_figures(room: Room) -> list[Json]:
     ]
 
 
-def _tenant(tenant: Tenant, reported: tuple[int, ...], held: bool) -> Json:
+def _tenant(node: Node, tenant: Tenant, reported: tuple[int, ...], held: bool) -> Json:
     return {
         "name": tenant.name,
         "shape": describe_shape(tenant.demand),
-        "devices": list(tenant.placement.devices),
+        "devices": named_devices(node, tenant.demand, tenant.placement),
         "zones": list(reported or tenant.placement.zones),
         "held": held,
     }
 
 
 def _common_shapes(store: Store) -> list[Json]:
-    """Each with how many more would fit if no other pod came, on the nodes that are not cordoned."""
+    """Each with how many more would fit if no other pod came, on the available nodes of its pool."""
     ranked = store.engine.mix.counts.most_common()
     common = dict(
         [entry for entry in ranked if entry[0].gpu][:_GPU_SHAPES]
         + [entry for entry in ranked if not entry[0].gpu][:_OTHER_SHAPES]
     )
-    cluster = store.cluster
-    nodes = {name: n for name, n in store.inventory.nodes.items() if CORDON not in n.taints}
-    rows = cluster.rows(list(nodes))
-    vacancies = [
-        n.allocatable.get("pods", np.inf) - len(cluster.tenants(k)) for k, n in nodes.items()
-    ]
-    fitting = pod_counts(cluster.table, rows, shapes(common, cluster.kinds))
-    found = []
-    for (demand, count), by_node in zip(common.items(), fitting.T, strict=True):
+    cluster, found = store.cluster, []
+    for demand, count in common.items():
+        rows = cluster.rows_for(demand, cluster.available_rows())
         # The counts are of room alone. The constraints also know why a node with room refuses.
-        more = np.minimum(by_node.clip(1), vacancies).clip(0)[
-            store.engine.fit(demand, rows).passing
-        ]
+        rows = rows[store.engine.fit(demand, rows).passing]
+        more = pod_counts(cluster.table, rows, shapes({demand: 1}, cluster.kinds))[:, 0].clip(1)
+        for name, wanted in demand.extras:
+            more = np.minimum(more, [cluster.rooms[row].extras[name] // wanted for row in rows])
         named = {"shape": describe_shape(demand), "pool": demand.gpu and demand.gpu.resource}
-        found.append(named | {"pods": count, "more_fit": int(more.sum())})
+        confined = {"selector": describe_reach(demand.reach)}
+        found.append(named | confined | {"pods": count, "more_fit": int(more.sum())})
     return found

@@ -1,9 +1,18 @@
 """`status` for a terminal: totals first, then as many nodes as a person can read."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from extender.parsing.fields import Json
-from extender.reports.text import columns, free_devices, free_zones, gibibytes, listed, paragraphs
+from extender.reports.text import (
+    columns,
+    free_gpus,
+    free_title,
+    free_zones,
+    gibibytes,
+    listed,
+    paragraphs,
+)
 from policies.analysis.classes import CLASSES
 from policies.constraints.host import cores
 
@@ -15,16 +24,21 @@ _DETAILED = 12
 def status_text(report: Json, everything: bool) -> str:
     nodes, problems = report["nodes"], report["problems"]
     most = None if everything else _LISTED
-    shown = nodes if everything or len(nodes) <= _LISTED else sorted(nodes, key=_urgency)[:most]
+    by_name, cut = {node["name"]: node for node in nodes}, not everything and len(nodes) > _LISTED
+    shown = [by_name[name] for name in report["worst_nodes"][:most]] if cut else nodes
     return paragraphs(
+        _waiting(report["waiting"]),
         *_totals(report["totals"]),
-        columns(
-            ("COMMON SHAPE", "FROM", "SEEN", "MORE WOULD FIT"),
-            [(s["shape"], s["pool"] or "-", s["pods"], s["more_fit"]) for s in report["shapes"]],
-        ),
+        _shapes(report["shapes"]),
+        _stacked(report["stacked_replicas"]),
         _nodes(shown),
-        [f"These are the {_LISTED} of {len(nodes)} nodes with problems or most stranded GPU."]
-        * (len(shown) < len(nodes)),
+        [
+            f"These are the worst {len(shown)} of {len(nodes)} nodes: problems first, then the most"
+            " stranded GPU, then the most fragmented."
+            if shown
+            else "No node has a problem, or GPU that is stranded or fragmented."
+        ]
+        * cut,
         _tenants(shown)
         if everything or len(nodes) <= _DETAILED
         else ["Use --node NAME for a node's tenants, or --all for everything."],
@@ -36,8 +50,41 @@ def status_text(report: Json, everything: bool) -> str:
     )
 
 
-def _urgency(node: Json) -> tuple[bool, int]:
-    return not node["problems"], -sum(device["stranded_milli"] for device in node["devices"])
+def _waiting(waiting: Json) -> Iterator[str]:
+    if count := waiting["despite_free_gpus"]:
+        first = waiting["examples"][0]
+        command = "explain" if first["fits_now"] else "defrag --for"
+        pods = "1 pod waits" if count == 1 else f"{count} pods wait"
+        yield f"{pods} although enough GPUs are free in {'its' if count == 1 else 'their'} pool."
+        name, free = first["pod"], first["free_gpus"]
+        yield f"The pool of {name} has {free:g} free. Try: snugfit {command} {name}"
+
+
+def _shapes(shapes: list[Json]) -> Iterator[str]:
+    return _used_columns(
+        {
+            "COMMON SHAPE": [shape["shape"] for shape in shapes],
+            "FROM": [shape["pool"] or "-" for shape in shapes],
+            "SEEN": [shape["pods"] for shape in shapes],
+            "MORE WOULD FIT": [shape["more_fit"] for shape in shapes],
+            "SELECTOR": [shape["selector"] or "-" for shape in shapes],
+        }
+    )
+
+
+def _stacked(stacked: list[Json]) -> Iterator[str]:
+    if stacked:
+        first = stacked[0]
+        yield (
+            f"{len(stacked)} controller(s) have every replica on one node, such as the"
+            f" {first['replicas']} of {first['pod']} on {first['node']}."
+        )
+        yield "Give them a topology spread constraint, or set spread_replicas: always."
+
+
+def _used_columns(table: dict[str, list[Any]]) -> Iterator[str]:
+    used = {title: cells for title, cells in table.items() if set(cells) != {"-"}}
+    return columns(list(used), zip(*used.values(), strict=True))
 
 
 def _totals(totals: Json) -> Iterator[Iterator[str] | list[str]]:
@@ -48,7 +95,13 @@ def _totals(totals: Json) -> Iterator[Iterator[str] | list[str]]:
         *[f"NUMA zones: {listed((f'{n} {state}' for state, n in zones.items()), ', ')}."]
         * any(zones.values()),
     ]
-    parts = ("total", "allocated", "usable", "stranded", "fragmented")
+    parts: tuple[str, ...] = ("total", "allocated", "usable", "stranded", "fragmented")
+    parts = (*parts, *["unavailable"] * any(gpus["unavailable"] for gpus in models.values()))
+    if pools := totals["pools"] if totals["pools"].keys() - {"no GPUs"} != models.keys() else {}:
+        yield columns(
+            ("POOL", "NODES", *map(str.upper, parts)),
+            [(name, p["nodes"], *(f"{p[part]:g}" for part in parts)) for name, p in pools.items()],
+        )
     yield columns(
         ("GPU MODEL", *map(str.upper, parts)),
         [(model, *(f"{gpus[part]:g}" for part in parts)) for model, gpus in models.items()],
@@ -64,7 +117,7 @@ def _totals(totals: Json) -> Iterator[Iterator[str] | list[str]]:
 
 def _nodes(nodes: list[Json]) -> Iterator[str]:
     table = {
-        "NODE": [node["name"] + " (cordoned)" * node["cordoned"] for node in nodes],
+        "NODE": [n["name"] + f" ({n['unavailable']})" * bool(n["unavailable"]) for n in nodes],
         "MODEL": [listed(sorted({d["model"] for d in node["devices"]})) for node in nodes],
         "CPU FREE": [f"{cores(n['free_cpu_milli'])}/{cores(n['cpu_milli'])}" for n in nodes],
         "RATIO": [f"{node['cpu_ratio']:g}" for node in nodes],
@@ -72,10 +125,9 @@ def _nodes(nodes: list[Json]) -> Iterator[str]:
         "MEMORY FREE": [gibibytes(node["free_memory_bytes"]) for node in nodes],
         "CPU FREE BY ZONE": [free_zones(node["zones"]) for node in nodes],
         "CGPU IDLE": [_cgpu(node["cgpu"]) for node in nodes],
-        "MILLI FREE BY GPU": [free_devices(node["devices"]) for node in nodes],
+        free_title(nodes): list(map(free_gpus, nodes)),
     }
-    used = {title: cells for title, cells in table.items() if set(cells) != {"-"}}
-    return columns(list(used), zip(*used.values(), strict=True))
+    return _used_columns(table)
 
 
 def _cgpu(report: Json | None) -> str:

@@ -31,6 +31,22 @@ def gibibytes(memory_bytes: int) -> str:
     return f"{memory_bytes / (1 << 30):.4g}Gi"
 
 
+def free_title(nodes: Iterable[Json]) -> str:
+    return "GPUS FREE" if any(node["counted"] for node in nodes) else "MILLI FREE BY GPU"
+
+
+def free_gpus(node: Json) -> str:
+    """Returns each indexed device's free milli, and a count of those that the kubelet picks."""
+    counts = [
+        f"{one['free']} of {one['units']}"
+        + f" {one['resource'].rpartition('/')[2]}" * (len(node["counted"]) > 1)
+        + f" slices of {one['cards']}" * bool(one["sharing"])
+        for one in node["counted"]
+    ]
+    indexed = [device for device in node["devices"] if not device["picked_by_kubelet"]]
+    return listed([free_devices(indexed)] * bool(indexed) + counts, ", ")
+
+
 def free_devices(devices: Iterable[Json]) -> str:
     """Each device's free milli, and its free memory if it counts any."""
     return listed(

@@ -34,7 +34,7 @@ class Service:
         self.retrier = Retrier(api, store)
         self.metrics = Metrics(store, self.sync, self.retrier, self.doubt)
         self.overview = Overview(store)
-        self.decisions = Decisions()
+        self.decisions = Decisions(store.cluster.nodes)
         self.turns = Turns(api, store)
         self.verbs = Verbs(
             store, self.doubt, self.retrier, self.metrics, self.decisions, self.turns

@@ -39,6 +39,25 @@ class Stranding:
         return _usable(table.nodes, table.devices, rows, fitting, *self._shapes, self._open)
 
 
+def idle_of_kinds(table: Table, rows: Ints, accepted: Bools) -> tuple[Ints, int]:
+    """Returns each row's idle milli on devices of these kinds, and their free memory in all."""
+    return _idle_of_kinds(table.nodes, table.devices, rows, accepted)
+
+
+@kernel
+def _idle_of_kinds(
+    nodes: Records, devices: Records, rows: Ints, accepted: Bools
+) -> tuple[Ints, int]:
+    idle, memory = np.zeros(len(rows), np.int64), 0
+    for position, row in enumerate(rows):
+        for index in range(nodes[row]["device_count"]):
+            device = devices[row, index]
+            if accepted[device["kind"]]:
+                idle[position] += idle_milli(device)
+                memory += max(device["memory"], 0)
+    return idle, memory
+
+
 @kernel
 def _usable(
     nodes: Records,

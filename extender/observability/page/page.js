@@ -37,8 +37,8 @@ function showTotals({ policy, totals }) {
 function drawTile(button, node) {
   const devices = node.devices.map(([used, usable, stranded], index) => {
     const bar = element("i", stranded ? "wasted" : "");
-    bar.style.setProperty("--level", `${used / 10}%`);
-    bar.title = `GPU ${index}: ${used} milli used, ${usable} usable, ${stranded} stranded`;
+    bar.style.setProperty("--level", `${(100 * used) / (used + usable + stranded || 1)}%`);
+    bar.title = `${node.indexed ? `GPU ${index}: ` : ""}${number(used)} milli used, ${number(usable)} usable, ${number(stranded)} stranded`;
     return bar;
   });
   button.title = [node.name, ...node.models].join("\n");
@@ -103,11 +103,11 @@ function describeNode(node) {
   const cpu = `${cores(node.free_cpu_milli)} of ${cores(node.cpu_milli)} CPU`;
   const memory = `${gib(node.free_memory_bytes)} of ${gib(node.memory_bytes)} GiB`;
   const free = (d) => `${d.free_milli} milli${d.memory ? `, ${d.free_memory} memory` : ""}`;
-  const state = (d) => d.closed || (d.stranded_milli ? "stranded" : d.usable_milli ? "usable" : "full");
+  const state = (d) => d.closed || node.unavailable || (d.stranded_milli ? "stranded" : d.usable_milli ? "usable" : "full");
   return [
     element("p", "quiet", `${cpu} and ${memory} free, CPU ratio ${node.cpu_ratio}${node.cordoned ? ", cordoned" : ""}`),
     ...node.problems.map((problem) => element("p", "problem", `${problem.subject}: ${problem.detail}`)),
-    table(["GPU", "Model", "Free", "State"], node.devices.map((d) => [d.index, d.model, free(d), state(d)])),
+    table(["GPU", "Model", "Free", "State"], node.devices.map((d) => [d.picked_by_kubelet ? "any" : d.index, d.model, free(d), state(d)])),
     table(["Zone", "CPU free", "State"], node.zones.map((z) => [z.id, cores(z.free_cpu_milli ?? 0), z.state])),
     table(
       ["Tenant", "GPUs", "Asks for"],

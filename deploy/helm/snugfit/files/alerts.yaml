@@ -29,6 +29,20 @@ groups:
         annotations:
           summary: A node or an assignment cannot be accounted for, which may close its node.
           action: Mend or delete the object that `snugfit status` names.
+      - alert: SnugfitDevicesUnhealthy
+        expr: max(snugfit_problems{code="unhealthy_devices"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has GPUs that its device plugin no longer offers.
+          action: Find it with `snugfit status`, and read its device plugin's log.
+      - alert: SnugfitNodeRejectsPods
+        expr: max(snugfit_problems{code="failing_node"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A kubelet has rejected pods at admission, so its node ranks last for a while.
+          action: Find it with `snugfit status`, cordon it, and check its GPUs.
       - alert: SnugfitBindErrors
         expr: >-
           sum(rate(snugfit_binds_total{result!~"bound|pod_gone"}[10m]))

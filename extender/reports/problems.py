@@ -1,0 +1,57 @@
+"""What is wrong on a node."""
+
+import time
+from collections.abc import Iterator
+
+from extender.state.followers.failures import MEMORY_SECONDS
+from extender.state.store import Store
+from policies.capacity.room import Problem, Room
+
+CODES = (
+    "overcommitted",
+    "unreadable_assignment",
+    "lost_device",
+    "unreadable_node",
+    "ignored_setting",
+    "unhealthy_devices",
+    "failing_node",
+    "contradictory_labels",
+)
+
+
+def problems_of(store: Store, room: Room) -> list[Problem]:
+    node, inventory = room.node, store.inventory
+    details = {
+        "unreadable_node": filter(
+            None, (node.unreadable, node.unreadable_gpus, node.unreadable_zones)
+        ),
+        "ignored_setting": inventory.warnings.get(node.name, ()),
+        "unhealthy_devices": _unhealthy(room),
+        "failing_node": _failing(store, node.name),
+        "contradictory_labels": inventory.nodes[node.name].conflicts,
+    }
+    own = (Problem(code, "the node", detail) for code in details for detail in details[code])
+    return [*room.problems, *own]
+
+
+def unhealthy_gpus(room: Room) -> float:
+    """Returns the physical GPUs that the node has, and its agent reports as broken."""
+    lost = sum(counted.unhealthy * counted.device.part for counted in room.node.counted)
+    return lost + sum(device.part for device in room.node.devices if device.closed == "unhealthy")
+
+
+def _unhealthy(room: Room) -> Iterator[str]:
+    for one in room.node.counted:
+        if one.unhealthy:
+            yield f"{one.unhealthy} of its {one.units + one.unhealthy} {one.resource} are not allocatable"
+    if closed := [str(i) for i, d in enumerate(room.node.devices) if d.closed == "unhealthy"]:
+        yield f"its agent reports GPU {', '.join(closed)} as unhealthy"
+
+
+def _failing(store: Store, name: str) -> Iterator[str]:
+    """An old rejection is still worth a look if no pod has started on the node since."""
+    if failing := store.followers.failures.by_node.get(name):
+        pods = (store.ledger.pods.get(uid) for uid in store.cluster.tenants(name))
+        recovered = any(pod and pod.node and pod.started > failing.last for pod in pods)
+        if not recovered or time.time() - failing.last < MEMORY_SECONDS:
+            yield f"its kubelet has rejected {len(failing.times)} pod(s) with {failing.reason}"
