@@ -1,6 +1,7 @@
-"""Nodes as NVIDIA's GPU Operator labels and advertises them."""
+"""Nodes as NVIDIA's GPU Operator labels and advertises them, and the pods that such a fleet gets."""
 
-from tests.manifests import node
+from extender.objects.pod import read_pod
+from tests.manifests import node, pod, update, with_uid
 
 GPU = "nvidia.com/gpu"
 A100 = "NVIDIA-A100-SXM4-40GB"
@@ -64,3 +65,52 @@ def _offer(resource, product, count, replicas, strategy="time-slicing", renamed=
     }
     offered = {f"{resource}.shared" if shared and renamed else resource: count * replicas}
     return offered, {f"{resource}.{key}": str(value) for key, value in labels.items()}
+
+
+def asking(name, count=1, resource=GPU, beside=None, **spec):
+    """A pod for `count` of a counted resource, and for the companions in `beside`."""
+    return pod(name, limits={resource: count, **(beside or {})}, **spec)
+
+
+def replica(raw, owner="web", kind="ReplicaSet"):
+    reference = {"apiVersion": "apps/v1", "kind": kind, "name": owner, "uid": f"uid-of-{owner}"}
+    raw["metadata"]["ownerReferences"] = [reference | {"controller": True}]
+    return raw
+
+
+def ranked(store, raw):
+    """The nodes that the verbs would rank for a pod, the best first."""
+    read = read_pod(with_uid(raw), accelerators=store.config.accelerators)
+    ranking = store.ranker.rank(read, store.cluster.rows_for(read.needs.demand))
+    return [store.cluster.names[row] for row in ranking.rows[ranking.best_first()]]
+
+
+def place(store, *pods, at_once=False):
+    """Creates each pod and binds it where it ranks best. Returns its node, or None."""
+    for raw in pods if at_once else ():
+        update(store, raw)
+    for raw in pods:
+        update(store, raw)
+        if best := ranked(store, raw):
+            raw["spec"]["nodeName"] = best[0]
+            update(store, raw)
+    return [raw["spec"].get("nodeName") for raw in pods]
+
+
+def team_pool(form):
+    """24 nodes and 180 one-GPU pods. Every fifth pod, named team-N, may use only six of the nodes."""
+    taint = {"key": "general", "value": "true", "effect": "NoSchedule"}
+    term = {"matchExpressions": [{"key": "team", "operator": "In", "values": ["a"]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    team, others, taints = {
+        "selector": ({"nodeSelector": {"team": "a"}}, {}, []),
+        "affinity": ({"affinity": {"nodeAffinity": required}}, {}, []),
+        "taint": ({}, {"tolerations": [taint]}, [taint]),
+    }[form]
+    nodes = [operator_node(f"team-{n}", labels={"team": "a"}) for n in range(6)]
+    nodes += [operator_node(f"general-{n}", taints=taints) for n in range(18)]
+    pods = [
+        asking(f"team-{n}", **team) if n % 5 == 4 else asking(f"any-{n}", **others)
+        for n in range(180)
+    ]
+    return nodes, pods
