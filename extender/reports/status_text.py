@@ -118,7 +118,7 @@ def _totals(totals: Json) -> Iterator[Iterator[str] | list[str]]:
 def _nodes(nodes: list[Json]) -> Iterator[str]:
     table = {
         "NODE": [n["name"] + f" ({n['unavailable']})" * bool(n["unavailable"]) for n in nodes],
-        "MODEL": [listed(sorted({d["model"] for d in node["devices"]})) for node in nodes],
+        "MODEL": list(map(_models, nodes)),
         "CPU FREE": [f"{cores(n['free_cpu_milli'])}/{cores(n['cpu_milli'])}" for n in nodes],
         "RATIO": [f"{node['cpu_ratio']:g}" for node in nodes],
         "HEADROOM": [cores(node["normalized_headroom_milli"]) for node in nodes],
@@ -128,6 +128,12 @@ def _nodes(nodes: list[Json]) -> Iterator[str]:
         free_title(nodes): list(map(free_gpus, nodes)),
     }
     return _used_columns(table)
+
+
+def _models(node: Json) -> str:
+    """The last column names the profiles of a node that has several."""
+    models = {device["model"] for device in node["devices"]}
+    return listed(sorted({m.partition("-MIG-")[0] for m in models} if len(models) > 1 else models))
 
 
 def _cgpu(report: Json | None) -> str:

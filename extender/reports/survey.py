@@ -1,8 +1,8 @@
 """Each node's used, usable and stranded GPU, and the totals over them. Every report starts here."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from extender.parsing.fields import Json
 from extender.reports.cards import Card, Parts, cards_of
@@ -30,6 +30,7 @@ class NodeSurvey:
     cards: Sequence[Card] = ()
     """In step with `devices`."""
     pool: str = ""
+    classes_by_model: Mapping[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def waste(self) -> tuple[float, float]:
@@ -75,15 +76,16 @@ class Surveyor:
         self, room: Room, idle: list[int], usable: list[bool], classes: list[float]
     ) -> NodeSurvey:
         cards = list(cards_of(room, idle, usable))
-        # The classes are of the engine's devices, and the report is of physical GPUs.
-        scale = sum(c.parts.usable + c.parts.stranded for c in cards) / (sum(classes) or 1)
+        by_class = dict(zip(CLASSES, classes, strict=True))
+        by_model = {model: _classes(own, by_class) for model, own in _by_model(cards).items()}
         return NodeSurvey(
             room,
             [card.parts for card in cards],
-            {name: milli * scale for name, milli in zip(CLASSES, classes, strict=True)},
+            {name: sum(own[name] for own in by_model.values()) for name in CLASSES},
             problems_of(self._store, room),
             cards,
             self._pool_name(room.node),
+            by_model,
         )
 
 
@@ -111,12 +113,9 @@ class Totals:
             self.zones[zone.state] += 1
 
         self.unhealthy_gpus += unhealthy_gpus(room)
-        by_model = defaultdict(list)
-        for card in survey.cards:
-            by_model[card.model or "unknown"].append(card)
-        for model, cards in by_model.items():
-            _add(_entry(self.gpus, model), survey, cards)
-        _add(pool := _entry(self.pools, survey.pool), survey, survey.cards)
+        for model, cards in _by_model(survey.cards).items():
+            _add(_entry(self.gpus, model), cards, survey.classes_by_model[model])
+        _add(pool := _entry(self.pools, survey.pool), survey.cards, survey.classes)
         pool["nodes"] += 1
 
     def as_json(self) -> Json:
@@ -149,13 +148,27 @@ def _entry(groups: dict[str, defaultdict[str, float]], name: str) -> defaultdict
     return groups.setdefault(name if fits else "other", defaultdict(float))
 
 
-def _add(sums: defaultdict[str, float], survey: NodeSurvey, cards: Sequence[Card]) -> None:
+def _add(sums: defaultdict[str, float], cards: Sequence[Card], classes: dict[str, float]) -> None:
     own = Parts(*(sum(card.parts[part] for card in cards) for part in range(3)))
     sums["total"] += sum(card.size_milli for card in cards)
     for name, milli in own._asdict().items():
         sums[name] += milli
     sums["unavailable"] += sum(card.unavailable_milli for card in cards)
-    # Classes belong to a node. Its models divide them as they divide its idle GPU.
-    idle = sum(survey.classes.values())
-    for name, classed in survey.classes.items():
-        sums[name] += classed * (own.usable + own.stranded) / idle if idle else 0
+    for name, milli in classes.items():
+        sums[name] += milli
+
+
+def _by_model(cards: Sequence[Card]) -> dict[str, list[Card]]:
+    grouped = defaultdict(list)
+    for card in cards:
+        grouped[card.model or "unknown"].append(card)
+    return grouped
+
+
+def _classes(cards: list[Card], of_node: dict[str, float]) -> dict[str, float]:
+    """Divides one model's idle physical GPU as the node's is divided."""
+    usable, stranded = (sum(card.parts[part] for card in cards) for part in (1, 2))
+    if not usable and of_node["q3_satisfied"]:  # The pods that fit want the node's other model.
+        of_node = dict.fromkeys(CLASSES, 0.0) | {"no_access": 1.0}
+    scale = (usable + stranded) / (sum(of_node.values()) or 1)
+    return {name: milli * scale for name, milli in of_node.items()}

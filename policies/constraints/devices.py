@@ -182,7 +182,7 @@ def _refusal(gpu: GpuDemand, code: int) -> Refusal:
     if gpu.preset:
         few = f"a GPU named in {gpu.preset_source} does not have"
     compute = "all its compute" if request.compute_milli == WHOLE else _compute(request)
-    if shortage in (COMPUTE, SCATTERED) and gpu.apart:
+    if shortage == COMPUTE and not gpu.indexed:
         return Refusal("gpu_short", f"less than {request.count} {gpu.resource} free")
     if shortage == SELECTED and gpu.preset:
         message = f"{gpu.preset_source} names a GPU index that this node does not have"

@@ -212,3 +212,11 @@ def test_no_index_is_named_where_the_kubelet_picks(run):
     assert report["ranking"][0]["devices"] == []
     assert report["nearest_miss"]["lacks"] == [f"2 free {GPU}"]
     assert "2 of 8" in run("status", *objects)
+
+
+def test_a_mig_profile_that_no_pod_wants_is_stranded_and_fragmented_alike(run):
+    nodes = [mig_node("n", "mixed", {"1g.10gb": 7, "7g.80gb": 1})]
+    small, large = run("status --json", *nodes, gpus("p", 1, "nvidia.com/mig-1g.10gb"))["totals"][
+        "models"
+    ].values()
+    assert [(m["stranded"], m["fragmented"]) for m in (small, large)] == [(0, 0), (1, 1)]
