@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from extender.config import Config
 from extender.defrag.lock import Lock
-from extender.defrag.plan import Plan, check
+from extender.defrag.plan import Plan, check, chosen_gpus
 from extender.errors import UserError
 from extender.kube.api import Api, ApiError, node_path, pod_path
 from extender.objects.earmark import EXPECTED, RESERVED, Earmark
@@ -82,8 +82,9 @@ class Applier:
         # 3. Keep the room for the waiting pod, and direct the replacement.
         pod = pods[move.key]
         if plan.waiting and plan.seat:
-            await self._earmark(RESERVED, plan.waiting.uid, plan.seat)
-        await self._earmark(EXPECTED, pod.owner, move.to)
+            gpus = chosen_gpus(store, plan.waiting, plan.seat)
+            await self._earmark(RESERVED, plan.waiting.uid, plan.seat, gpus)
+        await self._earmark(EXPECTED, pod.owner, move.to, chosen_gpus(store, pod, move.to))
         await asyncio.sleep(_NOTICE_SECONDS)
 
         # 4. Evict, and wait for the one pod to go and the other to come.
@@ -152,12 +153,12 @@ class Applier:
         """Two waits can pass before the next step renews an earmark or the lock."""
         return int(time.time() + 2 * self._seconds + 60)
 
-    async def _earmark(self, annotation: str, uid: str, where: Placement) -> None:
+    async def _earmark(
+        self, annotation: str, uid: str, where: Placement, gpus: tuple[int, ...]
+    ) -> None:
         until = self._expiry()
         self._earmarked.add((where.node, annotation))
-        await self._annotate(
-            where.node, {annotation: str(Earmark(uid, where.devices, where.zones, until))}
-        )
+        await self._annotate(where.node, {annotation: str(Earmark(uid, gpus, where.zones, until))})
 
     async def _unmark(self, node: str, annotation: str) -> None:
         await self._annotate(node, {annotation: None})

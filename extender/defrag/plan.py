@@ -39,6 +39,12 @@ def default_schedulers(store: Store, waiting: Pod | None) -> set[str]:
     }
 
 
+def chosen_gpus(store: Store, pod: Pod, placement: Placement) -> tuple[int, ...]:
+    """Returns the placement's device indexes, or none where the kubelet picks the devices."""
+    gpu = pod.needs.demand.gpu
+    return placement.devices if gpu and store.cluster.nodes[placement.node].indexes(gpu) else ()
+
+
 def make_plan(
     store: Store,
     snapshot: Snapshot,
@@ -60,18 +66,13 @@ def make_plan(
         moves = recover(engine, rules, max_moves)
 
     after = Board(store.engine, rules)
-    judge = Analyser(after.cluster, store.engine.mix.counts)
+    judge = Analyser(after.cluster, store.engine.mix.counts, by_pool=True)
     before = judge.fragmentation()
+    worsened = {}
     for move in moves:
+        nodes = move.tenant.placement.node, move.to.node
+        worsened[move.key] = movability.neighbours.worsened(move.key, after.cluster, *nodes)
         after.seat(move.key, after.lift(move.key), move.to)
-
-    def gpus(placement: Placement, pod: Pod) -> list[int]:
-        gpu = pod.needs.demand.gpu
-        return (
-            list(placement.devices)
-            if gpu and store.cluster.nodes[placement.node].indexes(gpu)
-            else []
-        )
 
     pods = store.ledger.pods
     report = {
@@ -80,9 +81,10 @@ def make_plan(
                 "pod": move.tenant.name,
                 "from": move.tenant.placement.node,
                 "to": move.to.node,
-                "from_gpus": gpus(move.tenant.placement, pods[move.key]),
-                "to_gpus": gpus(move.to, pods[move.key]),
+                "from_gpus": list(chosen_gpus(store, pods[move.key], move.tenant.placement)),
+                "to_gpus": list(chosen_gpus(store, pods[move.key], move.to)),
                 "shape": describe_shape(move.tenant.demand),
+                "worsens": [preference._asdict() for preference in worsened[move.key]],
             }
             for move in moves
         ],
@@ -121,6 +123,6 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
         if not board.may_lift([move.key]):
             raise UserError(f"a disruption budget no longer lets {name} move")
         if not board.play(move):
-            raise UserError(f"{move.to.node} no longer has room for {name}")
+            raise UserError(f"{move.to.node} no longer has room for {name}, or no longer allows it")
     if waiting and plan.seat and not board.takes(waiting.uid, waiting.needs.demand, plan.seat):
         raise UserError(f"the moves would no longer make room for {waiting.full_name}")

@@ -2,25 +2,32 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache
 
-from extender.errors import Invalid
-from extender.objects.affinity import REQUIRED
-from extender.objects.eligibility import Eligibility, read_eligibility
+import numpy as np
+
+from extender.errors import Invalid, UserError
+from extender.objects.eligibility import read_eligibility
+from extender.objects.neighbours import Namespaces, lacks_namespaces, read_relations
 from extender.objects.pod import Pod
+from extender.objects.volumes import UnknownVolume, Volumes, has_local_storage, has_other_volumes
 from extender.parsing.fields import Json, mapping, objects, text
-from extender.parsing.selectors import LabelSelector, read_selector
 from extender.scheduler_config import UNADVERTISED
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Bools
 from policies.model.demand import CPU, MEMORY, Amounts
+from policies.model.reach import Reach
+from policies.model.relations import Neighbour, Relations
 from policies.planning.board import Mobility, Rules
+from policies.planning.neighbours import MAX_COMPARISONS, Neighbours, TooEntangled
 
 MOVABLE = "snugfit.io/movable"
-_OPT_OUTS = {
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    "karpenter.sh/do-not-disrupt": "true",
-}
+_SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+_OPT_OUTS = {_SAFE_TO_EVICT: "false", "karpenter.sh/do-not-disrupt": "true"}
+_MOST_TERMS = 64
 _CRITICAL_PRIORITY = 2_000_000_000
 _NO_POD_LIMIT = 1 << 30
 
@@ -32,13 +39,31 @@ class Movability:
         """By reason: the pods that stay put."""
         self._store, self._schedulers = store, schedulers
         self._raw = {raw["metadata"]["uid"]: raw for raw in snapshot.get("Pod", ())}
-        self._nodes = cache(self._eligible_nodes)
-        self._repellers = {
-            selector
-            for uid, raw in self._raw.items()
-            if store.cluster.tenant(uid)
-            for selector in _repellers(raw)
-        }
+        self._reaches: dict[str, frozenset[Reach]] = {}
+        """By pod that may move: its own, and those of its volumes."""
+        self._nodes = cache(self._nodes_within)
+        self._usable = store.cluster.labels.available.copy()
+        self._usable[store.cluster.rows(store.followers.failures.ranked_last())] = False
+        pods = store.ledger.pods.values()
+        self._relations: dict[str, Relations] = {}
+        """Without the pods whose terms cannot be read."""
+        try:
+            self._volumes = Volumes(snapshot, ((pod, self._spec(pod)) for pod in pods))
+            self._namespaces = Namespaces(
+                snapshot.get("Namespace", ()), (p.namespace for p in pods)
+            )
+            self.neighbours = Neighbours({pod.uid: self._neighbour(pod) for pod in pods})
+        except Invalid as error:
+            raise UserError(f"a Namespace, volume or claim cannot be read: {error}") from None
+        except TooEntangled:
+            raise UserError(
+                "the pods' affinity and spread terms are too many to evaluate: matching them"
+                f" would take over {MAX_COMPARISONS:,} comparisons"
+            ) from None
+        self._unknown_repeller = any(
+            pod.node and pod.uid not in self._relations and self._spec(pod).get("affinity")
+            for pod in pods
+        )
 
     def rules(self, waiting: Pod | None) -> Rules:
         store, mobility = self._store, {}
@@ -55,25 +80,90 @@ class Movability:
                     mobility[pod.uid] = self._mobility(pod)
         if waiting:
             mobility[waiting.uid] = self._mobility(waiting)
-        return Rules(
-            mobility, spare, {name: b.allowed for name, b in store.budgets.by_name.items()}
-        )
+        allowances = {name: budget.allowed for name, budget in store.budgets.by_name.items()}
+        return Rules(mobility, spare, allowances, self._welcome)
 
     def unevaluated(self, pod: Pod) -> tuple[str, ...]:
         """kube-scheduler's filters that may keep the pod from a node, unknown to the planner."""
-        repelled = any(selector.matches(pod.labels) for selector in self._repellers)
-        return (*self._eligibility(pod).unevaluated, *["other pods' anti-affinity"] * repelled)
+        spec = self._spec(pod)
+        evaluated = set() if has_other_volumes(spec) else {"VolumeBinding"}
+        if self._has_readable_terms(pod):
+            evaluated |= {"InterPodAffinity", "PodTopologySpread"}
+        found = [name for name in read_eligibility(spec).unevaluated if name not in evaluated]
+        if self._unknown_repeller:
+            found.append("other pods' anti-affinity")
+        if lacks_namespaces(spec, self._namespaces):
+            found.append(
+                "InterPodAffinity (a dump needs `ns`, and a user the right to list namespaces)"
+            )
+        try:
+            self._volumes.reaches(pod, spec)
+        except UnknownVolume as error:
+            found.append(f"VolumeBinding ({error})")
+        return tuple(found)
+
+    def _spec(self, pod: Pod) -> Json:
+        return mapping(self._raw[pod.uid], "spec")
+
+    def _neighbour(self, pod: Pod) -> Neighbour:
+        relations = Relations()
+        with suppress(Invalid):
+            relations = read_relations(self._spec(pod), pod.namespace, pod.labels, self._namespaces)
+            self._relations[pod.uid] = relations
+        if not self._has_readable_terms(pod):
+            relations = Relations(anti_affinity=relations.anti_affinity)
+        return Neighbour(pod.namespace, pod.labels, relations, pod.terminating)
+
+    def _has_readable_terms(self, pod: Pod) -> bool:
+        relations = self._relations.get(pod.uid)
+        return relations is not None and len([*relations.terms()]) <= _MOST_TERMS
 
     def _mobility(self, pod: Pod) -> Mobility:
-        budgets = self._store.budgets.covering(pod)
-        return Mobility(self._nodes(self._eligibility(pod)), _extras(pod), budgets)
+        reaches = frozenset([read_eligibility(self._spec(pod)).reach])
+        with suppress(UnknownVolume):  # It is the waiting pod, and the report says so.
+            reaches |= self._volumes.reaches(pod, self._spec(pod))
+        self._reaches[pod.uid] = reaches
+        return Mobility(
+            self._nodes(reaches),
+            _extras(pod),
+            self._store.budgets.covering(pod),
+            self.neighbours.likeness(pod.uid, self._store.cluster),
+        )
 
-    def _eligibility(self, pod: Pod) -> Eligibility:
-        return read_eligibility(mapping(self._raw[pod.uid], "spec"))
+    def _within(self, reaches: frozenset[Reach]) -> Bools:
+        reached = map(self._store.cluster.labels.reached, reaches)
+        within: Bools = np.all([self._usable, *reached], axis=0)
+        return within
 
-    def _eligible_nodes(self, eligibility: Eligibility) -> frozenset[str]:
-        nodes = self._store.inventory.nodes
-        return frozenset(name for name, node in nodes.items() if not eligibility.refusal(node))
+    def _nodes_within(self, reaches: frozenset[Reach]) -> frozenset[str]:
+        names = self._store.cluster.names
+        return frozenset(names[row] for row in np.flatnonzero(self._within(reaches)).tolist())
+
+    def _welcome(self, key: str, cluster: Cluster) -> Bools:
+        """Where the other pods let this one go.
+
+        All but a StatefulSet replace a pod while it still terminates, and until then its own
+        anti-affinity counts. The replacement waits for that to end only if no other node takes it.
+        """
+        pod, allowed = self._store.ledger.pods[key], self.neighbours.allowed(key, cluster)
+        if not pod.node or pod.owner_kind == "StatefulSet":
+            return allowed
+        repelled = self.neighbours.repelled_by_itself(key, cluster, pod.node)
+        if (allowed & repelled).any():
+            rows = np.flatnonzero(allowed & ~repelled & self._within(self._reaches[key]))
+            if self._store.engine.on(cluster).fit(pod.needs.demand, rows).passing.any():
+                return allowed & ~repelled
+        return allowed
+
+    def _is_tied_by_volume(self, pod: Pod) -> bool:
+        """A pod whose devices or zones snugfit picks can still gain by a move within its node."""
+        demand, reaches = pod.needs.demand, self._volumes.reaches(pod, self._spec(pod))
+        if demand.zones.numa_binding or not reaches:
+            return False
+        if demand.gpu and self._store.cluster.nodes[pod.node].indexes(demand.gpu):
+            return False
+        reached = map(self._store.cluster.labels.reached, reaches)
+        return int(np.all([*reached], axis=0).sum()) <= 1
 
     def _pin(self, pod: Pod) -> str:
         try:
@@ -102,8 +192,8 @@ class Movability:
         yield from (
             f"it opts out with {k}" for k, value in _OPT_OUTS.items() if stated.get(k) == value
         )
-        if any("emptyDir" in volume or "hostPath" in volume for volume in objects(spec, "volumes")):
-            yield "it has local storage"
+        if has_local_storage(spec) and "true" not in map(stated.get, (MOVABLE, _SAFE_TO_EVICT)):
+            yield f'it has local storage, and has not opted in with {MOVABLE}: "true"'
         owners = [text(owner, "kind") for owner in objects(metadata, "ownerReferences")]
         ends = text(spec, "restartPolicy") not in ("", "Always")
         if (ends or any(kind.endswith("Job") for kind in owners)) and MOVABLE not in stated:
@@ -120,6 +210,8 @@ class Movability:
             yield "its request or assignment cannot be read"
         if filters := self.unevaluated(pod):
             yield f"the planner cannot evaluate {', '.join(filters)}"
+        if self._is_tied_by_volume(pod):
+            yield "its volume is local, or is ReadWriteOnce and shared with another pod"
 
 
 def _extras(pod: Pod) -> Amounts:
@@ -130,14 +222,3 @@ def _extras(pod: Pod) -> Amounts:
         if name not in (CPU, MEMORY, *UNADVERTISED)
     )
     return (("pods", 1), *counted)
-
-
-def _repellers(raw: Json) -> list[LabelSelector]:
-    """Whom a pod keeps away, in any namespace. If that cannot be read: everyone."""
-    try:
-        terms = objects(
-            mapping(mapping(mapping(raw, "spec"), "affinity"), "podAntiAffinity"), REQUIRED
-        )
-        return [read_selector(mapping(t, "labelSelector")) for t in terms if "labelSelector" in t]
-    except Invalid:
-        return [LabelSelector(())]

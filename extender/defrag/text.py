@@ -5,6 +5,12 @@ from collections.abc import Iterator
 from extender.parsing.fields import Json
 from extender.reports.text import columns, listed, paragraphs
 
+_PREFERENCES = {
+    "podAffinity": "affinity",
+    "podAntiAffinity": "anti-affinity",
+    "topologySpreadConstraints": "spread",
+}
+
 
 def plan_text(report: Json) -> str:
     moves = [
@@ -14,6 +20,7 @@ def plan_text(report: Json) -> str:
     staying = sorted(report["staying"].items(), key=lambda entry: -len(entry[1]))
     return paragraphs(
         columns(("MOVE", "FROM", "TO", "SHAPE"), moves),
+        (_worsened(move) for move in report["moves"] if move.get("worsens")),
         _outcome(report),
         columns(("STAY PUT", "SUCH AS", "BECAUSE"), [(len(p), p[0], why) for why, p in staying]),
     )
@@ -26,6 +33,15 @@ def no_plan(report: Json) -> str:
     budgets += [f"the disruption budget {k} allows {n}" for k, n in report["budgets"].items()]
     line = f"No plan of up to {report['max_moves']} moves lets {wanted['pod']} fit"
     return "; ".join([line, *cut_short, *budgets[:3]])
+
+
+def _worsened(move: Json) -> str:
+    each = (
+        ("its preferred" if w["own"] else "other pods'")
+        + f" {_PREFERENCES[w['kind']]} by {w['topology_key']}"
+        for w in move["worsens"]
+    )
+    return f"Moving {move['pod']} worsens {', and '.join(each)}."
 
 
 def _outcome(report: Json) -> Iterator[str]:

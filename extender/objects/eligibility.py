@@ -11,11 +11,12 @@ from extender.objects.node import CORDON, NodeObject, read_taint
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.parsing.selectors import LabelSelector, read_requirements, read_selector
 from policies.model.placement import Refusal
-from policies.model.reach import NAME, Reach, Toleration
+from policies.model.reach import NAME, Reach, Taint, Toleration
 
+ANYWHERE = Reach(tolerations=(Toleration(Taint("", "", ""), any_value=True),))
 MAX_REACH_BYTES = 8192
 _MOST_REQUIREMENTS = 64
-_PORTABLE_VOLUMES = frozenset(
+PORTABLE_VOLUMES = frozenset(
     (
         "name",
         "configMap",
@@ -115,7 +116,7 @@ def _unevaluated(spec: Json) -> tuple[str, ...]:
         ),
         "PodTopologySpread": any(s.get("whenUnsatisfiable") != "ScheduleAnyway" for s in spreads),
         "NodePorts": any(port.get("hostPort") or spec.get("hostNetwork") for port in ports),
-        "VolumeBinding": any(v.keys() - _PORTABLE_VOLUMES for v in objects(spec, "volumes")),
+        "VolumeBinding": any(v.keys() - PORTABLE_VOLUMES for v in objects(spec, "volumes")),
         "DynamicResources": spec.get("resourceClaims"),
         "SchedulingGates": spec.get("schedulingGates"),
     }

@@ -44,13 +44,15 @@ class Clearing:
         demand: Demand,
         candidates: Sequence[str],
         may_go_on: Callable[[], bool] = lambda: True,
+        allows: Callable[[Cluster], bool] = lambda _: True,
     ) -> None:
         """`candidates` are the tenants that may leave, the most dispensable first.
 
         Once `may_go_on` says no, no further set counts as making room, and `gave_up` is set.
+        `allows` is a further condition on the cluster without a set.
         """
         self.gave_up = False
-        self._may_go_on = may_go_on
+        self._may_go_on, self._allows = may_go_on, allows
         self.checks = 0
         self._cluster = cluster if isinstance(cluster, Trial) else Trial(cluster)
         self._name, self._demand = name, demand
@@ -117,7 +119,8 @@ class Clearing:
         self.checks += 1
         with self._cluster.without(keys):
             rows = self._cluster.rows([self._name])
-            return len(constraints.check(self._cluster, self._demand, rows)[1]) > 0
+            options = constraints.check(self._cluster, self._demand, rows)[1]
+            return len(options) > 0 and self._allows(self._cluster)
 
     def _fits_first(self, order: list[str], count: int) -> bool:
         return self._fits(order[:count])

@@ -4,10 +4,11 @@ The pod displaces tenants, which need seats of their own. At first only free sea
 for a shorter plan or for any, the displaced may displace others, until the work allowed is spent.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from policies import constraints
+from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Ints
 from policies.engine import Engine
 from policies.model.demand import Demand
@@ -47,7 +48,7 @@ class _Search:
         self._board = board
         self._key, self._chains = key, chains
         self._pod = Tenant("", demand, Placement(""))
-        self._clearings: dict[tuple[Demand, str], Clearing] = {}
+        self._clearings: dict[tuple[Demand, Hashable, str], Clearing] = {}
         """Of nodes that the search has not touched."""
         self._has_seat: dict[tuple[Demand, Mobility], bool] = {}
 
@@ -90,7 +91,7 @@ class _Search:
             return
         allowed = board.rules.mobility[key].nodes
         clearings = {
-            n: self._clearing(demand, n)
+            n: self._clearing(key, demand, n)
             for n in board.cluster.nodes
             if allowed is None or n in allowed
         }
@@ -103,11 +104,16 @@ class _Search:
                     self.work -= 1 + clearing.checks - before
                     yield from ((keys, name) for keys in sets if board.may_lift(keys))
 
-    def _clearing(self, demand: Demand, name: str) -> Clearing:
+    def _clearing(self, comer: str, demand: Demand, name: str) -> Clearing:
         board = self._board
+        neighbours, welcome = board.rules.mobility[comer].neighbours, board.rules.welcome
+
+        def allows(cluster: Cluster) -> bool:
+            return not (neighbours and welcome) or welcome(comer, cluster)[cluster.rows([name])[0]]
+
         seats = (*board.seats.values(), *(tenant.placement for tenant in board.lifted.values()))
         touched = any(seat.node == name for seat in seats)
-        if not touched and (known := self._clearings.get((demand, name))):
+        if not touched and (known := self._clearings.get((demand, neighbours, name))):
             return known
         tenants = board.cluster.tenants(name)
         candidates = [
@@ -117,9 +123,9 @@ class _Search:
             if self._chains or self._fits_elsewhere(key, tenants[key].demand)
         ]
         self.work -= bool(board.seats)
-        clearing = Clearing(board.cluster, name, demand, candidates)
+        clearing = Clearing(board.cluster, name, demand, candidates, allows=allows)
         if not touched:
-            self._clearings[demand, name] = clearing
+            self._clearings[demand, neighbours, name] = clearing
         return clearing
 
     def _fits_elsewhere(self, key: str, demand: Demand) -> bool:

@@ -84,7 +84,8 @@ class _Planner:
         promising = sorted(alike, key=lambda shape: shape[0].gpu_milli - max(alike[shape])[0])
         for shape in promising[:_MOST_SHAPES]:
             keys = [key for _, key in alike[shape]]
-            changes |= dict.fromkeys(keys, self._best_seat(shape[0], board.rows(keys[0]))[0])
+            rows = board.rows(max(alike[shape])[1])
+            changes |= dict.fromkeys(keys, self._best_seat(shape[0], rows)[0])
         for groups in self._freed.values():
             for group, freed in groups.items():
                 yield group, (freed + sum(changes.get(key, -np.inf) for key in group)) / len(group)

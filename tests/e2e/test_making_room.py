@@ -1,4 +1,5 @@
 import asyncio
+import json
 import sys
 import time
 from contextlib import suppress
@@ -8,8 +9,9 @@ import pytest
 from bench.plane.objects import NODES, PODS, delete_all
 from extender.defrag.lock import Lock
 from extender.kube.api import ApiError
+from extender.objects.affinity import REQUIRED
 from tests.e2e.cluster import until
-from tests.manifests import CGPU, INDEX, budget, labelled, node, pod, share
+from tests.manifests import CGPU, INDEX, budget, labelled, node, pod, pod_affinity, share
 
 APPS = "/apis/apps/v1/namespaces/default"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
@@ -133,6 +135,30 @@ async def test_defrag_gathers_four_gpus_unless_a_budget_forbids_it(cluster, work
     assert (len(after), len(before.keys() - after.keys())) == (9, 2)
     for raw in await cluster.api.items(NODES):
         assert not raw["metadata"].get("annotations")
+
+
+async def test_the_scheduler_accepts_the_move_of_a_pod_with_anti_affinity(cluster, workloads):
+    """By room alone, the best node for the mover would be b."""
+    apart = pod_affinity("podAntiAffinity", REQUIRED, {"matchLabels": {"app": "mover"}})
+    shm = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    await cluster.create(Whole.node("a"))
+    await cluster.start()
+    await workloads("mover", pod("", limits={"nvidia.com/gpu": 1}, affinity=apart, volumes=shm))
+    await bound(cluster, 1)
+    rival = labelled(pod("rival", on="b", limits={"nvidia.com/gpu": 7}), app="mover")
+    fixed = pod("fixed", on="c", limits={"nvidia.com/gpu": 4})
+    await cluster.create(rival, fixed, Whole.node("b"), Whole.node("c"))
+    await cluster.create(Whole.pod("big", 8))
+    await cluster.refusal_of("big")
+
+    applying = asyncio.create_task(defrag(cluster, "--for", "big", "--apply"))
+    await until(lambda: earmarked(cluster))
+    target = await cluster.api.get(f"{NODES}/c")
+    assert json.loads(target["metadata"]["annotations"]["snugfit.io/expects"])["gpus"] == ""
+    status, printed = await applying
+    assert status == 0, printed
+    where = {name.split("-")[0]: on for name, on in (await bound(cluster, 4)).items()}
+    assert where == {"big": "a", "rival": "b", "fixed": "c", "mover": "c"}
 
 
 async def test_apply_stops_when_the_cluster_departs_from_the_plan(cluster, workloads):

@@ -6,6 +6,7 @@ from extender.objects.earmark import EXPECTED, RESERVED, Earmark
 from extender.objects.pod import read_pod
 from tests.extender.test_cli import snugfit
 from tests.manifests import (
+    ago,
     budget,
     container,
     labelled,
@@ -52,15 +53,6 @@ def movable(annotations=None, kind="ReplicaSet", **spec):
     return owned(pod("mover", share(500, index=0) | (annotations or {}), on="a", **spec), kind)
 
 
-REPELS = {
-    "podAntiAffinity": {
-        "requiredDuringSchedulingIgnoredDuringExecution": [
-            {"labelSelector": {"matchLabels": {"app": "mover"}}, "topologyKey": "zone"}
-        ]
-    }
-}
-
-
 @pytest.mark.parametrize(
     ("objects", "why"),
     [
@@ -69,14 +61,16 @@ REPELS = {
         (pair(movable({"kubernetes.io/config.mirror": "x"}, kind="Node")), "static"),
         (pair(movable(priorityClassName="system-node-critical")), "system-critical"),
         (pair(movable(volumes=[{"name": "v", "emptyDir": {}}])), "local storage"),
-        (pair(movable(volumes=[{"name": "v", "persistentVolumeClaim": {}}])), "VolumeBinding"),
+        (pair(movable(volumes=[{"name": "v", "persistentVolumeClaim": {}}])), "needs `pvc,pv`"),
         (pair(movable({"snugfit.io/movable": "False"})), "opts out"),
         (pair(movable({"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"})), "opts out"),
         (pair(movable(kind="Job")), "has not opted in"),
         (pair(movable(kind="Workflow", restartPolicy="Never")), "has not opted in"),
         (pair(movable(schedulerName="other")), "its scheduler is other"),
-        (pair(movable(affinity=REPELS)), "InterPodAffinity"),
-        (pair(None, None, pod("aloof", on="b", affinity=REPELS)), "anti-affinity"),
+        (pair(movable(volumes=[{"name": "v", "hostPath": {"path": "/x"}}])), "local storage"),
+        (pair(movable(volumes=[{"name": "v", "ephemeral": {}}])), "VolumeBinding"),
+        (pair(movable(affinity={"podAffinity": []})), "cannot be read"),
+        (pair(None, None, pod("odd", on="b", affinity={"podAntiAffinity": 1})), "anti-affinity"),
         (pair(None, None, budget("mover", 0)), "budget default/mover allows no disruption"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -91,6 +85,8 @@ def test_who_stays_put(plan, objects, why):
 
 
 TAINTED = node("b", gpus=1) | {"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}
+SCRATCH = [{"name": "v", "emptyDir": {}}]
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 RDMA = [container(limits={"rdma/hca": 1})]
 
 
@@ -98,6 +94,10 @@ RDMA = [container(limits={"rdma/hca": 1})]
     ("objects", "moved"),
     [
         (pair(), True),
+        (pair(movable(volumes=[{"name": "shm", "emptyDir": {"medium": "Memory"}}])), True),
+        (pair(movable({"snugfit.io/movable": "true"}, volumes=SCRATCH)), True),
+        (pair(movable({SAFE_TO_EVICT: "true"}, volumes=SCRATCH)), True),
+        (pair(movable({SAFE_TO_EVICT: "false", "snugfit.io/movable": "true"})), False),
         (pair(movable({"snugfit.io/movable": "true"}, kind="Job")), True),
         (pair(None, None, budget("mover", 1)), True),
         (pair(movable(nodeSelector={"kubernetes.io/hostname": "a"})), False),
@@ -109,6 +109,14 @@ RDMA = [container(limits={"rdma/hca": 1})]
     ],
 )
 def test_a_moved_pod_needs_a_place_that_it_may_take(plan, objects, moved):
+    for words in ("--for p --json", "--json"):
+        assert moves(plan(words, *objects)) == [("default/mover", "a", "b")] * moved
+
+
+@pytest.mark.parametrize(("age", "moved"), [(1, False), (3000, True)])
+def test_no_move_goes_to_a_node_that_rejects_pods(plan, age, moved):
+    status = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "startTime": ago(age)}
+    objects = pair(None, None, pod("rejected", on="b") | {"status": status})
     for words in ("--for p --json", "--json"):
         assert moves(plan(words, *objects)) == [("default/mover", "a", "b")] * moved
 

@@ -1,0 +1,108 @@
+"""A pod's affinity, anti-affinity and topology spread, as kube-scheduler reads them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cache
+
+from extender.objects.affinity import PREFERRED, REQUIRED
+from extender.objects.eligibility import ANYWHERE, read_eligibility
+from extender.parsing.fields import Json, mapping, number, objects, text, text_map, texts
+from extender.parsing.selectors import LabelSelector, read_selector
+from policies.model.reach import Reach, Requirement
+from policies.model.relations import Relations, Spread, Term
+
+_NAME_LABEL = "kubernetes.io/metadata.name"
+
+
+class Namespaces:
+    """Finds the namespaces that a `namespaceSelector` stands for."""
+
+    def __init__(self, listed: Iterable[Json], in_use: Iterable[str]) -> None:
+        """`listed` are Namespace objects. Of any other in use, only the name is known."""
+        stated = {
+            text(raw["metadata"], "name"): text_map(raw["metadata"], "labels") for raw in listed
+        }
+        self._unlisted = frozenset(in_use).difference(stated)
+        self._labels = {n: stated.get(n, {}) | {_NAME_LABEL: n} for n in (*stated, *self._unlisted)}
+        self.selected = cache(self._selected)
+
+    def knows(self, selector: LabelSelector) -> bool:
+        return not self._unlisted or all(r.key == _NAME_LABEL for r in selector.requirements or ())
+
+    def _selected(self, selector: LabelSelector) -> frozenset[str]:
+        """Includes those that it might select, which is the safe side for anti-affinity."""
+        sure = frozenset(name for name, labels in self._labels.items() if selector.matches(labels))
+        return sure if self.knows(selector) else sure | self._unlisted
+
+
+def lacks_namespaces(spec: Json, namespaces: Namespaces) -> bool:
+    """Whether the pod's required affinity depends on labels of namespaces that were not read."""
+    terms = objects(mapping(mapping(spec, "affinity"), "podAffinity"), REQUIRED)
+    return not all(namespaces.knows(_selector(term, "namespaceSelector")) for term in terms)
+
+
+def read_relations(
+    spec: Json, namespace: str, labels: Mapping[str, str], namespaces: Namespaces
+) -> Relations:
+    def term(raw: Json) -> Term:
+        named, selector = frozenset(texts(raw, "namespaces")), _selector(raw, "namespaceSelector")
+        if selector.requirements is None:
+            among: frozenset[str] | None = named or frozenset([namespace])
+        elif selector.requirements:
+            selected = namespaces.selected(selector)
+            among = named | selected if named else selected
+        else:
+            among = None
+        return Term(text(raw, "topologyKey"), _requirements(raw, labels), among)
+
+    def required(kind: str) -> tuple[Term, ...]:
+        return tuple(map(term, objects(mapping(mapping(spec, "affinity"), kind), REQUIRED)))
+
+    def preferred(kind: str) -> tuple[Term, ...]:
+        weighted = objects(mapping(mapping(spec, "affinity"), kind), PREFERRED)
+        return tuple(term(mapping(raw, "podAffinityTerm")) for raw in weighted)
+
+    def spreads(soft: bool) -> tuple[Spread, ...]:
+        stated = objects(spec, "topologySpreadConstraints")
+        chosen = [
+            raw for raw in stated if (text(raw, "whenUnsatisfiable") == "ScheduleAnyway") == soft
+        ]
+        reach = read_eligibility(spec).reach if chosen else ANYWHERE
+        return tuple(_spread(raw, term(raw), reach) for raw in chosen)
+
+    if not (spec.get("affinity") or spec.get("topologySpreadConstraints")):
+        return Relations()
+    return Relations(
+        required("podAffinity"),
+        required("podAntiAffinity"),
+        spreads(soft=False),
+        preferred("podAffinity"),
+        preferred("podAntiAffinity"),
+        spreads(soft=True),
+    )
+
+
+def _spread(raw: Json, term: Term, reach: Reach) -> Spread:
+    # PodTopologySpread counts no pod for an empty selector.
+    term = replace(term, requirements=term.requirements or None)
+    selecting = ANYWHERE if text(raw, "nodeAffinityPolicy") == "Ignore" else reach
+    tolerating = reach if text(raw, "nodeTaintsPolicy") == "Honor" else ANYWHERE
+    nodes = Reach(selecting.terms, tolerating.tolerations)
+    return Spread(term, number(raw, "maxSkew"), max(number(raw, "minDomains"), 1), nodes)
+
+
+def _requirements(raw: Json, labels: Mapping[str, str]) -> tuple[Requirement, ...] | None:
+    """A recent API server has merged the label keys into the selector already, which does no harm."""
+    if (stated := _selector(raw, "labelSelector").requirements) is None:
+        return None
+    merged = (
+        Requirement(key, operator, (labels[key],))
+        for field, operator in (("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn"))
+        for key in texts(raw, field)
+        if key in labels
+    )
+    return tuple(dict.fromkeys((*stated, *merged)))
+
+
+def _selector(raw: Json, key: str) -> LabelSelector:
+    return read_selector(None if raw.get(key) is None else mapping(raw, key))
