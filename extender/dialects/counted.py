@@ -83,13 +83,16 @@ def _sharing(node: NodeView, resource: str, capacity: int) -> tuple[int, bool]:
     replicas = _number(node, f"{stem}.replicas") or 1
     unshared_rest = stem == resource and node.allocatable.get(stem + _SHARED)
     # Labels can outlive a change of mode, and then the count gives them away.
-    if (
-        unshared_rest
-        or capacity % replicas
-        or (stem == resource and capacity == _number(node, f"{stem}.count"))
-    ):
+    outlived = stem == resource and capacity == _number(node, f"{stem}.count")
+    if unshared_rest or capacity % replicas or (outlived and not _counts_others(node, stem)):
         replicas = 1
     return replicas, replicas > 1 and node.labels.get(f"{stem}.sharing-strategy") != "mps"
+
+
+def _counts_others(node: NodeView, stem: str) -> bool:
+    """`gpu.count` also counts the GPUs that are split, or shared under another name."""
+    offered = (n > 0 for name, n in node.capacity.items() if name.startswith((_MIG, stem)))
+    return stem == NVIDIA and sum(offered) > 1
 
 
 def _card_part(stem: str, model: str, labels: Mapping[str, str]) -> float:
@@ -114,11 +117,7 @@ def _conflicts(node: NodeView, counted: Counted, capacity: int) -> Iterator[str]
         yield f"{resource} is named as shared, but {stem}.replicas is not above 1"
     if stem.startswith(_MIG) and labels.get("nvidia.com/mig.strategy", "mixed") != "mixed":
         yield f"it offers {resource}, but nvidia.com/mig.strategy is not mixed"
-    # `gpu.count` also counts the GPUs that are split, or shared under another name.
-    partial = (
-        stem == NVIDIA
-        and sum(n > 0 for r, n in node.capacity.items() if r.startswith((_MIG, stem))) > 1
-    )
+    partial = _counts_others(node, stem)
     stated = (count or 0) * (replicas or 1)
     if count is not None and (capacity > stated if partial else capacity != stated):
         yield f"its labels make {count} × {replicas or 1} of {resource}, but it advertises {capacity}"

@@ -36,6 +36,10 @@ class Forecast:
     accepts: Bools
     milli: Floats
     """GPU over all of a pod's devices."""
+    most_seen: int = 0
+    """The most devices that any arrival has asked for."""
+    pooled: bool = False
+    """Some GPU pods may use only some of the pools."""
 
 
 def forecast(mix: Mix, cluster: Cluster) -> Forecast:
@@ -59,7 +63,8 @@ def forecast(mix: Mix, cluster: Cluster) -> Forecast:
     memory_size = sizes[sizes > 0].mean() if sizes.any() else np.inf
     by_memory = np.maximum(WHOLE * pods["memory"] / memory_size, 10.0 * pods["memory_percent"])
     milli = pods["count"] * np.where(pods["compute"] > 0, pods["compute"], by_memory)
-    return Forecast(pods, access, accepts, milli)
+    pooled = any(a.gpu and a.reach in kinds.barred for a in accesses)
+    return Forecast(pods, access, accepts, milli, int(mix.records["count"].max(initial=0)), pooled)
 
 
 def _priors(cluster: Cluster) -> Iterator[tuple[str, Records]]:

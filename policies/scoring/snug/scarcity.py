@@ -17,6 +17,9 @@ SHAPE_PRICE = 0.1
 """The part of a pod's GPU that it costs to destroy room for one such pod, when that is scarcest."""
 CONFINED_PRICE = 0.3
 """The same for a milli of the devices that some pods are confined to, and for a vacant zone."""
+_UNSEEN_PRICE = CONFINED_PRICE * WHOLE / 4
+"""Where there are pools, for room for a pod that is larger than any seen. Keeping a node empty for
+such a pod must not push others into a pool that real ones depend on."""
 _MARGIN = 4
 """Standard deviations. A rare pod may well come several times more often than expected."""
 _COMMON_SHAPES = 12
@@ -32,6 +35,8 @@ class Scarcity:
     def __init__(self, expected: Forecast) -> None:
         shapes, access, milli = _notable_shapes(expected)
         pod_price = SHAPE_PRICE * milli
+        if expected.pooled:
+            pod_price[shapes["count"] > expected.most_seen] = _UNSEEN_PRICE
         if exclusive := expected.pods["exclusive"].sum():
             # Exclusive pods of all sizes compete for the same zones.
             vacancy = np.zeros(1, SHAPE)
