@@ -1,35 +1,16 @@
 """A node's free capacity: a pure function of the node and its tenants."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from policies.capacity.device_room import FreeDevice as FreeDevice
+from policies.capacity.device_room import Problem as Problem
+from policies.capacity.device_room import free_devices, offers
 from policies.capacity.estimation import headroom
 from policies.capacity.zone_room import ZoneRoom, amount, zone_room
 from policies.model.demand import CPU, MEMORY
 from policies.model.node import NO_ZONE, Device, Node
 from policies.model.placement import Tenant
-
-
-@dataclass(slots=True)
-class FreeDevice:
-    """The free compute and memory of one device, and how many tenants share it."""
-
-    compute_milli: int
-    """Negative if the device is over-committed."""
-    memory: int
-    tenants: int
-    zone: int
-
-
-@dataclass(frozen=True, slots=True)
-class Problem:
-    """Something wrong on a node, which `snugfit status` reports."""
-
-    code: str
-    subject: str
-    """The tenant or device at fault."""
-    detail: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +71,7 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
             memory = min(memory, zones.open_to_sharing(MEMORY))
 
     physical_cpu = node.cpu_milli if node.physical_cpu_milli is None else node.physical_cpu_milli
-    devices, problems = _free_devices(node, tenants.values(), extras)
+    devices, problems = free_devices(node, tenants.values(), extras)
     has_indexed = True in indexed
     if zones and not has_indexed:
         _infer_zones(node.devices, devices, zones)
@@ -113,62 +94,10 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
     )
 
 
-def _free_devices(
-    node: Node, tenants: Iterable[Tenant], extras: Mapping[str, int]
-) -> tuple[list[FreeDevice], list[Problem]]:
-    free = [FreeDevice(d.compute_milli, d.memory, 0, d.zone) for d in node.devices]
-    problems = []
-    unindexed = []
-    for tenant in tenants:
-        gpu = tenant.demand.gpu
-        if tenant.unreadable:
-            problems.append(Problem("unreadable_assignment", tenant.name, tenant.unreadable))
-        elif gpu and not node.indexes(gpu):
-            unindexed.append((tenant.name, gpu))
-        elif gpu:
-            for index, compute, memory, count in tenant.loads:
-                if index >= len(free):
-                    detail = f"holds GPU {index}, which the node no longer has"
-                    problems.append(Problem("lost_device", tenant.name, detail))
-                    continue
-                free[index].compute_milli -= compute
-                free[index].memory -= memory
-                free[index].tenants += count
-
-    # Nobody knows which devices these pods hold, so any untouched ones stand in for them.
-    wanted: Counter[str] = Counter()
-    for _, gpu in unindexed:
-        wanted[gpu.resource] += gpu.peak_count
-    for resource in sorted({*wanted, *(counted.resource for counted in node.counted)}):
-        offered = [
-            left for d, left in zip(node.devices, free, strict=True) if _offered(d, resource)
-        ]
-        untouched = [left for left in offered if not left.tenants]
-        taken = len(offered) - extras[resource] if node.counting(resource) else wanted[resource]
-        for left in untouched[: max(taken, 0)]:
-            left.compute_milli, left.memory, left.tenants = 0, 0, 1
-        missing = taken - len(untouched)
-        for name, gpu in reversed(unindexed):
-            if missing > 0 and gpu.resource == resource:
-                missing -= gpu.peak_count
-                problems.append(
-                    Problem("lost_device", name, "holds more GPUs than the node has left")
-                )
-    for index, (device, left) in enumerate(zip(node.devices, free, strict=True)):
-        if left.compute_milli < 0 or left.memory < 0 or left.tenants > device.max_tenants:
-            detail = "its tenants ask for more than it has"
-            problems.append(Problem("overcommitted", f"GPU {index}", detail))
-    return free, problems
-
-
-def _offered(device: Device, resource: str) -> bool:
-    return any(offer.resource == resource for offer in device.offers)
-
-
 def _infer_zones(devices: tuple[Device, ...], free: list[FreeDevice], zones: ZoneRoom) -> None:
     """Free whole devices are interchangeable, so the zones' own counts say where they are."""
     for resource in {offer.resource for device in devices for offer in device.offers}:
-        offered = [left for d, left in zip(devices, free, strict=True) if _offered(d, resource)]
+        offered = [left for d, left in zip(devices, free, strict=True) if offers(d, resource)]
         if sum(amount(z.zone.allocatable, resource) for z in zones.zones) == len(offered):
             places = (z.zone.id for z in zones.zones for _ in range(amount(z.free, resource)))
             for left in offered:

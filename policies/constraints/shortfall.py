@@ -18,11 +18,10 @@ from policies.constraints.rules import (
     LACKS_MEMORY,
     LACKS_SLOT,
     LACKS_SOLE_USE,
-    MOST_ZONE_SETS,
     is_in_zones,
     lacks_by_load,
-    missing_from,
 )
+from policies.constraints.zone_rules import MOST_ZONE_SETS, missing_from
 from policies.constraints.zones import GAVE_UP, judge
 from policies.model.demand import MEMORY, Demand, GpuDemand, GpuRequest, ZoneDemand
 from policies.model.node import Alignment, Device

@@ -116,6 +116,8 @@ class ZoneDemand:
     """A NUMA-bound pod as a whole."""
     pinned: tuple[Pinned, ...] = ()
     pinned_total: Amounts = ()
+    dedicated: bool = False
+    """It asks its node's agent for cores of its own."""
 
 
 NO_ZONES = ZoneDemand()

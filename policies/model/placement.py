@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from policies.model.demand import Demand
+from policies.model.signs import NO_SIGNS, Signs
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,9 @@ class Tenant:
     """Why its devices are not known."""
     cpu_estimate_milli: int | None = None
     """The CPU it is expected to use, if that is not its request."""
+    started: float | None = None
+    """On the clock of whoever drives the engine."""
+    signs: Signs = NO_SIGNS
     loads: tuple[tuple[int, int, int, int], ...] = field(init=False, compare=False, repr=False)
     """Each device, with the most compute, memory and tenancies that the pod takes at one time."""
 

@@ -4,16 +4,14 @@ import numpy as np
 
 from policies.capacity.table import Table
 from policies.compiled.kernel import Bools, Floats, Ints, Record, Records, kernel
-from policies.constraints.rules import (
+from policies.constraints.rules import is_in_zones, times_on_device, times_on_host
+from policies.constraints.zone_rules import (
     MOST_ZONE_SETS,
     NEVER,
-    is_in_zones,
     needs_zone,
     next_zone_set,
     occupy_zones,
     times_in_zones,
-    times_on_device,
-    times_on_host,
     zone_span,
 )
 from policies.workload.shapes import Shapes

@@ -1,7 +1,9 @@
+import asyncio
 from collections import Counter
 
 from bench.plane.objects import PODS
 from tests.e2e.cluster import until
+from tests.extender.test_cli import snugfit
 from tests.fleet import GPU, asking, counted_node, mig_node, operator_node, replica, team_pool
 from tests.manifests import pod
 
@@ -58,6 +60,8 @@ async def test_a_node_that_rejects_pods_is_avoided_and_later_tried_again(cluster
 
     while await attempt():
         assert len(tried) < 4
+    status = await asyncio.to_thread(snugfit, "status", "--kubeconfig", cluster.plane.kubeconfig)
+    assert status.output.splitlines()[-1].split()[:2] == ["failing_node", tried[0]]
     await until(attempt)
 
 

@@ -1,0 +1,15 @@
+"""What a pod shows of how long it will run."""
+
+from typing import NamedTuple
+
+
+class Signs(NamedTuple):
+    kind: str = ""
+    """Of its controller."""
+    family: str = ""
+    """Shared with its siblings: the other pods of its controller."""
+    deadline: float | None = None
+    """The seconds after its start at which it is stopped."""
+
+
+NO_SIGNS = Signs()
