@@ -19,6 +19,8 @@ _PERCENT = options.Number(0, 100)
     epilog=example(
         "snugfit-bench augment --nodes nodes.csv --pods pods.csv --out numa \\",
         "  --zones 2 --binding 20 --exclusive 5",
+        "snugfit-bench augment --nodes nodes.csv --pods pods.csv --out pools \\",
+        "  --pools 3 --confined 30",
     )
 )
 @click.option("--nodes", type=FILE, required=True, help="The node list, as CSV.")
@@ -47,6 +49,15 @@ _PERCENT = options.Number(0, 100)
     metavar="MIB",
     help="Give every GPU this much, and every share a part that differs from its compute.",
 )
+@click.option(
+    "--pools", type=click.IntRange(1), metavar="N", help="Deal the nodes into pools at random."
+)
+@click.option(
+    "--confined", type=_PERCENT, default=0, metavar="PCT", help="GPU pods to confine to one pool."
+)
+@click.option(
+    "--as-models", is_flag=True, help="State the same pools by model and gpu_spec, to compare."
+)
 @options.seed
 def augment(
     nodes: Path,
@@ -58,8 +69,13 @@ def augment(
     ratios: tuple[float, ...],
     gpu_memory: int | None,
     seed: int,
+    pools: int | None,
+    confined: float,
+    as_models: bool,
 ) -> None:
-    """Copy a trace, adding NUMA zones and requests, CPU ratios or GPU memory."""
+    """Copy a trace, adding NUMA zones and requests, CPU ratios, GPU memory or pools."""
+    if (confined or as_models) and not pools:
+        raise click.UsageError("--confined and --as-models need --pools")
     if (binding or exclusive) and not zones:
         raise click.UsageError("--binding and --exclusive need --zones")
     if binding + exclusive > 100:
@@ -80,6 +96,16 @@ def augment(
     if gpu_memory:
         for_nodes["gpu_memory_mib"] = [gpu_memory] * len(cluster)
         for_pods["gpu_memory_mib"] = add.gpu_memory_requests(workload, gpu_memory, rng)
+    if pools:
+        if any(node.labels for node in cluster) or any(pod.demand.reach for pod in workload):
+            raise click.UsageError("the trace has pools already; leave out --pools")
+        if pools > (most := sum(bool(node.devices) for node in cluster)):
+            raise click.UsageError(f"--pools is {pools}, but only {most} nodes have a GPU")
+        cut = add.cut_into_pools(cluster, workload, pools, confined, rng)
+        if as_models:
+            for_nodes["model"], for_pods["gpu_spec"] = add.pools_as_models(cluster, workload, *cut)
+        else:
+            for_nodes["pool"], for_pods["pool"] = cut
     out.mkdir(parents=True, exist_ok=True)
     add.write_nodes(nodes, out / "nodes.csv", for_nodes)
     add.write_pods(pods, out / "pods.csv", for_pods)

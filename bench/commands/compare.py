@@ -24,6 +24,7 @@ from policies.scoring import POLICIES
 @click.option("--pods", type=FILE, multiple=True, help="A pod list. More may follow as arguments.")
 @click.argument("more_pods", nargs=-1, type=FILE, metavar="[POD_LISTS]...")
 @inputs.snapshot
+@inputs.accelerators
 @click.option("--policy", "policies", type=POLICY, multiple=True, help="Repeatable. [default: all]")
 @options.seeds("42-51")
 @options.load
@@ -53,6 +54,7 @@ def compare(
     out: Path,
     jobs: int | None,
     as_json: bool,
+    accelerators: tuple[str, ...],
 ) -> None:
     """Replay policies × traces × seeds, and write a table, JSON and an HTML report."""
     try:
@@ -61,13 +63,15 @@ def compare(
         raise options.needs_extra(error) from None
 
     node_list, pod_lists = inputs.sources(nodes, list(dict.fromkeys(pods + more_pods)), snapshot)
-    traces = [inputs.read_trace(node_list, path) for path in pod_lists]
+    traces = [inputs.read_trace(node_list, path, accelerators) for path in pod_lists]
     if len({trace.name for trace in traces}) < len(traces):
         raise UserError("two pod lists have the same file name; rename one")
     if departures:
         traces = [inputs.timed(trace, lifetimes) for trace in traces]
     borrowed = [lifetimes] if departures and lifetimes else []
-    digests = [inputs.digest(node_list, path, *borrowed) for path in pod_lists]
+    digests = [
+        inputs.digest(node_list, path, *borrowed, accelerators=accelerators) for path in pod_lists
+    ]
     load = options.load_pct(load, departures=departures)
     settings = [
         replay.Settings(policy, seed, load, mix)

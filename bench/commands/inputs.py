@@ -8,8 +8,10 @@ import click
 
 from bench.sim.churn import with_lifetimes
 from bench.traces import dump, openb
-from bench.traces.trace import Trace
+from bench.traces.trace import POOL, Trace
 from extender.commands.options import FILE
+from extender.config import load_config
+from extender.parsing.fields import shown
 
 nodes = click.option("--nodes", type=FILE, help="The node list: CSV, or a kubectl dump.")
 pods = click.option("--pods", type=FILE, help="The pod list: CSV, or a kubectl dump.")
@@ -20,6 +22,13 @@ snapshot = click.option(
 )
 lifetimes = click.option(
     "--lifetimes", type=FILE, help="A pod list to draw lifetimes from, for lists that have none."
+)
+accelerators = click.option(
+    "--config",
+    "accelerators",
+    type=FILE,
+    callback=lambda _context, _option, path: load_config(path).accelerators,
+    help="snugfit's config file. Only its `accelerators` are used, to read a dump.",
 )
 
 
@@ -35,24 +44,31 @@ def sources(
     return nodes, lists
 
 
-def read_trace(nodes: Path, pods: Path) -> Trace:
-    cluster = dump.read_cluster(nodes) if _is_dump(nodes) else openb.read_nodes(nodes)
+def read_trace(nodes: Path, pods: Path, accelerators: Sequence[str] = ()) -> Trace:
+    cluster = dump.read_cluster(nodes, accelerators) if _is_dump(nodes) else openb.read_nodes(nodes)
     if _is_dump(pods):
-        return dump.read_workload(pods, cluster)
-    return Trace(pods.stem.removeprefix("openb_pod_list_"), cluster, openb.read_pods(pods))
+        return dump.read_workload(pods, cluster, accelerators)
+    trace = Trace(pods.stem.removeprefix("openb_pod_list_"), cluster, openb.read_pods(pods))
+    reaches = {pod.demand.reach for pod in trace.pods}
+    named = {pool for reach in reaches if reach for pool in reach.terms[0][0].values}
+    if unknown := named.difference(node.labels.get(POOL) for node in cluster):
+        click.echo(f"{pods}: no node of {nodes} is in the pool {shown(min(unknown))}", err=True)
+    return trace
 
 
-def one_trace(nodes: Path | None, pods: Path | None, snapshot: Path | None) -> Trace:
+def one_trace(
+    nodes: Path | None, pods: Path | None, snapshot: Path | None, accelerators: Sequence[str] = ()
+) -> Trace:
     node_list, (pod_list,) = sources(nodes, [pods] if pods else [], snapshot)
-    return read_trace(node_list, pod_list)
+    return read_trace(node_list, pod_list, accelerators)
 
 
 def timed(trace: Trace, lender: Path | None) -> Trace:
     return with_lifetimes(trace, openb.read_pods(lender) if lender else ())
 
 
-def digest(*paths: Path) -> str:
-    total = hashlib.sha256()
+def digest(*paths: Path, accelerators: Sequence[str] = ()) -> str:
+    total = hashlib.sha256(" ".join(accelerators).encode())
     for path in paths:
         with path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())

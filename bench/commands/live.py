@@ -18,6 +18,7 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
 @click.command(epilog=example("snugfit-bench live --nodes nodes.csv --pods pods.csv"))
 @inputs.nodes
 @inputs.pods
+@inputs.accelerators
 @click.option(
     "--policy",
     type=click.Choice([*POLICIES, runs.STOCK]),
@@ -49,10 +50,11 @@ def live(
     cpu_weight: float,
     placements: Path | None,
     as_json: bool,
+    accelerators: tuple[str, ...],
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
     settings = Settings(policy, seed, options.load_pct(load, in_order), cpu_weight=cpu_weight)
-    stated = inputs.one_trace(nodes, pods, None)
+    stated = inputs.one_trace(nodes, pods, None, accelerators)
     trace = RENDERINGS[dialect].adapt(stated)
     if left_out := len(stated.pods) - len(trace.pods):
         click.echo(f"Left out {left_out} pods that {dialect} cannot express.", err=True)

@@ -29,6 +29,7 @@ from policies.scoring import DEFAULT_POLICY
 @inputs.nodes
 @inputs.pods
 @inputs.snapshot
+@inputs.accelerators
 @click.option("--policy", type=POLICY, default=DEFAULT_POLICY, show_default=True)
 @options.seed
 @options.load
@@ -92,6 +93,7 @@ def replay(
     max_moves: int,
     placements: Path | None,
     as_json: bool,
+    accelerators: tuple[str, ...],
 ) -> None:
     """Run a trace through snugfit's engine, in process, and audit the result."""
     if timestamps + departures + in_order > 1 or (timestamps and load):
@@ -100,7 +102,7 @@ def replay(
         raise click.UsageError(
             "--analyze-every and --numa-blind are for replays in which nobody leaves"
         )
-    trace = inputs.one_trace(nodes, pods, snapshot)
+    trace = inputs.one_trace(nodes, pods, snapshot, accelerators)
     load = options.load_pct(load, in_order or timestamps, departures)
     settings = sim.Settings(policy, seed, load, mix, cpu_weight)
     analyses: list[Json] = []

@@ -102,7 +102,7 @@ async def live(
         name = raw["metadata"]["name"]
         devices = rendering.devices(raw)
         given = (devices,) if devices else kubelets.given.get(name, ())
-        seats[name] = Seat(raw["spec"]["nodeName"], given)
+        seats[name] = Seat(raw["spec"]["nodeName"], given if rendering.indexed else ())
     outcomes = [(pod, seats.get(name)) for name, pod in pods.items()]
     summary = {
         "trace": trace.name,

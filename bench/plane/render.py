@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from bench.plane.agents import Agent, GpushareAgent, HamiAgent
+from bench.plane.confinement import confine
 from bench.plane.control_plane import SCHEDULER
 from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
@@ -18,7 +19,7 @@ from policies.model.demand import WHOLE, GpuRequest
 from policies.model.node import Device, Node
 
 _MAX_PODS = 1000
-"""Traces know no limit on a node's pods."""
+"""For a node that states no limit on its pods."""
 _DEVICE_MIB = 16_000
 """For a dialect that needs memory, in a trace that has none."""
 _HAMI_TENANTS = 20
@@ -31,20 +32,44 @@ class Rendering(ABC):
 
     def adapt(self, trace: Trace) -> Trace:
         """The trace as this dialect can state it. A pod still counts for what it first asked."""
-        nodes = [replace(n, devices=tuple(map(self._device, n.devices))) for n in trace.nodes]
+        counted = [one for node in trace.nodes for one in node.counted]
+        if len({one.resource for one in counted}) > 1 or any(c.device.part < 1 for c in counted):
+            raise UserError(
+                f"{trace.name}: a dialect cannot state MIG instances, replicas or several kinds "
+                "of accelerator; use replay"
+            )
+        # The other labels and resources of a dump's nodes may belong to another dialect.
+        reaches = {pod.demand.reach for pod in trace.pods}
+        keys = {rule.key for reach in reaches if reach for term in reach.terms for rule in term}
+        asked = {name for pod in trace.pods for name, _ in pod.demand.extras}
+        nodes = [
+            replace(
+                node,
+                devices=tuple(map(self._device, node.devices)),
+                indexes_all=False,
+                labels={key: value for key, value in node.labels.items() if key in keys},
+                extras=tuple(extra for extra in node.extras if extra[0] in asked),
+            )
+            for node in trace.nodes
+        ]
         smallest = min((device.memory for node in nodes for device in node.devices), default=0)
         pods = []
         for pod in trace.pods:
             if not (gpu := pod.demand.gpu):
                 pods.append(pod)
             elif request := self._request(replace(gpu.largest, transient=False), smallest):
-                demand = replace(pod.demand, gpu=replace(gpu, requests=(request,)))
-                pods.append(replace(pod, demand=demand))
+                gpu = replace(gpu, requests=(request,), indexed=self.indexed)
+                pods.append(replace(pod, demand=replace(pod.demand, gpu=gpu)))
         return replace(trace, nodes=nodes, pods=pods)
 
     def node(self, node: Node) -> Json:
-        resources = {"cpu": f"{node.cpu_milli}m", "memory": node.memory_bytes, "pods": _MAX_PODS}
-        metadata: Json = {"name": node.name, "labels": {}, "annotations": {}}
+        resources = {
+            **dict(node.extras),
+            "cpu": f"{node.cpu_milli}m",
+            "memory": node.memory_bytes,
+            "pods": _MAX_PODS if node.max_pods is None else node.max_pods,
+        }
+        metadata: Json = {"name": node.name, "labels": dict(node.labels), "annotations": {}}
         if node.cpu_ratio != 1:
             metadata["annotations"]["node.koordinator.sh/cpu-normalization-ratio"] = str(
                 node.cpu_ratio
@@ -53,11 +78,19 @@ class Rendering(ABC):
             self._offer(node, resources, metadata)
         stated = {name: str(value) for name, value in resources.items()}
         status = {"capacity": stated, "allocatable": stated}
-        return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}
+        rendered: Json = {
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": metadata,
+            "status": status,
+        }
+        if node.taints:
+            rendered["spec"] = {"taints": [taint._asdict() for taint in node.taints]}
+        return rendered
 
     def pod(self, name: str, pod: Arrival) -> Json:
         demand = pod.demand
-        limits: Json = {}
+        limits: Json = {name: str(amount) for name, amount in demand.extras}
         requests = {"cpu": f"{demand.cpu_milli}m", "memory": str(demand.memory_bytes)}
         resources = {"requests": requests, "limits": limits}
         container = {"name": "main", "image": "none", "resources": resources}
@@ -69,6 +102,8 @@ class Rendering(ABC):
         }
         if demand.gpu:
             self._ask(demand.gpu.largest, sorted(demand.gpu.models.include), limits, rendered)
+        if demand.reach:
+            confine(rendered["spec"], demand.reach)
         return rendered
 
     @abstractmethod

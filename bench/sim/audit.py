@@ -1,10 +1,12 @@
 """Recomputes every load from the placements alone. It shares no logic with the engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import add
 
 import numpy as np
 
+from bench.sim.node_audit import NodeAudit
 from bench.sim.outcome import Outcomes, Seat
 from bench.sim.zone_audit import ZoneAudit
 from bench.traces.trace import Arrival
@@ -26,7 +28,9 @@ class Audit:
                 self._sizes[row, index] = device.compute_milli, device.memory, device.max_tenants
         self._free = self._sizes.copy()
         self._plain = np.array([node.topology is None for node in nodes])
-        self._zones = ZoneAudit()
+        self._zones, self._counts = ZoneAudit(), NodeAudit(nodes)
+        self._pickers = np.zeros((len(nodes), 2), np.int64)
+        """By node: the pods whose GPUs the scheduler has picked, and those that the kubelet has."""
         self._acceptable: dict[object, Bools] = {}
 
     def place(self, pod: Arrival, seat: Seat) -> None:
@@ -35,7 +39,12 @@ class Audit:
             return
         row, gpu = self._rows[seat.node], pod.demand.gpu
         counts = [request.count for request in gpu.requests] if gpu else []
-        if [len(set(some)) for some in seat.devices] != counts:
+        if gpu and self._counts.kubelet_picks(gpu)[row]:
+            seat = replace(seat, devices=())
+            if not self._accepts(gpu)[row].any():
+                self.violations.append(f"{pod.name} cannot use any GPU of {seat.node}")
+                return
+        elif [len(set(some)) for some in seat.devices] != counts:
             self.violations.append(f"{pod.name} asked for {counts} GPUs and got {seat.devices}")
             return
         for index in {index for some in seat.devices for index in some}:
@@ -43,6 +52,12 @@ class Audit:
                 self.violations.append(f"{pod.name} cannot use GPU {index} of {seat.node}")
                 return
         self.violations += self._zones.place(pod, self._nodes[row], seat)
+        self.violations += self._counts.place(pod, row)
+        self._count_picker(gpu, row, 1)
+        if gpu and not gpu.apart and self._pickers[row].all():
+            self.violations.append(
+                f"with {pod.name} on {seat.node}, the kubelet may hand out a GPU that is in use"
+            )
         for column, (name, taken) in enumerate(_host_needs(pod)):
             self._host[row, column] -= taken
             if self._host[row, column] < 0 < taken:
@@ -56,6 +71,8 @@ class Audit:
     def leave(self, pod: Arrival, seat: Seat) -> None:
         row = self._rows[seat.node]
         self._zones.leave(pod, seat)
+        self._counts.leave(pod, row)
+        self._count_picker(pod.demand.gpu, row, -1)
         for column, (_, taken) in enumerate(_host_needs(pod)):
             self._host[row, column] += taken
         for index, load in self._device_needs(pod, seat).items():
@@ -76,15 +93,25 @@ class Audit:
             )
             if request.compute_milli == 1000:
                 roomy &= slots == self._sizes[..., 2]
-            fits &= (roomy & self._accepts(gpu)).sum(axis=1) >= request.count
+            by_index = (roomy & self._accepts(gpu)).sum(axis=1) >= request.count
+            counted = self._counts.kubelet_picks(gpu)
+            fits &= np.where(counted, self._accepts(gpu).any(axis=1), by_index)
+            if not gpu.apart:
+                fits &= np.where(counted, self._pickers[:, 0], self._pickers[:, 1]) == 0
         fits &= self._plain
-        if fits.any():
+        if fits.any() and (fits := fits & self._counts.admits(pod)).any():
             name = self._nodes[int(fits.argmax())].name
             self.violations.append(f"{pod.name} was refused, but fits on {name}")
 
+    def _count_picker(self, gpu: GpuDemand | None, row: int, change: int) -> None:
+        if gpu and not gpu.apart:
+            self._pickers[row, int(self._counts.kubelet_picks(gpu)[row])] += change
+
     def _device_needs(self, pod: Arrival, seat: Seat) -> dict[int, tuple[int, ...]]:
         """By index: the most compute, memory and tenancies taken at one time."""
-        node = self._nodes[self._rows[seat.node]]
+        node = self._nodes[row := self._rows[seat.node]]
+        if self._counts.kubelet_picks(pod.demand.gpu)[row]:
+            return {}
         running: dict[int, tuple[int, ...]] = {}
         most: dict[int, tuple[int, ...]] = {}
         requests = pod.demand.gpu.requests if pod.demand.gpu else ()

@@ -12,15 +12,15 @@ from itertools import accumulate
 import numpy as np
 
 from bench.sim.audit import Audit
-from bench.sim.outcome import Seat
+from bench.sim.outcome import Seat, allocated_milli
 from bench.sim.replay import Replay, Settings, admit, empty_engine, identity
 from bench.traces.stream import MAX_ARRIVALS, check_length, draws
-from bench.traces.trace import LARGE_POD_GPUS, Arrival, Trace
+from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
 from extender.parsing.fields import Json
 from policies.analysis.report import percent
+from policies.capacity.cluster import Cluster
 from policies.capacity.kinds import Kind
-from policies.capacity.room import Room
 from policies.engine import Engine
 from policies.model.demand import WHOLE, Demand
 
@@ -100,8 +100,11 @@ class _Queue:
         self.models = set(filter(demand.gpu.models.accepts, offered)) if demand.gpu else set()
 
 
-def _hopeful(queues: Iterable[_Queue], room: Room) -> list[_Queue]:
+def _hopeful(queues: Iterable[_Queue], cluster: Cluster, node: str) -> list[_Queue]:
     """Spares the engine the hundreds of queues that plainly do not fit."""
+    room, (row,), reached = cluster.room(node), cluster.rows([node]), cluster.labels.reached
+    if room.pods == 0:
+        return []
     cpu, memory = max(room.cpu_milli, 0), max(room.memory_bytes, 0)
     free = sorted((device.compute_milli for device in room.devices), reverse=True)
     models = {offer.model for device in room.node.devices for offer in device.offers}
@@ -110,6 +113,7 @@ def _hopeful(queues: Iterable[_Queue], room: Room) -> list[_Queue]:
         for queue in queues
         if queue.demand.cpu_milli <= cpu
         and queue.demand.memory_bytes <= memory
+        and (queue.demand.reach is None or reached(queue.demand.reach)[row])
         and (
             (request := queue.request) is None
             or (
@@ -150,7 +154,7 @@ class _Floor:
     def _refill(self, node: str, now: float) -> None:
         """Waiting pods fitted nowhere, so only this node can take them. The oldest goes first."""
         queues = list(self._waiting.values())
-        while queues and (queues := _hopeful(queues, self.engine.cluster.room(node))):
+        while queues and (queues := _hopeful(queues, self.engine.cluster, node)):
             oldest = min(queues, key=lambda queue: queue.visits[0].number)
             if not self._start(oldest.visits[0], now, node):
                 queues.remove(oldest)
@@ -189,7 +193,8 @@ def _run(
     for visit in visits:
         pod = visit.pod
         left = visit.started + (math.inf if pod.lifetime is None else pod.lifetime)
-        allocated += pod.gpu_milli * max(0.0, min(left, end) - max(visit.started, start))
+        seconds = max(0.0, min(left, end) - max(visit.started, start))
+        allocated += allocated_milli(pod, visit.seat) * seconds
         if (created := pod.created or 0.0) >= start:
             # A pod that still waits at the end counts with the wait that it has had so far.
             waits[_size(pod)].append(min(visit.started, end) - created)
@@ -208,7 +213,7 @@ def _run(
 
 
 def _size(pod: Arrival) -> str:
-    if pod.demand.gpu_count >= LARGE_POD_GPUS:
+    if pod.is_large:
         return "large"
     return "cpu-only" if not pod.demand.gpu else "share" if pod.gpu_milli < WHOLE else "1-3 GPUs"
 

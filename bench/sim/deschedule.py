@@ -9,12 +9,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import islice
+from functools import cache
+from itertools import compress, islice
 from statistics import fmean
 
 from bench.sim.audit import audit
 from bench.sim.inflation import inflate
-from bench.sim.outcome import Seat
+from bench.sim.outcome import Seat, allocated_milli
 from bench.sim.replay import analyser
 from bench.traces.trace import Arrival, Trace
 from extender.parsing.fields import Json
@@ -24,6 +25,7 @@ from policies.capacity.cluster import Cluster
 from policies.capacity.table import idle_by_row
 from policies.engine import Engine
 from policies.model.placement import Placement, Tenant
+from policies.model.reach import Reach
 from policies.planning.board import Mobility, Rules
 from policies.planning.recover import recover
 from policies.trial import Trial
@@ -103,14 +105,11 @@ def deschedule(
             if placement := planned or twin.place(tenant.demand):
                 twin.cluster.add(key, Tenant(tenant.name, tenant.demand, placement))
             else:
-                homeless.append(tenant.demand.gpu_milli)
+                homeless.append(allocated_milli(*_outcome(twin.cluster, tenant)))
         analyses.append(judge.analyse(Tag.POST_DESCHEDULE))
         twins, taken = inflated(twin)
         analyses.append(analyser(trace, twins[0].cluster).analyse(Tag.DESCHEDULE_INFLATION))
-        seated = [
-            (Arrival(t.name, t.demand, 0), Seat.of(t.placement))
-            for _, t in twin.cluster.all_tenants()
-        ]
+        seated = [_outcome(twin.cluster, tenant) for _, tenant in twin.cluster.all_tenants()]
         results[method] = {
             "moves": len(evicted),
             "left_without_a_node": len(homeless),
@@ -121,6 +120,33 @@ def deschedule(
             "analyses": [asdict(analysis) for analysis in analyses],
         }
     return results
+
+
+def _outcome(cluster: Cluster, tenant: Tenant) -> tuple[Arrival, Seat]:
+    seat = Seat.held_by(tenant, cluster.nodes[tenant.placement.node])
+    return Arrival(tenant.name, tenant.demand, tenant.demand.gpu_milli), seat
+
+
+def _rules(cluster: Cluster) -> Rules:
+    """Any pod may move, to the nodes that kube-scheduler's own filters would let through."""
+
+    @cache
+    def reached(reach: Reach) -> frozenset[str]:
+        return frozenset(compress(cluster.names, cluster.labels.reached(reach)))
+
+    tenants = dict(cluster.all_tenants())
+    rooms = {name: cluster.room(name) for name in cluster.nodes}
+    one_pod = (("pods", 1),) * any(room.pods is not None for room in rooms.values())
+    mobility = {
+        key: Mobility(reached(d.reach) if d.reach else None, d.extras + one_pod)
+        for key, tenant in tenants.items()
+        for d in [tenant.demand]
+    }
+    spare = {
+        name: {**room.extras, "pods": len(tenants) if room.pods is None else room.pods}
+        for name, room in rooms.items()
+    }
+    return Rules(mobility, spare)
 
 
 def _evictions(
@@ -134,7 +160,6 @@ def _evictions(
             assert tenant is not None
             yield key, tenant, None
     else:
-        rules = Rules({key: Mobility() for key, _ in cluster.all_tenants()})
-        for move in recover(engine, rules, moves):
+        for move in recover(engine, _rules(cluster), moves):
             cluster.remove(move.key)
             yield move.key, move.tenant, move.to

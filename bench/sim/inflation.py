@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 
+from bench.sim.outcome import allocated_milli
 from bench.sim.replay import admit
 from bench.traces.stream import check_length, draws
 from bench.traces.trace import Arrival, Trace
@@ -14,11 +15,10 @@ DEFAULT_INFLATION_PCT = 30.0
 def inflate(engine: Engine, trace: Trace, seed: int, pct: float) -> tuple[Engine, int]:
     """The copy once pods worth `pct` of its GPUs have been offered, and the milli that it took."""
     twin = engine.copy()
-    taken = 0
+    taken = 0.0
     for number, pod in enumerate(_sample(trace, seed, pct)):
-        if admit(twin, f"inflation-{number}", pod):
-            taken += pod.gpu_milli
-    return twin, taken
+        taken += allocated_milli(pod, admit(twin, f"inflation-{number}", pod))
+    return twin, round(taken)
 
 
 def _sample(trace: Trace, seed: int, pct: float) -> Iterator[Arrival]:

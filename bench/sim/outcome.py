@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.traces.sheet import as_text
-from bench.traces.trace import LARGE_POD_GPUS, MIB, Arrival
+from bench.traces.trace import MIB, Arrival
 from policies.analysis.report import percent
-from policies.model.placement import Placement
+from policies.model.node import Node
+from policies.model.placement import Placement, Tenant
 
 _ADMISSION_LOAD = 0.95
 _COLUMNS = ["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "gpu_spec", "node", "gpus"]
@@ -20,28 +21,44 @@ class Seat:
     devices: tuple[tuple[int, ...], ...] = ()
     """For each of the pod's GPU requests. Empty if the node picks them."""
     zones: tuple[int, ...] = ()
+    gpu_milli: float | None = None
+    """Physical GPU held, if the node picks: a unit is a whole GPU on one node, a slice on another."""
 
     @classmethod
     def of(cls, placement: Placement) -> "Seat":
         devices = tuple(tuple(share.device for share in grant) for grant in placement.grants)
         return cls(placement.node, devices, placement.zones)
 
+    @classmethod
+    def held_by(cls, tenant: Tenant, node: Node) -> "Seat":
+        gpu = tenant.demand.gpu
+        if gpu is None or node.indexes(gpu):
+            return cls.of(tenant.placement)
+        part = counted.device.part if (counted := node.counting(gpu.resource)) else 1
+        return cls(node.name, (), tenant.placement.zones, tenant.demand.gpu_milli * part)
+
+
+def allocated_milli(pod: Arrival, seat: Seat | None) -> float:
+    if seat is None:
+        return 0
+    return pod.gpu_milli if seat.gpu_milli is None else seat.gpu_milli
+
 
 Outcomes = Sequence[tuple[Arrival, Seat | None]]
 
 
 def figures(outcomes: Outcomes, capacity_milli: int) -> dict[str, float]:
-    arrived = allocated = 0
+    arrived, allocated = 0, 0.0
     at_100 = None
     large: list[bool] = []
     cpu_only: list[bool] = []
     for pod, seat in outcomes:
         arrived += pod.gpu_milli
-        allocated += pod.gpu_milli if seat else 0
+        allocated += allocated_milli(pod, seat)
         if at_100 is None and arrived >= capacity_milli:
             at_100 = allocated
         if arrived <= _ADMISSION_LOAD * capacity_milli:
-            if pod.demand.gpu_count >= LARGE_POD_GPUS:
+            if pod.is_large:
                 large.append(seat is not None)
             elif not pod.demand.gpu:
                 cpu_only.append(seat is not None)
@@ -64,13 +81,14 @@ def write_placements(path: Path, outcomes: Outcomes) -> None:
         for pod, seat in outcomes:
             demand = pod.demand
             devices = sorted({index for some in seat.devices for index in some}) if seat else []
+            milli = round(allocated_milli(pod, seat)) if seat else pod.gpu_milli
             writer.writerow(
                 [
                     as_text(pod.name),
                     demand.cpu_milli,
                     -(-demand.memory_bytes // MIB),
                     demand.gpu_count,
-                    pod.gpu_milli // max(demand.gpu_count, 1),
+                    milli // max(demand.gpu_count, 1),
                     as_text(pod.gpu_spec),
                     as_text(seat.node) if seat else "",
                     "-".join(map(str, devices)),

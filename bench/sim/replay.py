@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from bench.sim.audit import audit
-from bench.sim.outcome import Outcomes, Seat, figures
+from bench.sim.outcome import Outcomes, Seat, allocated_milli, figures
 from bench.traces.stream import DEFAULT_LOAD_PCT, stream
 from bench.traces.trace import Arrival, Trace
 from extender.parsing.fields import Json
@@ -55,11 +55,12 @@ def analyser(trace: Trace, cluster: Cluster) -> Analyser:
 
 
 def admit(engine: Engine, key: str, pod: Arrival, rows: Ints | None = None) -> Seat | None:
-    placement = engine.place(pod.demand, rows)
+    """Places the pod on the best of `rows` that kube-scheduler's own filters would let through."""
+    placement = engine.place(pod.demand, engine.cluster.rows_for(pod.demand, rows))
     if placement is None:
         return None
-    engine.cluster.add(key, Tenant(pod.name, pod.demand, placement))
-    return Seat.of(placement)
+    engine.cluster.add(key, tenant := Tenant(pod.name, pod.demand, placement))
+    return Seat.held_by(tenant, engine.cluster.nodes[placement.node])
 
 
 def identity(trace: Trace, settings: Settings) -> Json:
@@ -80,14 +81,14 @@ def replay(
     judge, capacity = analyser(trace, engine.cluster), trace.capacity_milli
     outcomes = []
     curve: list[Json] = []
-    arrived = allocated = 0
+    arrived, allocated = 0, 0.0
     started = time.perf_counter()
     for number, pod in enumerate(arrivals):
         engine.observe(pod.demand)
         seat = admit(engine, str(number), pod)
         outcomes.append((pod, seat))
         arrived += pod.gpu_milli
-        allocated += pod.gpu_milli if seat else 0
+        allocated += allocated_milli(pod, seat)
         while (load := _CURVE_STEP_PCT * (len(curve) + 1)) <= min(percent(arrived, capacity), 1000):
             curve.append(
                 {

@@ -20,6 +20,8 @@ class ZoneAudit:
         sizes = {zone.id: dict(zone.allocatable) for zone in node.topology.zones}
         faults = _own_faults(pod, seat, node, sizes) if pod.demand.zones.numa_binding else ()
         found = list(faults) or _shared_faults(self._seated[node.name], sizes)
+        if not found and not node.topology.pins_all:
+            found = list(_agent_faults(self._seated[node.name], sizes))
         return [f"with {pod.name} on {node.name}, {fault}" for fault in found]
 
     def leave(self, pod: Arrival, seat: Seat) -> None:
@@ -60,6 +62,25 @@ def _shared_faults(
     ):
         faults.append("the other pods do not fit beside the exclusive zones")
     return faults
+
+
+def _agent_faults(
+    seated: list[tuple[Arrival, Seat]], sizes: dict[int, dict[str, int]]
+) -> Iterator[str]:
+    """Katalyst's agent judges the last pod. It keeps ordinary pods out of bound pods' zones."""
+    last = seated[-1][0].demand
+    if last.zones.dedicated and not last.zones.numa_binding:
+        yield "a dedicated pod is not bound"
+    closed = {zone for pod, seat in seated if pod.demand.zones.numa_binding for zone in seat.zones}
+    ordinary = [pod.demand for pod, _ in seated if not pod.demand.zones.numa_binding]
+    wanted = {
+        "cpu": sum(demand.cpu_milli for demand in ordinary),
+        "memory": 0 if last.zones.numa_binding else last.memory_bytes,
+    }
+    for resource, value in wanted.items():
+        rest = (size.get(resource, value) for zone, size in sizes.items() if zone not in closed)
+        if closed and value > sum(rest):
+            yield f"the ordinary pods lack {resource} outside the bound pods' zones"
 
 
 def _short(pods: list[Arrival], zones: list[dict[str, int]], own: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Adds the optional columns to a trace: zones, CPU ratios, NUMA requests and GPU memory."""
+"""Adds the optional columns to a trace: zones, CPU ratios, NUMA requests, GPU memory and pools."""
 
 import csv
 import random
@@ -56,6 +56,41 @@ def gpu_memory_requests(pods: Sequence[Arrival], device_mib: int, rng: random.Ra
         steps = max(round(wanted / _MEMORY_STEP_MIB), 1) if milli else 0
         requests.append(min(steps * _MEMORY_STEP_MIB, device_mib))
     return requests
+
+
+def cut_into_pools(
+    nodes: Sequence[Node], pods: Sequence[Arrival], count: int, pct: float, rng: random.Random
+) -> tuple[list[str], list[str]]:
+    """Returns each node's pool and each pod's. `pct` of the GPU pods get one, and the rest none."""
+    names = [f"pool-{number + 1}" for number in range(count)]
+    of_nodes, of_pods = [""] * len(nodes), [""] * len(pods)
+    # GPU nodes are dealt first, so that every pool has as many.
+    dealt = sorted(rng.sample(range(len(nodes)), len(nodes)), key=lambda n: not nodes[n].devices)
+    for turn, number in enumerate(dealt):
+        of_nodes[number] = names[turn % count]
+    asking = [number for number, pod in enumerate(pods) if pod.demand.gpu]
+    for turn, number in enumerate(rng.sample(asking, round(len(asking) * pct / 100))):
+        of_pods[number] = names[turn % count]
+    return of_nodes, of_pods
+
+
+def pools_as_models(
+    nodes: Sequence[Node], pods: Sequence[Arrival], of_nodes: list[str], of_pods: list[str]
+) -> tuple[list[str], list[str]]:
+    """Returns the `model` and `gpu_spec` cells that let each pod use the same GPUs as its pool."""
+
+    def named(pool: str, model: str) -> str:
+        return f"{pool}-{model}" if model else pool
+
+    every_pool = sorted(set(of_nodes))
+    every_model = {node.devices[0].model for node in nodes if node.devices}
+    specs = []
+    for pod, own in zip(pods, of_pods, strict=True):
+        wanted = pod.demand.gpu.models.include if pod.demand.gpu else frozenset()
+        pools = [own] if own else every_pool if wanted else []
+        specs.append("|".join(named(p, m) for p in pools for m in sorted(wanted or every_model)))
+    pairs = zip(nodes, of_nodes, strict=True)
+    return [named(pool, n.devices[0].model) if n.devices else "" for n, pool in pairs], specs
 
 
 def write_nodes(source: Path, target: Path, columns: Columns) -> None:

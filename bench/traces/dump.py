@@ -1,71 +1,135 @@
 """A user's own cluster as a trace, from `kubectl get nodes,pods -A -o json`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import click
+import numpy as np
 
 from bench.traces.trace import Arrival, Trace
 from extender.config import Config
+from extender.dialects.counted import read_counted
+from extender.dialects.dialect import NodeView
 from extender.errors import Invalid, UserError
+from extender.objects.eligibility import read_eligibility
 from extender.objects.pod import Pod, read_pod
 from extender.parsing.fields import Json, mapping, objects, timestamp
 from extender.state.snapshot import fill, read_dump, read_snapshot
 from extender.state.store import Store
-from policies.model.demand import WHOLE, Demand
+from policies.capacity.labels import LabelIndex
+from policies.compiled.kernel import Floats
+from policies.model.demand import WHOLE, Demand, GpuDemand
 from policies.model.node import Node
+from policies.model.reach import Reach
 
 
-def read_cluster(path: Path) -> list[Node]:
-    """Its nodes, empty but for the pods that must stay on them."""
-    store = fill(Store(Config()), read_dump(path))
-    nodes = dict(store.cluster.nodes)
-    if not nodes:
+def read_cluster(path: Path, accelerators: Sequence[str] = ()) -> list[Node]:
+    """Returns the nodes that take pods, empty but for the pods that must stay on them."""
+    store = fill(Store(Config(accelerators=tuple(accelerators))), read_dump(path))
+    if not (listed := store.cluster.nodes):
         raise UserError(f"{path}: no Node in it; save `kubectl get nodes,pods -A -o json`")
+    nodes = {name: node for name, node in listed.items() if not node.unavailable}
+    if not nodes:
+        raise UserError(f"{path}: every node is cordoned or not ready")
+    if left_out := len(listed) - len(nodes):
+        click.echo(f"{path}: left out {left_out} node(s), cordoned or not ready", err=True)
     for pod in store.ledger.pods.values():
         if pod.daemon and (node := nodes.get(pod.node)):
-            nodes[pod.node] = replace(
-                node,
-                cpu_milli=max(node.cpu_milli - pod.needs.demand.cpu_milli, 0),
-                memory_bytes=max(node.memory_bytes - pod.needs.demand.memory_bytes, 0),
-            )
+            nodes[pod.node] = _beside(node, pod.needs.demand)
     return [_without_report(node) for node in nodes.values()]
 
 
-def read_workload(path: Path, nodes: list[Node]) -> Trace:
+def read_workload(path: Path, nodes: list[Node], accelerators: Sequence[str] = ()) -> Trace:
     """Its pods, oldest first, whether they wait, run or have finished."""
-    sizes = [device.memory for node in nodes for device in node.devices if device.memory]
-    device_memory = sum(sizes) / len(sizes) if sizes else float("inf")
+    worth = _Worth(nodes)
     arrivals = []
     for number, raw in enumerate(read_snapshot(path).get("Pod", ()), 1):
         try:
-            pod = read_pod(raw)
+            pod = read_pod(raw, accelerators=accelerators)
             lifetime = _lifetime(pod, raw)
         except Invalid as error:
             raise UserError(f"{path}: Pod number {number}: {error}") from None
-        if pod.needs.invalid:
-            click.echo(f"{path}: left out {pod.full_name}: {pod.needs.invalid}", err=True)
-        elif not pod.daemon:
-            arrivals.append(_arrival(pod, lifetime, device_memory))
+        try:
+            if not pod.daemon:
+                arrivals.append(_arrival(pod, raw, lifetime, worth))
+        except Invalid as error:
+            click.echo(f"{path}: left out {pod.full_name}: {error}", err=True)
     if not arrivals:
         raise UserError(f"{path}: no Pod in it; save `kubectl get nodes,pods -A -o json`")
     return Trace(path.stem, nodes, sorted(arrivals, key=lambda pod: pod.created or 0))
 
 
-def _arrival(pod: Pod, lifetime: float | None, device_memory: float) -> Arrival:
-    demand: Demand = pod.needs.demand
-    milli, spec = 0, ""
-    if gpu := demand.gpu:
-        demand = replace(demand, gpu=replace(gpu, preset=(), preset_source=""))
-        spec = "|".join(sorted(gpu.models.include))
+class _Worth:
+    """How much physical GPU a demand stands for on some nodes, before it is known where it goes."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        sizes = [device.memory for node in nodes for device in node.devices if device.memory]
+        self._device_memory = sum(sizes) / len(sizes) if sizes else float("inf")
+        self._nodes, self._labels = nodes, LabelIndex(nodes)
+        self._units = cache(self._units_and_gpus)
+
+    def milli(self, gpu: GpuDemand, reach: Reach) -> int:
         # A share that names no compute counts for its part of an average device's memory.
         milli = sum(
             r.count
-            * (r.compute_milli or 10 * r.memory_percent or round(WHOLE * r.memory / device_memory))
+            * (
+                r.compute_milli
+                or 10 * r.memory_percent
+                or round(WHOLE * r.memory / self._device_memory)
+            )
             for r in gpu.requests
             if not r.transient
         )
+        if gpu.indexed or not milli:
+            return milli
+        return max(round(milli * self._part(gpu.resource, reach)), 1)
+
+    def _part(self, resource: str, reach: Reach) -> float:
+        """Returns the mean size of the units that the pod can reach, or else of all of them."""
+        by_node = self._units(resource)
+        for some in (by_node[self._labels.reached(reach)], by_node):
+            units, gpus = some.sum(axis=0)
+            if units:
+                return float(gpus / units)
+        # No node offers it, but the name of a MIG profile still gives its size.
+        one = {resource: 1}
+        (counted,), _ = read_counted(NodeView(one, {}, {}, one, [resource]), with_gpus=True)
+        return counted.device.part
+
+    def _units_and_gpus(self, resource: str) -> Floats:
+        found = np.zeros((len(self._nodes), 2))
+        for row, node in enumerate(self._nodes):
+            if counted := node.counting(resource):
+                found[row] = counted.units, counted.units * counted.device.part
+            elif resource in node.resources:
+                found[row] = len(node.devices)
+        return found
+
+
+def _arrival(pod: Pod, raw: Json, lifetime: float | None, worth: _Worth) -> Arrival:
+    if pod.needs.invalid:
+        raise Invalid(pod.needs.invalid)
+    # The server leaves very long rules to kube-scheduler, and a replay has none.
+    reach = pod.needs.demand.reach or read_eligibility(mapping(raw, "spec")).reach
+    demand, milli, spec = replace(pod.needs.demand, reach=reach), 0, ""
+    if gpu := demand.gpu:
+        demand = replace(demand, gpu=replace(gpu, preset=(), preset_source=""))
+        milli, spec = worth.milli(gpu, reach), "|".join(sorted(gpu.models.include))
     return Arrival(pod.full_name, demand, milli, spec, pod.created, lifetime)
+
+
+def _beside(node: Node, demand: Demand) -> Node:
+    """Returns what the node has left beside a pod that never leaves it."""
+    taken = dict(demand.extras)
+    return replace(
+        node,
+        cpu_milli=max(node.cpu_milli - demand.cpu_milli, 0),
+        memory_bytes=max(node.memory_bytes - demand.memory_bytes, 0),
+        max_pods=node.max_pods and node.max_pods - 1,
+        extras=tuple((name, max(has - taken.get(name, 0), 0)) for name, has in node.extras),
+    )
 
 
 def _lifetime(pod: Pod, raw: Json) -> float | None:

@@ -4,7 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.traces.sheet import Row, read_rows
-from bench.traces.trace import Arrival, gpu_node, gpu_pod, with_numa_binding, with_zones
+from bench.traces.trace import (
+    POOL,
+    Arrival,
+    gpu_node,
+    gpu_pod,
+    in_pools,
+    with_numa_binding,
+    with_zones,
+)
 from extender.errors import UserError
 from extender.objects.koordinator import HIGHEST_RATIO, LOWEST_RATIO
 from extender.parsing.fields import shown
@@ -58,6 +66,10 @@ def _node(row: Row) -> Node:
                 f"cpu_ratio must be from {LOWEST_RATIO} to {HIGHEST_RATIO}, not {ratio}"
             )
         node = replace(node, cpu_ratio=float(ratio))
+    if pool := row.text("pool"):
+        if "|" in pool:
+            raise row.error(f"a node is in one pool, not {shown(pool)}")
+        node = replace(node, labels={POOL: pool})
     zones = row.whole("numa_zones", MAX_ZONES, default=0)
     return with_zones(node, zones) if zones else node
 
@@ -77,6 +89,8 @@ def _pod(row: Row) -> Arrival:
         row.text("gpu_spec"),
         row.whole("gpu_memory_mib", _MOST, default=0),
     )
+    if pools := {pool.strip() for pool in row.text("pool").split("|")} - {""}:
+        pod = in_pools(pod, pools)
     numa = row.text("numa").lower()
     if numa not in ("", "none", "binding", "exclusive"):
         raise row.error(f"numa must be binding, exclusive or empty, not {shown(numa)}")

@@ -19,7 +19,7 @@ _TITLE_LINES = 50
 _PLAIN = re.compile(r"\+?[0-9]{1,20}(\.[0-9]{1,20})?([eE]\+?[0-9]{1,2})?")
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _DECIMAL = re.compile(r"[0-9]+([.,])[0-9]+|[0-9]{1,3}(?:([.,])[0-9]{3})+(?!\2)([.,])[0-9]+")
-_NAMES = ("sn", "name", "model", "gpu_spec")
+_NAMES = ("sn", "name", "model", "gpu_spec", "pool")
 
 
 @dataclass(frozen=True, slots=True)

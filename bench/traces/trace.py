@@ -1,14 +1,17 @@
 """A workload and the cluster that it runs on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from extender.dialects.gpu_milli import MILLI, read_models
 from policies.model.demand import CPU, MEMORY, WHOLE, Demand, GpuDemand, GpuRequest, ZoneDemand
 from policies.model.node import Alignment, Device, Node, Offer, Topology, Zone
+from policies.model.reach import Reach, Requirement
 
 MIB = 1 << 20
 LARGE_POD_GPUS = 4
+POOL = "snugfit.io/pool"
+"""The label that stands for the `pool` column of a trace."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,10 +19,17 @@ class Arrival:
     name: str
     demand: Demand
     gpu_milli: int
-    """What the pod counts for in allocation and load."""
+    """What the pod counts for in load, and in allocation unless its `Seat` says otherwise."""
     gpu_spec: str = ""
     created: float | None = None
     lifetime: float | None = None
+
+    @property
+    def is_large(self) -> bool:
+        """Four MIG instances or time slices do not make a pod large."""
+        gpu = self.demand.gpu
+        whole = bool(gpu and gpu.indexed) or self.gpu_milli >= LARGE_POD_GPUS * WHOLE
+        return whole and self.demand.gpu_count >= LARGE_POD_GPUS
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +42,8 @@ class Trace:
 
     @property
     def capacity_milli(self) -> int:
-        return WHOLE * sum(len(node.devices) for node in self.nodes)
+        """It counts physical GPUs, however they are split."""
+        return round(WHOLE * sum(node.gpus for node in self.nodes))
 
 
 def gpu_node(
@@ -54,6 +65,11 @@ def gpu_pod(
     request = GpuRequest(gpus, milli, gpu_memory)
     gpu = GpuDemand(MILLI, (request,), read_models(spec)) if gpus else None
     return Arrival(name, Demand(cpu_milli, memory_mib * MIB, gpu), gpus * milli, spec)
+
+
+def in_pools(pod: Arrival, pools: Iterable[str]) -> Arrival:
+    reach = Reach(((Requirement(POOL, "In", tuple(sorted(pools))),),))
+    return replace(pod, demand=replace(pod.demand, reach=reach))
 
 
 def with_zones(node: Node, count: int) -> Node:

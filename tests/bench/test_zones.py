@@ -21,6 +21,7 @@ FAULTS = {
     "overfull": [bound(5, (0,)), bound(4, (0,))],
     "are shared": [bound(1, (0,), exclusive=True), bound(1, (0,))],
     "do not fit beside": [bound(1, (0,), exclusive=True), (gpu_pod("q", 9000, 1), Seat("n"))],
+    "ordinary pods lack cpu": [bound(1, (0,)), (gpu_pod("q", 9000, 1), Seat("n"))],
 }
 
 
