@@ -1,5 +1,6 @@
 # Stops anyone from editing the annotations that say which devices and zones a bound pod holds.
 # A running snugfit ignores such edits, but after a restart the annotations are all that it has.
+# ASSIGNED and ASSUME_TIME are left out, because node agents write them as they start a pod.
 # Needs Kubernetes 1.30. Apply with: kubectl apply -f freeze-assignments.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -27,6 +28,13 @@ spec:
           "alibabacloud.com/gpu-card-model",
           "alibabacloud.com/gpu-index",
           "GPU_IDX",
+          "GPU_CORE_POD",
+          "GPU_MEM_POD",
+          "BAIDU_COM_GPU_IDX",
+          "BAIDU_COM_GPU_CORE_POD",
+          "BAIDU_COM_GPU_MEM_POD",
+          "BAIDU_COM_GPU_CORE_DEVICE",
+          "BAIDU_COM_GPU_MEM_DEVICE",
           "ALIYUN_COM_GPU_MEM_IDX",
           "hami.io/vgpu-devices-allocated",
           "nvidia.com/use-gputype",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from extender.dialects.dialect import (
     Dialect,
     Grants,
+    Handover,
     NodeView,
     PodView,
     join_indexes,
@@ -17,7 +18,7 @@ from extender.dialects.whole import MODEL_LABELS, whole_demand
 from extender.errors import Invalid
 from extender.parsing.requests import Requests
 from policies.capacity.room import Room
-from policies.model.demand import ANY, WHOLE, GpuDemand, GpuRequest
+from policies.model.demand import ANY, MEMORY_ONLY, WHOLE, GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
 from policies.model.placement import Placement, Share, Tenant
 
@@ -27,10 +28,15 @@ INDEX = os.environ.get("PF_GPU_IDX") or "GPU_IDX"
 POD_CORE = os.environ.get("PF_GPU_CORE_POD") or "GPU_CORE_POD"
 POD_MEMORY = os.environ.get("PF_GPU_MEM_POD") or "GPU_MEM_POD"
 WHOLE_PREFIX = os.environ.get("PF_GPU_NAME_PREFIX") or "/gpu"
+_AGENT = "BAIDU_COM_GPU_"
+"""Starts the names that Baidu's scheduler writes for the node. Those above are PaddleFlow's."""
+_AGENT_INDEX = f"{_AGENT}IDX"
 
 
 class Cgpu(Dialect):
-    annotations = (INDEX,)
+    annotations = (INDEX, _AGENT_INDEX)
+    # ASSUME_TIME is all that tells the agent which of two equal pods it is starting.
+    handover = Handover.IN_ORDER
 
     def devices(self, node: NodeView) -> list[Device]:
         offered = node.allocatable
@@ -59,13 +65,15 @@ class Cgpu(Dialect):
         count = total.get(resource, 0)
         if not 1 <= count <= HIGHEST_INDEX + 1:
             raise Invalid(f"{resource} must count from 1 to {HIGHEST_INDEX + 1} GPUs, not {count}")
-        core = total.get(resource + CORE, 100 * count)
+        memory = total.get(resource + MEMORY, 0)
+        core = total.get(resource + CORE, 0 if memory else 100 * count)
         if core > 100 * count:
             raise Invalid(f"{resource}{CORE} is {core}, more than 100 for each of {count} GPUs")
-        request = GpuRequest(
-            count, -(-10 * core // count), -(-total.get(resource + MEMORY, 0) // count)
-        )
-        return with_preset(GpuDemand(resource, (request,)), pod, INDEX, ",", HIGHEST_INDEX)
+        request = GpuRequest(count, -(-10 * core // count), -(-memory // count), by_kind=True)
+        gpu = GpuDemand(resource, (request,))
+        for name in self.annotations:
+            gpu = with_preset(gpu, pod, name, ",", HIGHEST_INDEX)
+        return gpu
 
     def owns(self, resource: str) -> bool:
         return resource.endswith(SUFFIX) or resource.startswith(WHOLE_PREFIX)
@@ -74,23 +82,43 @@ class Cgpu(Dialect):
         return gpu.resource.endswith(SUFFIX)
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
-        """The totals are divided among the listed devices, however many the pod asked for."""
-        indexes = read_assigned(annotations, INDEX, ",")
-        (request,) = gpu.requests
-        compute = -(-request.compute_milli * request.count // len(indexes))
-        memory = -(-request.memory * request.count // len(indexes))
-        if compute > WHOLE:
-            raise Invalid(f"{INDEX} lists too few GPUs for {gpu.resource}{CORE}")
-        return (tuple(Share(index, compute, memory) for index in sorted(indexes)),)
+        """The agent's list counts, unless only PaddleFlow's can be read."""
+        try:
+            return _grants(annotations, _AGENT_INDEX, gpu)
+        except Invalid:
+            if INDEX not in annotations:
+                raise
+        return _grants(annotations, INDEX, gpu)
 
     def write(
         self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
-        core = requests.total.get(gpu.resource + CORE, 100 * gpu.peak_count)
-        written = {INDEX: join_indexes(placement.devices), POD_CORE: str(core)}
-        if memory := requests.total.get(gpu.resource + MEMORY):
+        indexes = join_indexes(placement.devices)
+        core, memory = (requests.total.get(gpu.resource + name, 0) for name in (CORE, MEMORY))
+        held = core if core or memory else 100 * gpu.peak_count
+        written = {INDEX: indexes, POD_CORE: str(held)}
+        if memory:
             written[POD_MEMORY] = str(memory)
-        return written
+        return written | {
+            _AGENT_INDEX: indexes,
+            f"{_AGENT}CORE_POD": str(core),
+            f"{_AGENT}MEM_POD": str(memory),
+            f"{_AGENT}CORE_DEVICE": "100",
+            f"{_AGENT}MEM_DEVICE": str(node.devices[placement.devices[0]].memory),
+            f"{_AGENT}ASSIGNED": "false",
+            f"{_AGENT}ASSUME_TIME": str(round(now * 1e9)),
+        }
+
+
+def _grants(annotations: Mapping[str, str], name: str, gpu: GpuDemand) -> Grants:
+    """The totals are divided among the listed devices, however many the pod asked for."""
+    indexes = read_assigned(annotations, name, ",")
+    (request,) = gpu.requests
+    compute = -(-request.compute_milli * request.count // len(indexes))
+    memory = -(-request.memory * request.count // len(indexes))
+    if compute > WHOLE:
+        raise Invalid(f"{name} lists too few GPUs for {gpu.resource}{CORE}")
+    return (tuple(Share(index, compute, memory) for index in sorted(indexes)),)
 
 
 def idle_report(room: Room, tenants: Iterable[Tenant]) -> dict[str, object] | None:
@@ -105,7 +133,8 @@ def idle_report(room: Room, tenants: Iterable[Tenant]) -> dict[str, object] | No
                 1 << 2 * share.device for share in shares if share.device <= HIGHEST_INDEX
             )
     wholes = sum(not device.tenants for device in room.devices)
-    halves = sum(max(d.compute_milli, 0) // (WHOLE // 2) for d in room.devices if d.tenants)
+    shared = (d for d in room.devices if d.tenants and not d.marks & MEMORY_ONLY)
+    halves = sum(max(device.compute_milli, 0) // (WHOLE // 2) for device in shared)
     return {"bitmap": bitmap, "idle": {"100": wholes, "50": halves}}
 
 

@@ -46,7 +46,11 @@ class Gpushare(Dialect):
     def demand(self, pod: PodView) -> GpuDemand | None:
         if not (memory := pod.requests.total.get(MEMORY)):
             return None
-        return with_preset(GpuDemand(MEMORY, (GpuRequest(1, 0, memory),)), pod, INDEX, ",")
+        # The kubelet asks for one container at a time, and the agent looks for a pod whose app
+        # containers add up to that amount. If it finds none, it can only hand out a node's sole GPU.
+        roles = [c.role for c in pod.requests.containers if c.requests.get(MEMORY)]
+        gpu = GpuDemand(MEMORY, (GpuRequest(1, 0, memory),), one_gpu_nodes=roles != ["app"])
+        return with_preset(gpu, pod, INDEX, ",")
 
     def owns(self, resource: str) -> bool:
         return resource == MEMORY

@@ -17,6 +17,8 @@ class FreeDevice:
     memory: int
     tenants: int
     zone: int
+    marks: int = 0
+    """Those of all its tenants."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,7 @@ def free_devices(
                 free[index].compute_milli -= compute
                 free[index].memory -= memory
                 free[index].tenants += count
+                free[index].marks |= gpu.marks
 
     # Nobody knows which devices these pods hold, so any untouched ones stand in for them.
     wanted: Counter[str] = Counter()

@@ -92,6 +92,7 @@ def _look_up(
             device = devices[row, index]
             small = device["compute"] + (device["slots"] << 20) + (device["kind"] << 36)
             small += (min(device["tenants"], 1) << 52) + (device["zone"] + 1 << 54)
+            small += device["marks"] << 60
             memory = (
                 device["memory"] * 0x1F123BB5159A55E5 + device["memory_size"] * 0x5851F42D4C957F2D
             )

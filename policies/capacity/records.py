@@ -59,6 +59,7 @@ def device_records(free: Room, kinds: Sequence[int]) -> list[tuple[int, ...]]:
             min(left.tenants, device.max_tenants + 1),
             kind,
             left.zone,
+            left.marks,
         )
         for device, left, kind in zip(free.node.devices, free.devices, kinds, strict=True)
     ]
@@ -86,7 +87,7 @@ def empty_devices(free: Room) -> tuple[Records, Ints]:
     """
     devices = free.node.devices
     empty = [
-        (d.memory, d.memory, d.compute_milli, d.compute_milli, d.max_tenants, 0, 0, d.zone)
+        (d.memory, d.memory, d.compute_milli, d.compute_milli, d.max_tenants, 0, 0, d.zone, 0)
         for d in devices
     ]
     loads = [

@@ -51,7 +51,8 @@ DEVICE = np.dtype(
         ("slots", np.int16),  # how many more tenants it may take
         ("tenants", np.int16),
         ("kind", np.int16),  # an index into Cluster.kinds
-        ("zone", np.int16),
+        ("zone", np.int8),
+        ("marks", np.int8),  # those of all its tenants
     ],
     align=True,
 )

@@ -167,6 +167,7 @@ def take(
         for unit in range(len(units)):
             index, request = picks[option, unit], requests[units[unit]]
             load = request["compute"], memory_needed(request, devices[option, index]), np.int64(1)
+            devices[option, index]["marks"] |= request["marks"]
             for part in range(3):
                 peak[index, part] = max(peak[index, part], running[index, part] + load[part])
                 running[index, part] += 0 if request["transient"] else load[part]

@@ -12,6 +12,7 @@ from policies.constraints.fit import Fit
 from policies.constraints.rules import (
     LACKS_COMPUTE,
     LACKS_MEMORY,
+    LACKS_OWN_KIND,
     LACKS_SOLE_USE,
     is_too_small,
     lacks,
@@ -27,14 +28,16 @@ REQUEST = np.dtype(
         ("memory", np.int64),
         ("memory_percent", np.int64),
         ("transient", np.bool_),
+        ("marks", np.int8),
+        ("shuns", np.int8),
     ],
     align=True,
 )
 
 # The tests that a device must pass, in order. A node fails at the first that too few pass.
-OFFERED, MODEL, SELECTED, OPEN, SIZE, COMPUTE, _SOLE_USE, MEMORY, SLOTS, PASSED = range(10)
-ABSENT, SCATTERED = 10, 11
-_SHORTAGES = 12
+OFFERED, MODEL, SELECTED, OPEN, SIZE, COMPUTE, _SOLE_USE, MEMORY, SLOTS, _KIND, PASSED = range(11)
+ABSENT, SCATTERED = 11, 12
+_SHORTAGES = 13
 
 _UNREADABLE_TENANT = Refusal(
     "gpu_tenant_unreadable",
@@ -43,12 +46,20 @@ _UNREADABLE_TENANT = Refusal(
 _MIXED = Refusal(
     "gpu_mixed_agents", "whole GPUs that the kubelet picks and indexed GPUs cannot share a node"
 )
+_SEVERAL_GPUS = Refusal(
+    "gpu_agent_containers",
+    "on a node with several GPUs, the agent serves only pods that ask for GPU memory in one "
+    "container, and not in an init container",
+    resolvable=False,
+)
 
 
 def check(fit: Fit) -> None:
     gpu = fit.demand.gpu
     if gpu is None:
         return
+    if gpu.one_gpu_nodes:
+        fit.refuse(offers_several(fit.cluster, gpu, fit.rows), _SEVERAL_GPUS)
     fit.refuse(fit.nodes["has_unreadable"], _UNREADABLE_TENANT)
     if gpu.indexed:
         fit.refuse(fit.nodes["has_unindexed"], _MIXED)
@@ -60,6 +71,15 @@ def check(fit: Fit) -> None:
     for code in np.bincount(codes).nonzero()[0].tolist():
         if code != PASSED:
             fit.refuse(codes == code, _refusal(gpu, code))
+
+
+def offers_several(cluster: Cluster, gpu: GpuDemand, rows: Ints) -> Bools:
+    """Says for each row whether it has more than one device under the demand's resource."""
+    kinds = cluster.table.devices["kind"][rows]
+    listed = np.arange(kinds.shape[1]) < cluster.table.nodes["device_count"][rows, None]
+    offered = np.flatnonzero(kind_stages(cluster.kinds, gpu) != OFFERED)
+    several: Bools = (listed & np.isin(kinds, offered)).sum(axis=1) > 1
+    return several
 
 
 def kind_stages(kinds: Iterable[Kind], gpu: GpuDemand) -> Ints:
@@ -105,7 +125,7 @@ def acceptable(node: Node, gpu: GpuDemand) -> Bools:
         for index, device in enumerate(node.devices)
     ]
     allowed: Bools = (stages == PASSED) & np.array(selected, np.bool_)
-    return allowed
+    return allowed & (not gpu.one_gpu_nodes or np.count_nonzero(stages != OFFERED) == 1)
 
 
 def largest_request(gpu: GpuDemand) -> Records:
@@ -119,7 +139,10 @@ def request_records(gpu: GpuDemand) -> Records:
 
 @lru_cache(maxsize=256)
 def _request_records(requests: tuple[GpuRequest, ...]) -> Records:
-    fields = [(r.count, r.compute_milli, r.memory, r.memory_percent, r.transient) for r in requests]
+    fields = [
+        (r.count, r.compute_milli, r.memory, r.memory_percent, r.transient, r.marks, r.shuns)
+        for r in requests
+    ]
     return np.array(fields, REQUEST)
 
 
@@ -171,7 +194,9 @@ def _stage(request: Record, device: Record) -> int:
         return SIZE
     if short & LACKS_COMPUTE:
         return COMPUTE
-    return _SOLE_USE if short & LACKS_SOLE_USE else MEMORY if short & LACKS_MEMORY else SLOTS
+    if short & LACKS_SOLE_USE:
+        return _SOLE_USE
+    return MEMORY if short & LACKS_MEMORY else _KIND if short & LACKS_OWN_KIND else SLOTS
 
 
 @lru_cache(maxsize=256)
@@ -208,8 +233,16 @@ def _refusal(gpu: GpuDemand, code: int) -> Refusal:
         ),
         MEMORY: ("gpu_memory_short", f"{few} {_memory(request)} free"),
         SLOTS: ("gpu_tenant_limit", f"{few} room under the tenant limit"),
+        _KIND: ("gpu_tenant_kind", f"{few} room away from {shunned(request)}"),
     }[shortage]
     return Refusal(code_name, message, resolvable=shortage > SIZE and shortage != ABSENT)
+
+
+def shunned(request: GpuRequest) -> str:
+    """Names the pods whose devices the request may not join."""
+    if not request.compute_milli:
+        return "pods that hold compute"
+    return "pods that limit only memory" + " or only compute" * bool(request.memory)
 
 
 def _compute(request: GpuRequest) -> str:

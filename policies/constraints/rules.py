@@ -3,8 +3,8 @@
 The filter, the device search, the policy's look-ahead, the planners and the reports all ask here,
 so they cannot disagree. Each rule also says what is short.
 
-A *share* is any record with `compute`, `memory` and `memory_percent`. A *load* is the compute,
-memory and tenants that a device carries beyond what its record shows. It may be negative.
+A *share* is any record with `compute`, `memory`, `memory_percent` and `shuns`. A *load* is the
+compute, memory and tenants that a device carries beyond what its record shows. It may be negative.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from policies.compiled.kernel import Ints, Record, Records, kernel
 from policies.model.demand import WHOLE
 from policies.model.node import NO_ZONE
 
-LACKS_COMPUTE, LACKS_SOLE_USE, LACKS_MEMORY, LACKS_SLOT = 1, 2, 4, 8
+LACKS_COMPUTE, LACKS_SOLE_USE, LACKS_MEMORY, LACKS_SLOT, LACKS_OWN_KIND = 1, 2, 4, 8, 16
 ENDLESS = 1 << 20
 """How often a request for nothing fits."""
 ANY_ZONE = -1
@@ -29,6 +29,12 @@ def memory_needed(request: Record, device: Record) -> int:
 
 
 @kernel
+def clashes(shuns: int, marks: int) -> bool:
+    """Whether a share must keep off a device whose tenants have left these marks."""
+    return shuns & marks != 0
+
+
+@kernel
 def lacks(share: Record, device: Record, compute: int, memory: int, tenants: int) -> int:
     """Returns the LACKS bits of all that a device with this load is short of. 0 means it fits.
 
@@ -39,6 +45,7 @@ def lacks(share: Record, device: Record, compute: int, memory: int, tenants: int
         | LACKS_SOLE_USE * ((share["compute"] >= WHOLE) & (device["tenants"] + tenants > 0))
         | LACKS_MEMORY * (device["memory"] - memory < memory_needed(share, device))
         | LACKS_SLOT * (device["slots"] <= tenants)
+        | LACKS_OWN_KIND * clashes(share["shuns"], device["marks"])
     )
     return short
 

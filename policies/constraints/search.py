@@ -250,6 +250,7 @@ def are_alike(one: Record, other: Record) -> bool:
         and one["memory_size"] == other["memory_size"]
         and one["slots"] == other["slots"]
         and (one["tenants"] == 0) == (other["tenants"] == 0)
+        and one["marks"] == other["marks"]
         and one["kind"] == other["kind"]
         and one["zone"] == other["zone"]
     )

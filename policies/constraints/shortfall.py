@@ -9,13 +9,14 @@ import numpy as np
 from policies.capacity.records import empty_devices
 from policies.capacity.room import FreeDevice, Room
 from policies.capacity.zone_room import ZoneRoom, bound_need
-from policies.constraints.devices import acceptable, largest_request
+from policies.constraints.devices import acceptable, largest_request, shunned
 from policies.constraints.fit import ZoneChoice
 from policies.constraints.host import cores, mebibytes
 from policies.constraints.numa import aligned, describe, fewest_zones
 from policies.constraints.rules import (
     LACKS_COMPUTE,
     LACKS_MEMORY,
+    LACKS_OWN_KIND,
     LACKS_SLOT,
     LACKS_SOLE_USE,
     is_in_zones,
@@ -68,6 +69,7 @@ def _host(cpu: int, free_cpu: int, memory: int, free_memory: int) -> Iterator[Sh
 def _devices(room: Room, gpu: GpuDemand, zone_ids: tuple[int, ...]) -> Iterator[Shortfall]:
     request = gpu.largest
     devices, loads = empty_devices(room)
+    devices["marks"] = [left.marks for left in room.devices]
     short = lacks_by_load(largest_request(gpu), devices, loads[None])[0].tolist()
     if not room.node.indexes(gpu):
         # The kubelet picks, so which devices are free is not known, only how many.
@@ -103,6 +105,8 @@ def _device(
     if short & LACKS_MEMORY:
         wanted = request.memory_of(device.memory)
         yield f"{wanted - left.memory} units of memory on", 1 - left.memory / max(wanted, 1)
+    if short & LACKS_OWN_KIND:
+        yield f"freedom from {shunned(request)} on", 1
     if short & LACKS_SLOT:
         yield f"room under the tenant limit of {device.max_tenants} on", 1 / max(left.tenants, 1)
 

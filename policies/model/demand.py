@@ -12,6 +12,9 @@ MEMORY = "memory"
 Amounts = tuple[tuple[str, int], ...]
 """Amounts by resource, sorted by name: CPU in milli, MEMORY in bytes, anything else in units."""
 
+HOLDS_COMPUTE, UNCAPPED_MEMORY, MEMORY_ONLY = 1, 2, 4
+"""The marks that a share leaves on its device, where the agent keeps kinds of share apart."""
+
 
 @dataclass(frozen=True, slots=True)
 class GpuRequest:
@@ -25,6 +28,25 @@ class GpuRequest:
     """In place of `memory`: a part of whichever device is chosen."""
     transient: bool = False
     """Over before any later request starts, as an init container is."""
+    by_kind: bool = False
+    """Which limits it states decides whom it may share a device with, as under cGPU."""
+
+    @property
+    def marks(self) -> int:
+        if not self.by_kind:
+            return 0
+        if not self.compute_milli:
+            return MEMORY_ONLY
+        return HOLDS_COMPUTE if self.memory else HOLDS_COMPUTE | UNCAPPED_MEMORY
+
+    @property
+    def shuns(self) -> int:
+        """The marks that close a device to it. Its own are never among them."""
+        if not self.by_kind:
+            return 0
+        if not self.compute_milli:
+            return HOLDS_COMPUTE
+        return MEMORY_ONLY | UNCAPPED_MEMORY if self.memory else MEMORY_ONLY
 
     def memory_of(self, device_memory: int) -> int:
         """What it takes of a device of that size."""
@@ -72,6 +94,12 @@ class GpuDemand:
     one_zone: bool = False
     apart: bool = False
     """No agent that shares devices ever hands these out, so they can sit beside indexed ones."""
+    one_gpu_nodes: bool = False
+    """The agent would not recognize the pod, so only a node with a single GPU can serve it."""
+
+    @property
+    def marks(self) -> int:
+        return self.requests[-1].marks
 
     @property
     def largest(self) -> GpuRequest:

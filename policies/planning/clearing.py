@@ -17,8 +17,8 @@ from policies.capacity.cluster import Cluster
 from policies.capacity.records import empty_devices
 from policies.compiled.kernel import Bools, Ints
 from policies.constraints.devices import acceptable, largest_request
-from policies.constraints.rules import lacks_by_load
-from policies.model.demand import Demand
+from policies.constraints.rules import clashes, lacks_by_load
+from policies.model.demand import WHOLE, Demand
 from policies.trial import Trial
 
 Keys = tuple[str, ...]
@@ -77,6 +77,15 @@ class Clearing:
         self._free = np.append([cpu, memory], np.zeros(self._loads.shape[1] - 2, np.int64))
         self._devices, self._used = empty_devices(room)
         self._accepted = acceptable(node, demand.gpu) if demand.gpu else False
+        if demand.gpu and (shuns := demand.gpu.largest.shuns):
+            # Sums cannot hold marks, so a tenant that the demand shuns counts as filling its devices.
+            loads = dict(zip(candidates, self._loads, strict=True))
+            for key, tenant in tenants.items():
+                if (gpu := tenant.demand.gpu) and clashes(shuns, gpu.marks):
+                    held = [i for i in tenant.placement.devices if i < len(node.devices)]
+                    self._used[held, 0] += WHOLE
+                    if key in loads:
+                        loads[key][_DEVICES::3][held] += WHOLE
 
     @cached_property
     def least(self) -> int | None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools, Ints, Records, kernel
-from policies.constraints.devices import REQUEST, request_records
+from policies.constraints.devices import REQUEST, offers_several, request_records
 from policies.constraints.rules import lacks
 from policies.constraints.search import is_hopeless
 from policies.constraints.zone_rules import NEVER, holds, needs_zone, zone_span
@@ -19,6 +19,8 @@ def could_ever_fit(cluster: Cluster, demand: Demand) -> bool:
     accepts, rows = acceptance([demand.gpu], cluster.kinds), cluster.rows()
     if demand.reach:
         rows = rows[cluster.labels.reached(demand.reach)[rows]]
+    if demand.gpu and demand.gpu.one_gpu_nodes:
+        rows = rows[~offers_several(cluster, demand.gpu, rows)]
     if len(demand.zones.pinned) > 1:  # Its containers may each be aligned by themselves.
         records["pinned"] = records["pinned_memory"] = records["pinned_devices"] = False
     requests = request_records(demand.gpu) if demand.gpu else _NO_REQUESTS
@@ -55,6 +57,7 @@ def _first_fit(
             device = empty[index]
             device["compute"], device["memory"] = device["compute_size"], device["memory_size"]
             device["slots"], device["tenants"] = device["slots"] + device["tenants"], 0
+            device["marks"] = 0
             usable[index] = len(requests) > 0 and accepts[device["kind"]]
         fits = True
         for request in requests:

@@ -32,6 +32,8 @@ SHAPE = np.dtype(
         ("pinned_memory", np.bool_),
         ("pinned_devices", np.bool_),
         ("guessed", np.bool_),  # no such pod has been seen; it only might come
+        ("marks", np.int8),
+        ("shuns", np.int8),
         ("extras", np.int64, (COMPANIONS,)),  # of each of Kinds.companions
     ],
     align=True,
@@ -75,15 +77,16 @@ def shapes(weights: Mapping[Demand, float], kinds: Iterable[Kind]) -> Shapes:
 
 def shape_fields(demand: Demand) -> tuple[int, ...]:
     """A SHAPE record, less its weight, and with no extras."""
-    share = (0, 0, 0, 0)
+    share, kind = (0, 0, 0, 0), (0, 0)
     if demand.gpu:
         request = demand.gpu.largest
         share = (request.count, request.compute_milli, request.memory, request.memory_percent)
+        kind = (request.marks, request.shuns)
     zones = demand.zones
     aligned = (CPU, MEMORY, demand.gpu.resource if demand.gpu else "")
     pinned = (amount(zones.pinned_total, resource) > 0 for resource in aligned)
     numa = (zones.numa_binding, zones.exclusive, *pinned)
-    return (demand.cpu_milli, demand.memory_bytes, *share, *numa, False, 0)
+    return (demand.cpu_milli, demand.memory_bytes, *share, *numa, False, *kind, 0)
 
 
 def acceptance(gpus: Sequence[GpuDemand | None], kinds: Iterable[Kind]) -> Bools:

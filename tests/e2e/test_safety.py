@@ -81,7 +81,10 @@ async def test_the_admission_policy_freezes_all_that_the_ledger_reads(cluster):
         assert f"{INDEX} cannot change" in await edit("p", {INDEX: None})
         for key in READ_ANNOTATIONS:
             assert f"{key} cannot change" in await edit("p", {key: "7"})
-        assert await edit("p", {"note": "anything else"}) is None
+        for name in ("CORE_POD", "MEM_POD", "CORE_DEVICE", "MEM_DEVICE"):
+            assert "cannot change" in await edit("p", {f"BAIDU_COM_GPU_{name}": "7"})
+        for key in ("note", "BAIDU_COM_GPU_ASSIGNED", "BAIDU_COM_GPU_ASSUME_TIME"):
+            assert await edit("p", {key: "1"}) is None
     finally:
         for path in paths:
             await cluster.api.call("DELETE", path)

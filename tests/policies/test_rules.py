@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,6 +26,13 @@ shares = st.builds(
     st.sampled_from([1, 1, 2]),
     st.sampled_from([0, 300, 500, 1000]),
     st.sampled_from([(3, 0), (8, 0), (15, 0), (0, 50)]),
+)
+
+
+kinds = st.builds(
+    lambda count, size: Demand(gpu=GpuDemand("pool", (GpuRequest(count, *size, by_kind=True),))),
+    st.sampled_from([1, 1, 2]),
+    st.sampled_from([(1000, 0), (300, 0), (0, 3), (0, 8), (300, 3), (300, 10)]),
 )
 
 
@@ -60,8 +68,10 @@ def placed_in_a_row(engine, demand):
     return placed
 
 
-@given(st.lists(devices, min_size=1, max_size=3), st.lists(shares, max_size=5), shares)
-def test_all_agree_on_device_memory_and_tenant_limits(devices, tenants, demand):
+@pytest.mark.parametrize("some", [shares, kinds], ids=["plain", "by kind"])
+@given(st.lists(devices, min_size=1, max_size=3), st.data())
+def test_all_agree_on_device_memory_and_tenant_limits(some, devices, data):
+    tenants, demand = data.draw(st.lists(some, max_size=5)), data.draw(some)
     engine = filled(Node("n", 1000, 1, tuple(devices)), tenants)
     found = answers(engine, demand)
     assert len(set(found.values())) == 1, found
@@ -69,6 +79,15 @@ def test_all_agree_on_device_memory_and_tenant_limits(devices, tenants, demand):
         cluster = engine.cluster
         counted = pod_counts(cluster.table, cluster.rows(), shapes({demand: 1}, cluster.kinds))
         assert counted[0, 0] == placed_in_a_row(engine, demand)
+
+
+def test_the_one_tenant_of_the_wrong_kind_is_found_among_many():
+    def share(milli, memory):
+        return Demand(gpu=GpuDemand("pool", (GpuRequest(1, milli, memory, by_kind=True),)))
+
+    engine = filled(Node("n", 1000, 1, (device(memory=99),)), [share(10, 1)] * 60 + [share(10, 0)])
+    clearing = Clearing(engine.cluster, "n", share(10, 1), list(engine.cluster.tenants("n")))
+    assert (clearing.least, clearing.fewest()) == (1, ("60",))
 
 
 def zoned(free, alignment, kubelet):

@@ -14,7 +14,7 @@ from policies.constraints.zone_rules import (
     times_in_zones,
     zone_span,
 )
-from policies.model.demand import WHOLE
+from policies.model.demand import HOLDS_COMPUTE, WHOLE
 from policies.model.node import MAX_DEVICES
 
 _STILL_FILLING = 8
@@ -123,7 +123,10 @@ def _extras(record: Record) -> tuple[int, int, int]:
 @kernel
 def _is_live(device: Record, smallest: int) -> bool:
     """Whether a device is worth asking about. `smallest` is the least compute that a pod wants."""
-    has_memory = device["memory"] > 0 or device["memory_size"] == 0
+    # A share with no memory limit can join those that hold compute, whatever memory they leave.
+    has_memory = (
+        device["memory"] > 0 or device["memory_size"] == 0 or device["marks"] & HOLDS_COMPUTE != 0
+    )
     live: bool = device["compute"] >= smallest and device["slots"] > 0 and has_memory
     return live
 
@@ -136,5 +139,6 @@ def _take(device: Record, pod: Record) -> int:
     device["memory"] -= memory
     device["tenants"] += 1
     device["slots"] -= 1
+    device["marks"] |= pod["marks"]
     worth: int = pod["compute"] or WHOLE * memory // max(device["memory_size"], 1)
     return worth

@@ -65,6 +65,13 @@ def test_cgpu_divides_its_totals_among_devices():
         "GPU_IDX": "0,1",
         "GPU_CORE_POD": "100",
         "GPU_MEM_POD": "40",
+        "BAIDU_COM_GPU_IDX": "0,1",
+        "BAIDU_COM_GPU_CORE_POD": "100",
+        "BAIDU_COM_GPU_MEM_POD": "40",
+        "BAIDU_COM_GPU_CORE_DEVICE": "100",
+        "BAIDU_COM_GPU_MEM_DEVICE": "32",
+        "BAIDU_COM_GPU_ASSIGNED": "false",
+        "BAIDU_COM_GPU_ASSUME_TIME": "1700000000000000000",
         "snugfit.io/gpus": "0,1",
     }
     assert free_milli(store) == [500, 500]
@@ -85,7 +92,8 @@ def test_cgpu_idle_report():
 def test_cgpu_names_follow_the_environment():
     script = """
 from tests.extender.dialects.test_dialects import *
-print(schedule(store_of(cgpu_node()), cgpu_pod("p", 1, 50, 8)))
+written = schedule(store_of(cgpu_node()), cgpu_pod("p", 1, 50, 8))
+print({key: value for key, value in written.items() if not key.startswith("BAIDU")})
 print(code(store_of(node("n", resources={"x.io/gpu_a": 1})), pod("p", limits={"x.io/gpu_a": 2})))
 """
     names = {"IDX": "I", "CORE_POD": "C", "MEM_POD": "M", "NAME_PREFIX": "x.io/gpu"}

@@ -1,12 +1,16 @@
+import pytest
+
+from extender.objects.pod import read_pod
+from policies.workload.possible import could_ever_fit
 from tests.extender.scheduling import code, refusal, schedule
-from tests.manifests import container, gpu_mem, gpushare_node, pod, store_of, with_uid
+from tests.manifests import container, gpu_mem, gpushare_node, node, pod, store_of, with_uid
 
 INDEX = "ALIYUN_COM_GPU_MEM_IDX"
 
 
-def test_containers_add_up_on_one_device_beside_an_adopted_tenant():
+def test_a_pod_is_placed_beside_an_adopted_tenant():
     store = store_of(gpushare_node("n"), pod("old", {INDEX: "0"}, on="n", limits=gpu_mem(10)))
-    containers = [container(name, limits=gpu_mem(3)) for name in "ab"]
+    containers = [container("a"), container("b", limits=gpu_mem(6))]
     assert schedule(store, pod("p", containers=containers)) == {
         INDEX: "1",
         "ALIYUN_COM_GPU_MEM_POD": "6",
@@ -18,6 +22,31 @@ def test_containers_add_up_on_one_device_beside_an_adopted_tenant():
     assert code(store, pod("q", limits=gpu_mem(10))) == "gpu_memory_short"
     assert code(store, pod("q", limits=gpu_mem(9))) is None
     assert code(store, pod("q", {INDEX: "0"}, limits=gpu_mem(9))) == "gpu_memory_short"
+
+
+def asking(name, **fields):
+    return container(name, limits=gpu_mem(3), **fields)
+
+
+@pytest.mark.parametrize(
+    ("spec", "held"),
+    [
+        ({"containers": [asking("a"), asking("b")]}, 6),
+        ({"initContainers": [asking("i")], "containers": [asking("a")]}, 3),
+        ({"initContainers": [asking("i")]}, 3),
+        ({"initContainers": [asking("s", restartPolicy="Always")]}, 3),
+    ],
+)
+def test_a_pod_that_the_agent_cannot_recognize_needs_a_node_with_one_gpu(spec, held):
+    store = store_of(gpushare_node("n"))
+    found = refusal(store, pod("p", **spec))
+    assert (found.code, found.resolvable) == ("gpu_agent_containers", False)
+    assert not could_ever_fit(store.cluster, read_pod(pod("p", **spec)).needs.demand)
+
+    single = node("single", resources={"aliyun.com/gpu-count": 1, **gpu_mem(15)})
+    store = store_of(gpushare_node("n"), single)
+    assert schedule(store, pod("p", **spec))[INDEX] == "0"
+    assert store.cluster.room("single").devices[0].memory == 15 - held
 
 
 def test_a_unit_slip_is_unresolvable():
