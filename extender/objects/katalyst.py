@@ -2,17 +2,17 @@
 
 import difflib
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from extender.errors import Invalid
-from extender.objects.topology import check_zones, read_policy
+from extender.objects.topology import MAX_LISTED_ID, check_zones, read_policy, with_allocations
+from extender.objects.topology import Allocation as Allocation
 from extender.parsing.fields import Json, embedded, integer, mapping, objects, shown, text
 from extender.parsing.quantity import quantities
 from extender.parsing.requests import Requests, amounts, outline
-from policies.model.demand import CPU, Amounts, ZoneDemand
-from policies.model.node import MAX_ZONE_ID, Alignment, Topology, Zone
+from policies.model.demand import CPU, MEMORY, ZoneDemand
+from policies.model.node import Alignment, Topology, Zone
 
 QOS_LEVEL = "katalyst.kubewharf.io/qos_level"
 ENHANCEMENT = "katalyst.kubewharf.io/memory_enhancement"
@@ -70,6 +70,7 @@ def read_qos(annotations: Mapping[str, str], requests: Requests) -> Qos:
         outline(amounts(requests.total)) if binding else (),
         requests.pinned,
         requests.pinned_total,
+        dedicated=level == "dedicated_cores",
     )
     return Qos(level, main.name if main else "", zones, invalid, note)
 
@@ -96,13 +97,6 @@ def _check_enhancement(key: str, value: object) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Allocation:
-    uid: str
-    zone: int
-    requests: Amounts
-
-
-@dataclass(frozen=True, slots=True)
 class KatalystReport:
     zones: tuple[Zone, ...] = ()
     """As if they had no allocations."""
@@ -112,25 +106,24 @@ class KatalystReport:
     reclaimed_cpu_milli: int = 0
     reclaimed_memory_bytes: int = 0
     unreadable: str = ""
+    devices: Topology | None = None
+    """The devices that the kubelet aligns, as if they had no allocations."""
 
     def topology(self, tenants: Collection[str], departed: Collection[str]) -> Topology | None:
         """An allocation counts, even to a pod that is not a tenant, unless that pod was seen to go."""
-        live = [a for a in self.allocations if a.uid not in departed]
-        zones = []
-        for zone in self.zones:
-            here = [a for a in live if a.zone == zone.id]
-            used = sum((Counter(dict(a.requests)) for a in here), Counter[str]())
-            available = tuple((name, max(0, size - used[name])) for name, size in zone.allocatable)
-            occupied = any(a.uid not in tenants for a in here)
-            zones.append(
-                Zone(zone.id, zone.socket, zone.capacity, zone.allocatable, available, occupied)
-            )
-        reported: dict[str, tuple[int, ...]] = {}
-        for allocation in live:
-            reported[allocation.uid] = (*reported.get(allocation.uid, ()), allocation.zone)
-        if not zones:
+        if not self.zones:
             return None
-        return Topology(tuple(zones), self.alignment, self.pod_scope, reported=reported)
+        live = [a for a in self.allocations if a.uid not in departed]
+        # Every pod's devices are listed, but CPU and memory only for NUMA-bound pods.
+        bound = [a for a in live if any(name in (CPU, MEMORY) for name, _ in a.requests)]
+        strangers = {a.zone for a in bound if a.uid not in tenants}
+        empty = Topology(self.zones, self.alignment, self.pod_scope)
+        zones = with_allocations(empty, live).zones
+        return replace(
+            with_allocations(empty, bound),
+            zones=tuple(replace(zone, occupied=zone.id in strangers) for zone in zones),
+            kubelet=self.devices and with_allocations(self.devices, live),
+        )
 
 
 def read_report(raw: Json) -> KatalystReport:
@@ -147,7 +140,7 @@ def _read_report(status: Json) -> KatalystReport:
         for raw in objects(parent, "children"):
             if raw.get("type") != "Numa":
                 continue
-            zone = integer(text(raw, "name"), "a Numa zone's name", 0, MAX_ZONE_ID)
+            zone = integer(text(raw, "name"), "a Numa zone's name", 0, MAX_LISTED_ID)
             capacity = quantities(mapping(raw, "resources"), "capacity")
             allocatable = quantities(mapping(raw, "resources"), "allocatable") or capacity
             size = tuple(sorted(allocatable.items()))
@@ -156,10 +149,21 @@ def _read_report(status: Json) -> KatalystReport:
                 uid = text(entry, "consumer").rpartition("/")[2]
                 allocations.append(Allocation(uid, zone, amounts(quantities(entry, "requests"))))
     reclaimed = quantities(mapping(status, "resources"), "allocatable")
+    policy = text(status, "topologyPolicy")
+    alignment, pod_scope = read_policy(policy)
+    # The policy is the kubelet's own. Numeric, which Katalyst adds to it, is not predicted.
+    aligns = alignment is not Alignment.NONE and not policy.startswith("Numeric")
+    devices = check_zones(zones, _is_device) if aligns else ()
     return KatalystReport(
         check_zones(zones),
         tuple(allocations),
-        *read_policy(text(status, "topologyPolicy")),
+        alignment,
+        pod_scope,
         reclaimed.get(RECLAIMED_CPU, 0),
         reclaimed.get(RECLAIMED_MEMORY, 0),
+        devices=Topology(devices, alignment, pod_scope, pins_all=True) if devices else None,
     )
+
+
+def _is_device(resource: str) -> bool:
+    return "/" in resource and not resource.startswith("resource.katalyst.kubewharf.io/")

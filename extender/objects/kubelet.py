@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 from extender.errors import Invalid
+from extender.objects import koordlet
 from extender.objects.koordinator import CpuInfo, read_cpu_info
-from extender.objects.topology import check_zones, read_policy
+from extender.objects.topology import MAX_LISTED_ID, Allocation, check_zones, read_policy
 from extender.parsing.fields import Json, integer, mapping, objects, shown, text, text_map, texts
 from extender.parsing.quantity import quantity
-from policies.model.node import MAX_ZONE_ID, Alignment, Topology, Zone
+from policies.model.node import Alignment, Topology, Zone
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,8 @@ class KubeletReport:
     unreadable: str = ""
     warning: str = ""
     version: str = field(default="", compare=False)
+    allocations: tuple[Allocation, ...] | None = None
+    """Set if the report names its tenants. `topology` is then as if it had none."""
 
 
 def read_report(raw: Json) -> KubeletReport:
@@ -27,10 +30,16 @@ def read_report(raw: Json) -> KubeletReport:
     except Invalid as error:
         report = replace(report, warning=str(error))
     try:
-        zones = check_zones([_zone(z) for z in objects(raw, "zones") if z.get("type") == "Node"])
-        return replace(
-            report, topology=Topology(zones, *_policy(raw), pins_all=True) if zones else None
-        )
+        alignment, pod_scope = _policy(raw)
+        listed = [_zone(z) for z in objects(raw, "zones") if z.get("type") == "Node"]
+        allocations = None
+        if listed and koordlet.wrote(metadata):
+            annotations = text_map(metadata, "annotations")
+            zones, allocations = koordlet.read_zones(listed, alignment, annotations)
+        else:
+            zones = check_zones(listed)
+        topology = Topology(zones, alignment, pod_scope, pins_all=True) if zones else None
+        return replace(report, topology=topology, allocations=allocations)
     except Invalid as error:
         return replace(report, unreadable=f"NodeResourceTopology: {error}")
 
@@ -52,14 +61,13 @@ def _policy(raw: Json) -> tuple[Alignment, bool]:
 
 
 def _zone(raw: Json) -> Zone:
-    number = integer(text(raw, "name").removeprefix("node-"), "a zone's number", 0, MAX_ZONE_ID)
+    number = integer(text(raw, "name").removeprefix("node-"), "a zone's number", 0, MAX_LISTED_ID)
     resources = {text(entry, "name"): entry for entry in objects(raw, "resources")}
     capacity, allocatable, available = (
         tuple((name, quantity(_first(resources[name], keys), name)) for name in sorted(resources))
         for keys in (("capacity", "allocatable"), ("allocatable", "capacity"), ("available",))
     )
-    # The report names neither sockets nor tenants. Whatever is missing from a zone is pinned there.
-    return Zone(number, 0, capacity, allocatable, available, occupied=available != allocatable)
+    return Zone(number, 0, capacity, allocatable, available)  # The report names no sockets.
 
 
 def _first(entry: Json, keys: tuple[str, ...]) -> object:

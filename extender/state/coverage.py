@@ -6,6 +6,8 @@ A tenant that is not *covered* is deducted from every zone that it might be in. 
 - a report arrives `settle_seconds` or more after it was bound, whatever that shows; or
 - `settle_seconds` pass with no report. It then takes the place of a departed tenant that the
   report still counts, or else is *settled*: deducted only from the zones predicted for it.
+
+A report that names its tenants covers those and no others, so here its tenants only settle.
 """
 
 from collections import Counter
@@ -24,7 +26,14 @@ class _Entry:
 
 
 class Coverage:
-    def __init__(self, report: Topology, settle_seconds: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        report: Topology,
+        settle_seconds: float,
+        clock: Callable[[], float],
+        names_tenants: bool = False,
+    ) -> None:
+        self.names_tenants = names_tenants
         self._report = report
         self._settle_seconds = settle_seconds
         self._clock = clock
@@ -64,6 +73,9 @@ class Coverage:
     def reported(self, report: Topology) -> None:
         before, after = _use(self._report), _use(report)
         self._report = report
+        if self.names_tenants:
+            self.settle()
+            return
         rise: Counter[str] = Counter()
         for zone, use in after.items():
             rise += use - before.get(zone, Counter())

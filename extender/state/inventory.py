@@ -10,6 +10,7 @@ from extender.objects.earmark import Earmark
 from extender.objects.katalyst import KatalystReport
 from extender.objects.kubelet import KubeletReport
 from extender.objects.node import NodeObject
+from extender.objects.topology import with_allocations
 from extender.state.coverage import Coverage
 from extender.state.ratios import Ratios
 from policies.capacity.cluster import Cluster
@@ -43,7 +44,7 @@ class Inventory:
         self._clock = clock
         self._coverage: dict[str, Coverage] = {}
         self._departed: dict[str, set[str]] = {}
-        """By node: pods that are gone but still in its Katalyst report."""
+        """By node: pods that are gone but still named in a report."""
 
     def set_node(self, name: str, node: NodeObject | None) -> bool:
         self.earmarked.pop(name, None)
@@ -52,14 +53,14 @@ class Inventory:
         return self._store(self.nodes, name, node)
 
     def set_katalyst(self, name: str, report: KatalystReport | None) -> bool:
-        listed = {allocation.uid for allocation in report.allocations} if report else set()
-        if departed := self._departed.pop(name, set()) & listed:
-            self._departed[name] = departed
         return self._store(self.katalyst, name, report)
 
     def set_kubelet(self, name: str, report: KubeletReport | None) -> bool:
         known = self.kubelet.get(name)
-        if not (report and report.topology):
+        coverage = self._coverage.get(name)
+        if not (report and report.topology) or (
+            coverage and coverage.names_tenants != (report.allocations is not None)
+        ):
             self._coverage.pop(name, None)
         elif (
             known
@@ -75,12 +76,12 @@ class Inventory:
 
     def tenant_arrived(self, name: str, uid: str, pinned: Amounts) -> None:
         coverage = self._coverage.get(name)
-        if (coverage and coverage.arrived(uid, pinned)) or self._in_katalyst_report(name, uid):
+        if (coverage and coverage.arrived(uid, pinned)) or uid in self._named(name):
             self._join(name)
 
     def tenant_left(self, name: str, uid: str) -> None:
         coverage = self._coverage.get(name)
-        if reported := self._in_katalyst_report(name, uid):
+        if reported := uid in self._named(name):
             self._departed.setdefault(name, set()).add(uid)
         if (coverage and coverage.left(uid)) or reported:
             self._join(name)
@@ -94,9 +95,10 @@ class Inventory:
         for name in self.nodes:
             self._join(name)
 
-    def _in_katalyst_report(self, name: str, uid: str) -> bool:
-        report = self.katalyst.get(name)
-        return report is not None and any(entry.uid == uid for entry in report.allocations)
+    def _named(self, name: str) -> set[str]:
+        """Returns the UIDs of the pods that the node's reports name."""
+        reports = self.katalyst.get(name, _NO_KATALYST), self.kubelet.get(name, _NO_KUBELET)
+        return {entry.uid for report in reports for entry in report.allocations or ()}
 
     def _store(self, objects: dict[str, T], name: str, value: T | None) -> bool:
         if objects.get(name) == value:
@@ -109,6 +111,8 @@ class Inventory:
         return True
 
     def _join(self, name: str) -> None:
+        if name in self._departed and (departed := self._departed.pop(name) & self._named(name)):
+            self._departed[name] = departed
         if name not in self.nodes:
             self.warnings.pop(name, None)
             self.cluster.remove_node(name)
@@ -116,28 +120,35 @@ class Inventory:
         katalyst = self.katalyst.get(name, _NO_KATALYST)
         kubelet = self.kubelet.get(name, _NO_KUBELET)
         known = self.cluster.nodes.get(name)
-        # Katalyst's report names its tenants, so it is the better of the two.
-        named = katalyst.topology(self.cluster.tenants(name), self._departed.get(name, ()))
+        topology = katalyst.topology(self.cluster.tenants(name), self._departed.get(name, ()))
+        if aligned := self._kubelet_topology(name, kubelet):
+            topology = replace(topology, kubelet=aligned) if topology else aligned
         node = replace(
             self.nodes[name].node,
-            topology=named or self._kubelet_topology(name, kubelet),
+            topology=topology,
             cpu_ratio=self._ratio(name, kubelet, known),
             reclaimed_cpu_milli=katalyst.reclaimed_cpu_milli,
             reclaimed_memory_bytes=katalyst.reclaimed_memory_bytes,
-            unreadable_zones="" if named else katalyst.unreadable or kubelet.unreadable,
+            unreadable_zones=katalyst.unreadable or kubelet.unreadable,
         )
         if node != known:
             self.cluster.set_node(node)
 
     def _kubelet_topology(self, name: str, report: KubeletReport) -> Topology | None:
-        if report.topology is None or self.bound is None:
-            return report.topology
-        if name not in self._coverage:
-            self._coverage[name] = Coverage(report.topology, self._settle_seconds, self._clock)
-            for uid, pinned in self.bound(name):
-                self._coverage[name].arrived(uid, pinned)
-            self._coverage[name].adopt()
-        return self._coverage[name].topology()
+        if (topology := report.topology) is None:
+            return None
+        named = report.allocations is not None
+        if self.bound is not None:
+            if name not in self._coverage:
+                self._coverage[name] = Coverage(topology, self._settle_seconds, self._clock, named)
+                for uid, pinned in self.bound(name):
+                    self._coverage[name].arrived(uid, pinned)
+                self._coverage[name].adopt()
+            topology = self._coverage[name].topology()
+        if report.allocations is None:
+            return topology
+        departed = self._departed.get(name, ())
+        return with_allocations(topology, (a for a in report.allocations if a.uid not in departed))
 
     def _ratio(self, name: str, report: KubeletReport, known: Node | None) -> float:
         warnings = [*self.nodes[name].warnings, *filter(None, [report.warning])]

@@ -13,12 +13,18 @@ def depart(cluster: Cluster, key: str) -> None:
     """Remove a tenant, and take it out of its node's topology report as the node soon would."""
     tenant = cluster.remove(key)
     node = cluster.nodes.get(tenant.placement.node) if tenant else None
-    if tenant and node and node.topology and key in node.topology.reported:
-        cluster.set_node(replace(node, topology=_unreported(node.topology, key, tenant)))
+    if tenant and node and node.topology:
+        topology = _unreported(node.topology, key, tenant)
+        if topology.kubelet and key in topology.kubelet.reported:
+            topology = replace(topology, kubelet=_unreported(topology.kubelet, key, tenant))
+        if topology is not node.topology:
+            cluster.set_node(replace(node, topology=topology))
 
 
 def _unreported(topology: Topology, key: str, tenant: Tenant) -> Topology:
     """A tenant whose zones nobody knows frees none."""
+    if key not in topology.reported:
+        return topology
     wants, own = tenant.demand.zones, topology.reported[key] or tenant.placement.zones
     held = wants.pinned_total if topology.pins_all else bound_need(wants, topology.pod_scope)
     left = Counter(dict(held))

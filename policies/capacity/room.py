@@ -98,8 +98,9 @@ def _infer_zones(devices: tuple[Device, ...], free: list[FreeDevice], zones: Zon
     """Free whole devices are interchangeable, so the zones' own counts say where they are."""
     for resource in {offer.resource for device in devices for offer in device.offers}:
         offered = [left for d, left in zip(devices, free, strict=True) if offers(d, resource)]
-        if sum(amount(z.zone.allocatable, resource) for z in zones.zones) == len(offered):
-            places = (z.zone.id for z in zones.zones for _ in range(amount(z.free, resource)))
+        counts = zones.kubelet if zones.kubelet and zones.kubelet.lists(resource) else zones
+        if sum(amount(z.zone.allocatable, resource) for z in counts.zones) == len(offered):
+            places = (z.zone.id for z in counts.zones for _ in range(amount(z.free, resource)))
             for left in offered:
                 if not left.tenants and left.zone == NO_ZONE:
                     left.zone = next(places, NO_ZONE)

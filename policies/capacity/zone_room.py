@@ -1,5 +1,6 @@
 """What is left in a node's NUMA zones: its last report, less the tenants that the report lacks."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -39,11 +40,37 @@ class ZoneRoom:
     shared_memory_bytes: int
     unlocated: bool
     """A NUMA-bound tenant is in a zone that nobody has named."""
+    ordinary_cpu_milli: int = 0
+    """What the tenants that are not NUMA-bound request, unless `pins_all`."""
+    kubelet: "ZoneRoom | None" = None
+    """What is left of `Topology.kubelet`."""
+    ordinary_limits: tuple[float, float] = field(init=False, repr=False)
+    """The most CPU and memory that the node's agent would grant a pod that is not NUMA-bound."""
     _listed: frozenset[str] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         names = frozenset(name for z in self.zones for name, _ in z.zone.allocatable)
         object.__setattr__(self, "_listed", names)
+        # The agent sums these pods' CPU, but checks the memory of each by itself.
+        limits = self._unbound(CPU) - self.ordinary_cpu_milli, self._unbound(MEMORY)
+        object.__setattr__(self, "ordinary_limits", limits)
+
+    def _unbound(self, resource: str) -> float:
+        """Returns how much lies in the zones that no bound tenant has closed to ordinary pods."""
+        sizes = sorted(amount(z.zone.allocatable, resource) for z in self.zones if z.vacant)
+        closed = self.unlocated or len(sizes) < len(self.zones)
+        if self.pins_all or not closed or not self.lists(resource):
+            return math.inf
+        return sum(sizes[:-1] if self.unlocated else sizes)
+
+    def may_close(self, zone_ids: Iterable[int]) -> bool:
+        """Whether the ordinary pods keep enough CPU if a bound pod enters these zones."""
+        if self.pins_all or not self.ordinary_cpu_milli or not self.lists(CPU):
+            return True
+        taken = set(zone_ids)
+        vacant = [z.zone for z in self.zones if z.vacant]
+        rest = [amount(zone.allocatable, CPU) for zone in vacant if zone.id not in taken]
+        return len(rest) == len(vacant) or sum(rest) >= self.ordinary_cpu_milli
 
     def open_to_sharing(self, resource: str, without: Iterable[int] = ()) -> int:
         """What remains for pods that are not exclusive if the zones `without` are taken too."""
@@ -69,15 +96,26 @@ def bound_need(demand: ZoneDemand, pod_scope: bool) -> Amounts:
 
 
 def zone_room(topology: Topology, tenants: Mapping[str, Tenant]) -> ZoneRoom:
+    return _zone_room(topology, tenants, binds=True)
+
+
+def kubelet_part(wants: ZoneDemand) -> ZoneDemand:
+    """Returns the demand as the kubelet sees it, which reads no annotations."""
+    return ZoneDemand(pinned=wants.pinned, pinned_total=wants.pinned_total)
+
+
+def _zone_room(topology: Topology, tenants: Mapping[str, Tenant], binds: bool) -> ZoneRoom:
     free = {zone.id: dict(zone.available) for zone in topology.zones}
     occupied = {zone.id for zone in topology.zones if zone.occupied}
     listed = {resource for amounts in free.values() for resource in amounts}
     exclusive: set[int] = set()
     shared: Counter[str] = Counter()
-    unlocated = False
+    unlocated, ordinary_cpu = False, 0
 
     for key, tenant in tenants.items():
-        wants = tenant.demand.zones
+        wants = tenant.demand.zones if binds else kubelet_part(tenant.demand.zones)
+        if not (wants.numa_binding or topology.pins_all):
+            ordinary_cpu += tenant.demand.cpu_milli
         if not wants.exclusive:
             shared[CPU] += tenant.demand.cpu_milli
             shared[MEMORY] += tenant.demand.memory_bytes
@@ -102,7 +140,10 @@ def zone_room(topology: Topology, tenants: Mapping[str, Tenant]) -> ZoneRoom:
         else:
             for i in _possible_zones(topology, wants):
                 spread(need, [free[i]])
-                occupied.add(i)
+                if topology.pins_all:  # Otherwise `unlocated` stands for the one that it closes.
+                    occupied.add(i)
+    if topology.pins_all:
+        occupied.update(z.id for z in topology.zones if free[z.id] != dict(z.available))
 
     zones = tuple(
         FreeZone(
@@ -114,7 +155,8 @@ def zone_room(topology: Topology, tenants: Mapping[str, Tenant]) -> ZoneRoom:
         for zone in topology.zones
     )
     rules = (topology.alignment, topology.pod_scope, topology.pins_all)
-    return _intern(zones, *rules, shared[CPU], shared[MEMORY], unlocated)
+    kubelet = topology.kubelet and _zone_room(topology.kubelet, tenants, binds=False)
+    return _intern(zones, *rules, shared[CPU], shared[MEMORY], unlocated, ordinary_cpu, kubelet)
 
 
 def spread(need: Mapping[str, int], zones: list[dict[str, int]]) -> None:

@@ -32,6 +32,23 @@ def admit(room: ZoneRoom, demand: ZoneDemand, work: Work | None = None) -> Refus
     return ZoneChoice(verdict, total.get(CPU, 0), total.get(MEMORY, 0), aligns_devices)
 
 
+def admit_in(
+    room: ZoneRoom, demand: ZoneDemand, choices: tuple[ZoneChoice, ...], work: Work
+) -> Refusal | tuple[ZoneChoice, ...]:
+    """Keeps the choices of a NUMA-bound pod whose zones also have what the kubelet aligns for it."""
+    if room.alignment in (Alignment.NONE, Alignment.BEST_EFFORT):
+        return choices
+    need = aligned(room, demand.pinned_total)
+    kept = tuple(
+        choice
+        for choice in choices
+        if work.spend(len(room.zones))
+        and holds((z.free for z in room.zones if z.zone.id in choice.zones), need)
+    )
+    message = f"no NUMA zone that the pod may take has {describe(need)} free ({_policy(room)})"
+    return kept or Refusal("numa_cannot_align", message)
+
+
 def _align(room: ZoneRoom, containers: tuple[Pinned, ...], work: Work) -> Refusal | tuple[int, ...]:
     free = [dict(zone.free) for zone in room.zones]
     reusable: list[dict[str, int]] = [{} for _ in free]

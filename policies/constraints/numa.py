@@ -42,6 +42,9 @@ def bind_to_zones(
         sets = [(z,) for z in room.zones if not z.exclusive and holds([z.free], need)]
         if not sets:
             return Refusal("numa_zone_short", f"no NUMA zone has {describe(need)} free")
+        sets = [z for z in sets if work.spend(len(room.zones)) and room.may_close(_ids(z))]
+        if not sets:
+            return _CROWDED
     else:
         holding = (zones for zones in _vacant_sets(room, size, work) if holds(_free(zones), need))
         vacant = list(islice(holding, _MAX_CHOICES))
@@ -102,7 +105,9 @@ def _vacant_sets(room: ZoneRoom, size: int, work: Work) -> Iterator[tuple[FreeZo
 
 
 def _leaves_enough(room: ZoneRoom, zones: tuple[FreeZone, ...]) -> bool:
-    return all(room.open_to_sharing(r, _ids(zones)) >= 0 for r in (CPU, MEMORY) if room.lists(r))
+    ids = _ids(zones)
+    shared = (room.open_to_sharing(r, ids) for r in (CPU, MEMORY) if room.lists(r))
+    return all(left >= 0 for left in shared) and room.may_close(ids)
 
 
 def _free(zones: tuple[FreeZone, ...]) -> list[Amounts]:

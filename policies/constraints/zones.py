@@ -5,17 +5,23 @@ from functools import lru_cache
 import numpy as np
 
 from policies.capacity.zone_room import ZoneRoom
+from policies.compiled.kernel import Ints
 from policies.constraints.fit import Fit, ZoneChoice
-from policies.constraints.kubelet import admit
+from policies.constraints.host import cores, mebibytes
+from policies.constraints.kubelet import admit, admit_in
 from policies.constraints.numa import bind_to_zones
 from policies.constraints.work import OutOfWork, Work
-from policies.model.demand import ZoneDemand
+from policies.model.demand import Demand, ZoneDemand
+from policies.model.node import Alignment
 from policies.model.placement import Refusal
 
 Verdict = Refusal | tuple[ZoneChoice, ...]
 
 _NO_TOPOLOGY = Refusal(
     "numa_no_topology", "node reports no NUMA topology, which the pod's NUMA binding needs", False
+)
+_NEEDS_BINDING = Refusal(
+    "numa_binding_required", "the node's agent rejects dedicated_cores without numa_binding", False
 )
 GAVE_UP = Refusal(
     "numa_search_limit", "the search for NUMA zones for the pod reached its limit; the pod may fit"
@@ -28,10 +34,14 @@ def check(fit: Fit) -> None:
     if demand.numa_binding:
         fit.refuse(fit.nodes["zone_count"] == 0, _NO_TOPOLOGY)
         positions = np.flatnonzero(fit.passing)
-    elif demand.pinned:
-        positions = np.flatnonzero(fit.passing & fit.nodes["pins_all"])
     else:
-        return
+        zoned = fit.nodes["zone_count"].nonzero()[0]
+        if not len(zoned):
+            return
+        _check_unbound(fit, zoned[~fit.nodes["pins_all"][zoned]])
+        if not demand.pinned:
+            return
+        positions = zoned[fit.passing[zoned]]
 
     rooms, known = fit.cluster.rooms, _verdicts(demand)
     if len(known) > len(rooms) + _SPARE_VERDICTS:
@@ -40,6 +50,8 @@ def check(fit: Fit) -> None:
     for position, row in zip(positions.tolist(), fit.rows[positions].tolist(), strict=True):
         zones = rooms[row].zones
         assert zones is not None
+        if not (demand.numa_binding or _aligns(zones)):
+            continue
         verdict = known.get(zones) or judge(zones, demand, work)
         if verdict is not GAVE_UP:  # The next request goes on from here.
             known[zones] = verdict
@@ -48,6 +60,38 @@ def check(fit: Fit) -> None:
         else:
             fit.zone_choices[position] = verdict
     fit.refuse_each(refusals)
+
+
+def _aligns(room: ZoneRoom) -> bool:
+    kubelet = room.kubelet or room
+    return kubelet.pins_all and kubelet.alignment is not Alignment.NONE
+
+
+def _check_unbound(fit: Fit, positions: Ints) -> None:
+    rooms, refusals = fit.cluster.rooms, {}
+    for position, row in zip(positions.tolist(), fit.rows[positions].tolist(), strict=True):
+        zones = rooms[row].zones
+        if zones and (refusal := refuse_unbound(zones, fit.demand)):
+            refusals[position] = refusal
+    fit.refuse_each(refusals)
+
+
+def refuse_unbound(room: ZoneRoom, demand: Demand) -> Refusal | None:
+    """Returns why the node's agent would reject a pod that is not NUMA-bound, if it would."""
+    if demand.zones.dedicated and not room.pins_all:
+        return _NEEDS_BINDING
+    cpu, memory = room.ordinary_limits
+    if demand.cpu_milli and demand.cpu_milli > cpu:
+        return _closed(demand.cpu_milli, 0)
+    return _closed(0, demand.memory_bytes) if demand.memory_bytes > memory else None
+
+
+@lru_cache(maxsize=256)
+def _closed(cpu: int, memory: int) -> Refusal:
+    text = f"{cores(cpu)} CPU" if cpu else f"{mebibytes(memory)} of memory"
+    return Refusal(
+        "numa_zones_closed", f"less than {text} free outside the zones of NUMA-bound pods"
+    )
 
 
 @lru_cache(maxsize=128)
@@ -65,7 +109,8 @@ def judge(room: ZoneRoom, demand: ZoneDemand, work: Work | None = None) -> Verdi
 
 
 def _judge(room: ZoneRoom, demand: ZoneDemand, work: Work) -> Verdict:
-    predicted = admit(room, demand, work) if room.pins_all else ZoneChoice()
+    kubelet = room.kubelet or room
+    predicted = admit(kubelet, demand, work) if kubelet.pins_all else ZoneChoice()
     if isinstance(predicted, Refusal):
         return predicted
     if not demand.numa_binding:
@@ -73,5 +118,7 @@ def _judge(room: ZoneRoom, demand: ZoneDemand, work: Work) -> Verdict:
     choices = bind_to_zones(room, demand, work)
     if isinstance(choices, Refusal):
         return choices
+    if room.kubelet:
+        return admit_in(room.kubelet, demand, choices, work)
     # Where the kubelet will pick one of them anyway, there is no choice to make.
     return tuple(choice for choice in choices if choice.zones == predicted.zones) or choices

@@ -109,6 +109,8 @@ class Topology:
     """Tenants that `available` already counts, each with its zones if the report names them."""
     settled: frozenset[str] = frozenset()
     """Tenants unreported for so long that they are taken to be where they were predicted."""
+    kubelet: "Topology | None" = None
+    """Where an agent places the NUMA-bound pods: what the kubelet aligns besides, for every pod."""
 
 
 @dataclass(frozen=True, slots=True)

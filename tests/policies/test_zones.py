@@ -44,6 +44,10 @@ def allowed_sets(sizes, sockets, single, seated, cores, kind):
         valid = sum(c for c, k, _ in pods if k != "exclusive") <= sum(
             size for z, size in enumerate(sizes) if z not in taken
         )
+        closed = {z for _, _, zs in pods for z in zs}
+        valid &= sum(c for c, k, _ in pods if k == "plain") <= sum(
+            size for z, size in enumerate(sizes) if z not in closed
+        )
         for c, k, zs in pods:
             here = [other for other in pods if set(other[2]) & set(zs)]
             valid &= k != "exclusive" or (len(here) == 1 and c <= sum(sizes[z] for z in zs))

@@ -58,7 +58,7 @@ def test_a_binding_pod_fits_inside_one_zone():
     assert code(store, pod("p", BINDING, cpu=17)) == "numa_too_small"
     assert {schedule(store, pod(name, BINDING, cpu=10))[ZONES] for name in "ab"} == {"0", "1"}
     assert code(store, pod("p", BINDING, cpu=7)) == "numa_zone_short"
-    assert code(store, pod("p", cpu=12)) is None
+    assert code(store, pod("p", BINDING, cpu=6)) is None
 
 
 @pytest.mark.parametrize(
