@@ -12,8 +12,9 @@ from extender.defrag.apply import Applier
 from extender.defrag.plan import Plan, default_schedulers, make_plan
 from extender.defrag.text import no_plan, plan_text
 from extender.errors import Invalid, UserError
-from extender.kube.api import Api, ApiError
-from extender.state.snapshot import find_pod, open_cluster
+from extender.kube.api import COMMAND_RETRIES, Api, ApiError
+from extender.reports.text import printable
+from extender.state.snapshot import find_pod, open_cluster, read_cluster
 
 
 @click.command(
@@ -59,7 +60,14 @@ def defrag(
     if apply and snapshot:
         raise click.UsageError("--apply needs a cluster, not --snapshot")
     config = load_config(config_file)
-    store, objects = open_cluster(config, kubeconfig, snapshot, context)
+    # One Api reads and evicts, so the plan is applied to the cluster that it was made for.
+    api = Api(kubeconfig, context, COMMAND_RETRIES)
+    if apply:
+        store, objects = read_cluster(
+            config, api, lambda where: click.echo(printable(where), err=as_json)
+        )
+    else:
+        store, objects = open_cluster(config, kubeconfig, snapshot, context)
     waiting = None
     if name:
         uid = find_pod(objects.get("Pod", []), name, namespace)["metadata"]["uid"]
@@ -85,7 +93,7 @@ def defrag(
         raise UserError(no_plan(plan.report))
     if waiting and plan.moves and plan.report["for"]["not_evaluated"] and not anyway:
         raise UserError(f"{name} may not be allowed on that node; if it is, add --anyway")
-    options.run_until_signalled(_apply(Api(kubeconfig, context), config, plan, timeout, as_json))
+    options.run_until_signalled(_apply(api, config, plan, timeout, as_json))
 
 
 async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bool) -> None:

@@ -28,7 +28,8 @@ from extender.server.tls import mutual_tls
     "--ops-listen",
     type=Address.parse,
     metavar="HOST:PORT",
-    help="A second port with the read-only routes, for probes and Prometheus.",
+    help="A second port with the read-only routes, for probes and Prometheus. "
+    "With no HOST, it takes IPv4 and IPv6.",
 )
 @options.config
 @click.option("--policy", type=options.POLICY, help="Overrides the config file.")

@@ -1,29 +1,27 @@
 """The official client for credentials and connections, with raw bytes in place of its models."""
 
 import asyncio
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypedDict
 from urllib.parse import quote
-from urllib.request import getproxies_environment
 
 import aiohttp
 import msgspec
 import orjson
-import yaml
-from kubernetes.aio import client
-from kubernetes.aio import config as credentials
 
 from extender.errors import UserError
+from extender.kube.access import Access
 from extender.parsing.fields import Json
 
 PAGE = 500
 UNANSWERED = 0
 """The status of a call that got no reply."""
+COMMAND_RETRIES = 10
+"""How often a command repeats a call when told to, which is as often as kubectl does."""
 
 Query = Mapping[str, str | int]
 
@@ -43,34 +41,32 @@ class ApiError(Exception):
 class Api:
     _client: Any
 
-    def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
+    def __init__(
+        self, kubeconfig: Path | None, context: str | None = None, retries: int = 0
+    ) -> None:
+        """With `retries`, a call is repeated when a busy API server says how long to wait."""
         self.usual_seconds = 0.0
         """How long the API server has lately taken to begin an answer."""
-        self._context = context
-        self._kubeconfig = kubeconfig
-        # Looking for a proxy costs every call two trips to a thread, so only if one is set.
-        session = {"trust_env": bool(getproxies_environment().keys() & {"http", "https"})}
-        self._configuration = client.Configuration(client_session_kwargs=session)
+        self._access = Access(kubeconfig, context)
+        self._retries = retries
 
     async def __aenter__(self) -> "Api":
-        try:
-            await self._load_credentials()
-            self._client = client.ApiClient(self._configuration)
-        except (
-            credentials.ConfigException,
-            OSError,
-            yaml.YAMLError,
-            TypeError,
-            ValueError,
-        ) as error:
-            source = self._kubeconfig or "the default kubeconfig"
-            cause = str(error).splitlines()[0]
-            raise UserError(f"no cluster in {source} ({cause}); see --kubeconfig") from None
-        self._client.user_agent = "snugfit"
+        """Entering again reaches the same cluster, with no second prompt for credentials."""
+        if not self._access.loads:
+            await self._access.load()
+        self._renewing = asyncio.Lock()
+        self._clients = AsyncExitStack()
+        self._connect()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._client.close()
+        await self._clients.aclose()
+
+    def destination(self) -> str:
+        """Names the context and the server that calls go to. The Api must have been entered."""
+        context = self._access.context
+        who = f"Context {context.name}" if context else "This pod's service account"
+        return f"{who}, server {self._access.configuration.host}"
 
     async def call(
         self,
@@ -150,14 +146,19 @@ class Api:
         self, method: str, path: str, body: Json | None, query: Query, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         with self._translated():
-            started = time.monotonic()
+            started, loads = time.monotonic(), self._access.loads
             response = await self._send(method, path, body, query, seconds)
             self.usual_seconds += (time.monotonic() - started - self.usual_seconds) / 3
             if response.status == 401:
-                # The token has been rotated since it was read.
+                # The credentials have expired or been rotated since they were read.
                 response.release()
-                with suppress(credentials.ConfigException, yaml.YAMLError):
-                    await self._load_credentials()
+                await self._renew(loads)
+                response = await self._send(method, path, body, query, seconds)
+            for _ in range(self._retries):
+                if (wait := _told_to_wait(response)) is None:
+                    break
+                response.release()
+                await asyncio.sleep(wait)
                 response = await self._send(method, path, body, query, seconds)
             async with response:
                 if response.status >= 300:
@@ -186,21 +187,27 @@ class Api:
             yield
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError, msgspec.DecodeError) as error:
             cause = str(error) or "timed out"
-            message = f"no answer from the API server at {self._configuration.host}: {cause}"
+            host = self._access.configuration.host
+            message = f"no answer from the API server at {host}: {cause}"
             raise ApiError(UNANSWERED, message) from None
 
-    async def _load_credentials(self) -> None:
-        default = credentials.KUBE_CONFIG_DEFAULT_LOCATION
-        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
-        if not self._kubeconfig and in_pod and not Path(default).exists():
-            credentials.load_incluster_config(self._configuration)
-        else:
-            await credentials.load_kube_config(
-                str(self._kubeconfig or default),
-                context=self._context,
-                client_configuration=self._configuration,
-                persist_config=False,
-            )
+    def _connect(self) -> None:
+        self._client = self._access.new_client()
+        self._clients.push_async_callback(self._client.close)
+
+    async def _renew(self, loads: int) -> None:
+        """Calls that were refused together share one renewal, because a plugin may prompt."""
+        async with self._renewing:
+            if self._access.loads != loads:
+                return
+            certificate = self._access.configuration.cert_file
+            try:
+                await self._access.load()
+                # An open connection keeps the certificate that it began with.
+                if self._access.configuration.cert_file != certificate:
+                    self._connect()
+            except UserError as error:
+                raise ApiError(401, str(error)) from None
 
 
 @cache
@@ -220,9 +227,24 @@ def node_path(name: str) -> str:
     return f"/api/v1/nodes/{quote(name, safe='')}"
 
 
+def _told_to_wait(response: aiohttp.ClientResponse) -> int | None:
+    """Returns the seconds after which the call can safely be repeated, if it can."""
+    if response.status == 429:
+        # A disruption budget refuses with a Status in JSON. Throttling answers in plain text.
+        again = not response.url.path.endswith("/eviction") or response.content_type == "text/plain"
+    else:
+        # A write that ended in a server error may have happened.
+        again = response.status >= 500 and response.method == "GET"
+    return _retry_after(response) if again else None
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> int | None:
+    wait = response.headers.get("Retry-After", "")
+    return int(wait) if wait.isdecimal() else None
+
+
 async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
     message = f"the API server replied {response.status} {response.reason}"
     with suppress(orjson.JSONDecodeError, KeyError, TypeError):
         message = orjson.loads(await response.read())["message"]
-    wait = response.headers.get("Retry-After", "")
-    return ApiError(response.status, message, int(wait) if wait.isdecimal() else 0)
+    return ApiError(response.status, message, _retry_after(response) or 0)

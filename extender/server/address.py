@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 class Address(NamedTuple):
     host: str
+    """Empty for every address, of both IPv4 and IPv6."""
     port: int
 
     @classmethod
@@ -14,7 +15,7 @@ class Address(NamedTuple):
         host, colon, port = value.rpartition(":")
         if not colon or not port.isdecimal() or not 0 < int(port) < 65536:
             raise ValueError(f"expected HOST:PORT, such as 127.0.0.1:8888, not {value!r}")
-        return cls(host.strip("[]") or "0.0.0.0", int(port))
+        return cls(host.strip("[]"), int(port))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

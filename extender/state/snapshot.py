@@ -3,15 +3,14 @@
 import asyncio
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import click
 
 from extender.config import Config
 from extender.errors import Invalid, UserError
-from extender.kube.api import Api, ApiError
+from extender.kube.api import COMMAND_RETRIES, Api, ApiError
 from extender.kube.feed import Feed
 from extender.kube.mirror import locate
 from extender.parsing.fields import Json, mapping, objects, shown, text
@@ -76,12 +75,19 @@ async def fetch_snapshot(api: Api, feeds: Iterable[Feed]) -> Snapshot:
             if path := await locate(api, feed.apis, feed.plural):
                 found[feed.kind] = await api.items(path, feed.query)
         except ApiError as error:
-            if feed.essential:
-                raise UserError(f"cannot list {feed.plural}: {error}") from None
+            _pass_over(feed.plural, error, feed.essential)
     for kind, path in _UNWATCHED.items():
-        with suppress(ApiError):
+        try:
             found[kind] = await api.items(path)
+        except ApiError as error:
+            _pass_over(path.rpartition("/")[2], error, essential=False)
     return found
+
+
+def _pass_over(plural: str, error: ApiError, essential: bool) -> None:
+    """A kind that was only throttled exists, so a report without it would be wrong."""
+    if essential or error.status == 429:
+        raise UserError(f"cannot list {plural}: {error}") from None
 
 
 def fill(store: Store, snapshot: Snapshot) -> Store:
@@ -95,21 +101,33 @@ def fill(store: Store, snapshot: Snapshot) -> Store:
     return store
 
 
-def open_cluster(
-    config: Config, kubeconfig: Path | None, file: Path | None, context: str | None = None
+def read_cluster(
+    config: Config, api: Api, announce: Callable[[str], object] | None = None
 ) -> tuple[Store, Snapshot]:
+    """`announce` is told which cluster this is, before the first call."""
     store = Store(config)
 
     async def fetch() -> Snapshot:
-        async with Api(kubeconfig, context) as api:
+        async with api:
+            if announce:
+                announce(api.destination())
             return await fetch_snapshot(api, store.feeds)
 
-    if file and kubeconfig:
-        raise UserError("give --kubeconfig or --snapshot, not both")
-    snapshot = read_dump(file) if file else asyncio.run(fetch())
-    if file and not snapshot.get("Node"):
-        raise UserError(f"{file}: no Node in it; save `kubectl get nodes,pods -A -o json`")
+    snapshot = asyncio.run(fetch())
     return fill(store, snapshot), snapshot
+
+
+def open_cluster(
+    config: Config, kubeconfig: Path | None, file: Path | None, context: str | None = None
+) -> tuple[Store, Snapshot]:
+    if not file:
+        return read_cluster(config, Api(kubeconfig, context, COMMAND_RETRIES))
+    if kubeconfig:
+        raise UserError("give --kubeconfig or --snapshot, not both")
+    snapshot = read_dump(file)
+    if not snapshot.get("Node"):
+        raise UserError(f"{file}: no Node in it; save `kubectl get nodes,pods -A -o json`")
+    return fill(Store(config), snapshot), snapshot
 
 
 def find_pod(pods: Iterable[Json], wanted: str, namespace: str | None) -> Json:

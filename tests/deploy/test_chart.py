@@ -58,3 +58,8 @@ def test_monitoring_is_optional():
 def test_only_a_hami_cluster_lets_it_patch_nodes(hami):
     (role,) = of_kind(rendered(f"hami.enabled={str(hami).lower()}"), "ClusterRole")
     assert any("nodes" in rule["resources"] for rule in role["rules"]) == hami
+
+
+@pytest.mark.parametrize(("cluster", "tag"), [("1.33.2", "v1.33.2"), ("v1.34.3-gke.1", "v1.34.3")])
+def test_the_schedulers_tag_is_the_clusters_version_when_rendered(cluster, tag):
+    assert f'kube-scheduler:{tag}"' in helm("template", CHART, "--kube-version", cluster).stdout

@@ -1,4 +1,5 @@
 import re
+import socket
 import subprocess
 import sys
 from functools import partial
@@ -15,6 +16,14 @@ from tests.programs import CHART, helm
 
 NAMESPACE = "/api/v1/namespaces/snugfit"
 SNUGFIT = Path(sys.executable).with_name("snugfit")
+
+
+def has_ipv6_loopback():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
 
 
 async def test_the_installed_chart_schedules_pods_with_its_own_arguments_and_rights(
@@ -46,7 +55,7 @@ async def test_the_installed_chart_schedules_pods_with_its_own_arguments_and_rig
     ports = {port: str(free_port()) for port in ("8888", "8080", "10259")}
 
     def localized(text):
-        text = text.replace("/etc/snugfit", str(tmp_path)).replace("0.0.0.0", "127.0.0.1")
+        text = text.replace("/etc/snugfit", str(tmp_path))
         return re.sub(rf"\b({'|'.join(ports)})\b", lambda match: ports[match[0]], text)
 
     for name, content in (await api.get(f"{NAMESPACE}/configmaps/snugfit"))["data"].items():
@@ -70,6 +79,8 @@ async def test_the_installed_chart_schedules_pods_with_its_own_arguments_and_rig
         process.url = url
         await process.start()
     cluster.snugfit = started[0]
+    if has_ipv6_loopback():  # On an IPv6 cluster, the kubelet probes an IPv6 address.
+        assert await answers(f"http://[::1]:{ports['8080']}/readyz")
 
     await cluster.create(pod("half", share(500)), pod("alone", EXCLUSIVE))
     assert [await cluster.node_of(name) for name in ("half", "alone")] == ["gpu", "numa"]

@@ -35,7 +35,7 @@ spec:
           args:
             - serve
             - --listen=127.0.0.1:8888
-            - --ops-listen=0.0.0.0:8080
+            - --ops-listen=:8080
             - --config=/etc/snugfit/snugfit.yaml
           env: {{ toJson .Values.env }}
           ports:
