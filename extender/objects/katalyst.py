@@ -118,10 +118,11 @@ class KatalystReport:
         bound = [a for a in live if any(name in (CPU, MEMORY) for name, _ in a.requests)]
         strangers = {a.zone for a in bound if a.uid not in tenants}
         empty = Topology(self.zones, self.alignment, self.pod_scope)
-        zones = with_allocations(empty, live).zones
+        counted = with_allocations(empty, live)
         return replace(
-            with_allocations(empty, bound),
-            zones=tuple(replace(zone, occupied=zone.id in strangers) for zone in zones),
+            counted,
+            reported={**counted.reported, **with_allocations(empty, bound).reported},
+            zones=tuple(replace(zone, occupied=zone.id in strangers) for zone in counted.zones),
             kubelet=self.devices and with_allocations(self.devices, live),
         )
 

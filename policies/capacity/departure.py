@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from policies.capacity.cluster import Cluster
 from policies.capacity.zone_room import amount, bound_need
+from policies.model.demand import CPU, MEMORY
 from policies.model.node import Topology
 from policies.model.placement import Tenant
 
@@ -27,6 +28,8 @@ def _unreported(topology: Topology, key: str, tenant: Tenant) -> Topology:
         return topology
     wants, own = tenant.demand.zones, topology.reported[key] or tenant.placement.zones
     held = wants.pinned_total if topology.pins_all else bound_need(wants, topology.pod_scope)
+    if not (topology.pins_all or wants.numa_binding):  # An agent reports only this pod's devices.
+        held = tuple(entry for entry in wants.pinned_total if entry[0] not in (CPU, MEMORY))
     left = Counter(dict(held))
     zones = []
     for zone in topology.zones:

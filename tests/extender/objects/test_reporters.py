@@ -120,6 +120,7 @@ def test_devices_that_katalyst_reports_count_once_and_leave_with_their_pod():
     assert [code(store, gpus("p", n)) for n in (2, 3)] == [None, "numa_cannot_align"]
     depart(store.cluster, "a")
     assert code(store, gpus("p", 4)) is None
+    assert code(store, gpus("p", 4, BINDING)) is None
 
 
 def koordinator(cpusets=None, policy="static", reserved="", version="1"):
