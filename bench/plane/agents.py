@@ -3,11 +3,13 @@ with the dialects."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bench.plane.objects import NODES, PODS
+from bench.sim.kind_audit import KindAudit
 from extender.kube.api import Api
 from extender.parsing.fields import Json
+from extender.parsing.quantity import quantities
 from policies.model.demand import GpuRequest
 from policies.model.node import Node
 
@@ -29,6 +31,20 @@ class Agent(ABC):
 
     async def _annotate(self, path: str, annotations: Json) -> None:
         await self._api.call("PATCH", path, {"metadata": {"annotations": annotations}})
+
+    async def _capacity(self, node: str) -> Mapping[str, int]:
+        return quantities((await self._api.call("GET", f"{NODES}/{node}"))["status"], "capacity")
+
+    async def _assumed(self, node: str, prefix: str) -> list[Json]:
+        """Returns the node's pods that wait for their devices, the longest waiting first."""
+        time = f"{prefix}ASSUME_TIME"
+        pods = [
+            raw
+            for raw in await self._api.items(PODS, {"fieldSelector": f"spec.nodeName={node}"})
+            for stated in [raw["metadata"].get("annotations", {})]
+            if stated.get(f"{prefix}ASSIGNED") == "false" and time in stated
+        ]
+        return sorted(pods, key=lambda raw: int(raw["metadata"]["annotations"][time]))
 
 
 class HamiAgent(Agent):
@@ -74,22 +90,51 @@ class HamiAgent(Agent):
 
 class GpushareAgent(Agent):
     async def admit(self, pod: Json) -> Devices:
-        if not (amount := sum(_limits(pod, "aliyun.com/gpu-mem"))):
+        return tuple([await self._allocate(pod, n) for n in _limits(pod, "aliyun.com/gpu-mem")])
+
+    async def _allocate(self, pod: Json, amount: int) -> tuple[int, ...]:
+        """It is told one container's amount, and compares that with each pod's app containers."""
+        node = pod["spec"]["nodeName"]
+        for raw in await self._assumed(node, "ALIYUN_COM_GPU_MEM_"):
+            if sum(_limits(raw, "aliyun.com/gpu-mem", init=False)) == amount:
+                name = raw["metadata"]["name"]
+                await self._annotate(f"{PODS}/{name}", {"ALIYUN_COM_GPU_MEM_ASSIGNED": "true"})
+                _check_same(name, pod)
+                return (int(raw["metadata"]["annotations"]["ALIYUN_COM_GPU_MEM_IDX"]),)
+        if (await self._capacity(node))["aliyun.com/gpu-count"] == 1:
+            return (0,)
+        raise AgentError(f"no pod of {amount} units is assumed")
+
+
+class CgpuAgent(Agent):
+    """The real one is not public. This one relies on all that Baidu's scheduler writes for it."""
+
+    _PREFIX = "BAIDU_COM_GPU_"
+
+    async def admit(self, pod: Json) -> Devices:
+        node = pod["spec"]["nodeName"]
+        capacity = await self._capacity(node)
+        stem = next(name for name in capacity if name.endswith("cgpu"))
+        count, core, memory = (
+            sum(_limits(pod, stem + suffix, init=False)) for suffix in ("", "_core", "_memory")
+        )
+        if not count:
             return ()
-        on_node = {"fieldSelector": f"spec.nodeName={pod['spec']['nodeName']}"}
-        assumed = [
-            (int(stated["ALIYUN_COM_GPU_MEM_ASSUME_TIME"]), raw["metadata"]["name"], stated)
-            for raw in await self._api.items(PODS, on_node)
-            for stated in [raw["metadata"].get("annotations", {})]
-            if stated.get("ALIYUN_COM_GPU_MEM_ASSIGNED") == "false"
-            and sum(_limits(raw, "aliyun.com/gpu-mem")) == amount
-        ]
-        if not assumed:
-            raise AgentError(f"no pod of {amount} units is assumed")
-        _, name, stated = min(assumed)
-        await self._annotate(f"{PODS}/{name}", {"ALIYUN_COM_GPU_MEM_ASSIGNED": "true"})
-        _check_same(name, pod)
-        return ((int(stated["ALIYUN_COM_GPU_MEM_IDX"]),),)
+        device_memory = capacity.get(f"{stem}_memory", 0) // (capacity[stem] // 100)
+        for raw in await self._assumed(node, self._PREFIX):
+            name, stated = raw["metadata"]["name"], raw["metadata"]["annotations"]
+            indexes, *sizes = (
+                stated.get(self._PREFIX + key, "")
+                for key in ("IDX", "CORE_POD", "MEM_POD", "CORE_DEVICE", "MEM_DEVICE")
+            )
+            if sizes[:2] != [str(core), str(memory)] or len(indexes.split(",")) != count:
+                continue
+            if not indexes or sizes[2:] != ["100", str(device_memory)]:
+                raise AgentError(f"{name} does not describe a GPU of {node}")
+            await self._annotate(f"{PODS}/{name}", {f"{self._PREFIX}ASSIGNED": "true"})
+            _check_same(name, pod)
+            return (tuple(map(int, indexes.split(","))),)
+        raise AgentError(f"no pod of {count} GPUs, {core} cores and {memory} units is assumed")
 
 
 class TightestDevice:
@@ -97,27 +142,30 @@ class TightestDevice:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._free = {n.name: [[d.compute_milli, d.memory] for d in n.devices] for n in nodes}
+        self._kinds = KindAudit()
 
     def admit(self, request: GpuRequest, node: str) -> Devices | None:
         free = self._free[node]
         roomy = [
             index
             for index, (compute, memory) in enumerate(free)
-            if compute >= request.compute_milli and memory >= request.memory
+            if compute >= request.compute_milli
+            and memory >= request.memory
+            and self._kinds.admits(request, node, index)
         ]
         if len(roomy) < request.count:
             return None
         given = tuple(sorted(roomy, key=free.__getitem__)[: request.count])
         for index in given:
             free[index] = [free[index][0] - request.compute_milli, free[index][1] - request.memory]
+            self._kinds.count(request, node, index, 1)
         return (given,)
 
 
-def _limits(pod: Json, resource: str) -> list[int]:
-    containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
-    stated = (container["resources"].get("limits", {}).get(resource) for container in containers)
-    # The API server writes 8000 as 8k.
-    return [int(value.replace("k", "000")) for value in stated if value not in (None, "0")]
+def _limits(pod: Json, resource: str, init: bool = True) -> list[int]:
+    containers = pod["spec"].get("initContainers", []) * init + pod["spec"]["containers"]
+    stated = (quantities(c["resources"], "limits").get(resource) for c in containers)
+    return list(filter(None, stated))
 
 
 def _check_same(found: str, pod: Json) -> None:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import ClassVar
 
-from bench.plane.agents import Agent, GpushareAgent, HamiAgent
+from bench.plane.agents import Agent, CgpuAgent, GpushareAgent, HamiAgent
 from bench.plane.confinement import confine
 from bench.plane.control_plane import SCHEDULER
 from bench.traces.trace import Arrival, Trace
@@ -57,8 +57,10 @@ class Rendering(ABC):
         for pod in trace.pods:
             if not (gpu := pod.demand.gpu):
                 pods.append(pod)
-            elif request := self._request(replace(gpu.largest, transient=False), smallest):
-                gpu = replace(gpu, requests=(request,), indexed=self.indexed)
+            elif request := self._request(
+                replace(gpu.largest, transient=False, by_kind=False), smallest
+            ):
+                gpu = replace(gpu, requests=(request,), indexed=self.indexed, one_gpu_nodes=False)
                 pods.append(replace(pod, demand=replace(pod.demand, gpu=gpu)))
         return replace(trace, nodes=nodes, pods=pods)
 
@@ -148,10 +150,17 @@ class GpuMilli(Rendering):
 class Cgpu(Rendering):
     """One stem serves all models, which are told apart by node affinity."""
 
+    agent = CgpuAgent
     _STEM = "baidu.com/any_cgpu"
 
     def devices(self, pod: Json) -> tuple[int, ...]:
         return indexes(pod, "GPU_IDX", ",")
+
+    def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest:
+        if request.compute_milli:
+            return replace(request, by_kind=True)
+        # With neither limit it would take whole devices.
+        return GpuRequest(request.count, 0, _memory(request, device_memory), by_kind=True)
 
     def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
         resources[self._STEM] = resources[f"{self._STEM}_core"] = 100 * len(node.devices)

@@ -6,6 +6,7 @@ from operator import add
 
 import numpy as np
 
+from bench.sim.kind_audit import KindAudit
 from bench.sim.node_audit import NodeAudit
 from bench.sim.outcome import Outcomes, Seat
 from bench.sim.zone_audit import ZoneAudit
@@ -29,6 +30,7 @@ class Audit:
         self._free = self._sizes.copy()
         self._plain = np.array([node.topology is None for node in nodes])
         self._zones, self._counts = ZoneAudit(), NodeAudit(nodes)
+        self._kinds = KindAudit()
         self._pickers = np.zeros((len(nodes), 2), np.int64)
         """By node: the pods whose GPUs the scheduler has picked, and those that the kubelet has."""
         self._acceptable: dict[object, Bools] = {}
@@ -63,6 +65,12 @@ class Audit:
             if self._host[row, column] < 0 < taken:
                 self.violations.append(f"{pod.name} overfills the {name} of {seat.node}")
         for index, load in self._device_needs(pod, seat).items():
+            assert gpu is not None
+            if not self._kinds.admits(gpu.requests[0], seat.node, index):
+                self.violations.append(
+                    f"{pod.name} joins another kind of pod on GPU {index} of {seat.node}"
+                )
+            self._kinds.count(gpu.requests[0], seat.node, index, 1)
             self._free[row, index] -= load
             after = zip(self._free[row, index].tolist(), load, strict=True)
             if any(left < 0 < taken for left, taken in after):
@@ -76,6 +84,8 @@ class Audit:
         for column, (_, taken) in enumerate(_host_needs(pod)):
             self._host[row, column] += taken
         for index, load in self._device_needs(pod, seat).items():
+            assert pod.demand.gpu is not None
+            self._kinds.count(pod.demand.gpu.requests[0], seat.node, index, -1)
             self._free[row, index] += load
 
     def refuse(self, pod: Arrival) -> None:
@@ -93,6 +103,8 @@ class Audit:
             )
             if request.compute_milli == 1000:
                 roomy &= slots == self._sizes[..., 2]
+            for row, index in np.argwhere(roomy).tolist() if request.by_kind else ():
+                roomy[row, index] = self._kinds.admits(request, self._nodes[row].name, index)
             by_index = (roomy & self._accepts(gpu)).sum(axis=1) >= request.count
             counted = self._counts.kubelet_picks(gpu)
             fits &= np.where(counted, self._accepts(gpu).any(axis=1), by_index)
@@ -129,10 +141,13 @@ class Audit:
         return most
 
     def _accepts(self, gpu: GpuDemand) -> Bools:
-        key = (gpu.resource, gpu.models, gpu.ids)
+        key = (gpu.resource, gpu.models, gpu.ids, gpu.one_gpu_nodes)
         if key not in self._acceptable:
             self._acceptable[key] = accepts = np.zeros(self._free.shape[:2], np.bool_)
             for row, node in enumerate(self._nodes):
+                offered = [p for device in node.devices for p, _ in device.offers]
+                if gpu.one_gpu_nodes and offered.count(gpu.resource) > 1:
+                    continue
                 for index, device in enumerate(node.devices):
                     named = any(
                         p == gpu.resource and gpu.models.accepts(m) for p, m in device.offers

@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
-from bench.plane.agents import AgentError, GpushareAgent, HamiAgent
+from bench.plane.agents import AgentError, CgpuAgent, GpushareAgent, HamiAgent
 from bench.plane.control_plane import stock_profile
 from bench.plane.live import live
-from bench.plane.objects import NODES, PODS
+from bench.plane.objects import NODES, PODS, refusal_message
 from bench.plane.render import RENDERINGS
 from bench.sim.replay import Settings
 from bench.traces.generate import demo_trace
@@ -14,12 +14,14 @@ from bench.traces.stream import stream
 from tests.e2e.cluster import until
 from tests.manifests import (
     ALLOCATED,
+    CGPU,
     LOCK,
     ago,
     container,
     gpu_mem,
     gpushare_node,
     hami_node,
+    node,
     pod,
     vgpu,
 )
@@ -60,6 +62,46 @@ async def test_gpushares_own_scheduler_configuration_works_unchanged(cluster):
         await agent.admit(pod("other", on="a", limits=gpu_mem(5)))
     given = Counter([(raw["spec"]["nodeName"], await agent.admit(raw)) for raw in bound])
     assert list(given.values()) == [2] * 4
+
+
+async def test_a_gpushare_pod_with_two_containers_goes_only_where_the_agent_serves_it(cluster):
+    two = [container(name, limits=gpu_mem(3)) for name in "ab"]
+    assumed = {"ALIYUN_COM_GPU_MEM_" + key: "0" for key in ("IDX", "ASSUME_TIME")}
+    forced = pod("forced", assumed | {"ALIYUN_COM_GPU_MEM_ASSIGNED": "false"}, "a", containers=two)
+    await cluster.create(gpushare_node("a"), forced, pod("p", containers=two))
+    agent = GpushareAgent(cluster.api)
+    with pytest.raises(AgentError, match="no pod of 3 units"):
+        await agent.admit(forced)
+    await cluster.start()
+
+    async def refusal():
+        return refusal_message(await cluster.pod("p"))
+
+    await until(refusal)
+    assert "GPU memory in one container" in await refusal()
+    await cluster.create(node("single", resources={"aliyun.com/gpu-count": 1, **gpu_mem(15)}))
+    assert await cluster.node_of("p") == "single"
+    assert await agent.admit(await cluster.pod("p")) == ((0,), (0,))
+
+
+async def test_cgpu_pods_keep_to_their_kind_and_the_agent_finds_each(cluster):
+    def cgpu(name, core, memory, *placed):
+        return pod(name, *placed, limits={CGPU: 1, f"{CGPU}_core": core, f"{CGPU}_memory": memory})
+
+    released = cgpu("released", 30, 0, {"GPU_IDX": "0", "GPU_CORE_POD": "30"}, "n")
+    baidus = cgpu("baidus", 0, 8, {"BAIDU_COM_GPU_IDX": "1"}, "n")
+    offered = {CGPU: 300, f"{CGPU}_core": 300, f"{CGPU}_memory": 96}
+    await cluster.create(node("n", resources=offered), released, baidus)
+    await cluster.start()
+    agent = CgpuAgent(cluster.api)
+    with pytest.raises(AgentError, match="no pod of 1 GPUs"):
+        await agent.admit(released)
+    given = {}
+    for raw in (cgpu("both", 80, 32), cgpu("memory", 0, 8), cgpu("compute", 30, 0)):
+        await cluster.create(raw)
+        await cluster.node_of(name := raw["metadata"]["name"])
+        given[name] = await agent.admit(await cluster.pod(name))
+    assert given == {"both": ((2,),), "memory": ((1,),), "compute": ((0,),)}
 
 
 async def test_hami_pods_wait_their_turn_and_each_container_gets_its_devices(cluster):
