@@ -45,6 +45,8 @@ class Config(BaseModel):
     accelerators: tuple[_ResourceName, ...] = Field(default=(), max_length=64)
     spread_replicas: Literal["if-free", "always", "never"] = "if-free"
     pack_cpu_nodes: bool = False
+    reserve_after_seconds: float | None = Field(default=None, ge=0)
+    reserve_max_percent: float = Field(default=10, gt=0, le=100)
     failing_node_seconds: float = Field(default=60, ge=0, le=3600)
 
     @field_validator("policy")

@@ -14,10 +14,13 @@ from policies.compiled.kernel import Bools, Floats, Ints, Records, kernel
 from policies.constraints.fit import Fit
 from policies.constraints.options import Options
 from policies.model.demand import ANY, Demand
-from policies.model.placement import Placement
+from policies.model.placement import Placement, Refusal
+from policies.model.signs import NO_SIGNS, Signs
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs, packing_cpu_costs
 from policies.scoring.crowding import with_crowding
+from policies.scoring.snug.busy_time import busy_time_costs, takes_whole_devices
+from policies.workload.lifetimes import Lifetimes
 from policies.workload.mix import Mix
 from policies.workload.pools import Pools
 from policies.workload.possible import could_ever_fit
@@ -43,17 +46,29 @@ class Ranking:
     cpu_costs: Floats
     other_costs: Floats | float = 0.0
     """For reasons that lie outside the policy, such as a node's failures or a pod's siblings."""
+    time_costs: Floats | float = 0.0
+    """For keeping the node busy for longer."""
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @cached_property
     def costs(self) -> Floats:
-        return self.gpu_costs + self.cpu_costs + self.other_costs
+        return self.gpu_costs + self.cpu_costs + self.time_costs + self.other_costs
 
     @cached_property
     def rows(self) -> Ints:
         return self.fit.rows[self.positions]
+
+    def without(self, where: Bools, refusal: Refusal) -> "Ranking":
+        """Refuses some positions of the fit after all, and returns the ranking of the rest."""
+        self.fit.refuse(where & self.fit.passing, refusal)
+        parts = (self.gpu_costs, self.cpu_costs, self.other_costs, self.time_costs)
+        rest = ~where[self.positions]
+        arrays = (
+            np.broadcast_to(a, len(self))[rest] for a in (self.best_options, self.positions, *parts)
+        )
+        return Ranking(self.fit, self.options, *arrays)
 
     def plus(self, costs: Floats) -> "Ranking":
         """Returns the ranking with a further cost on each node."""
@@ -107,6 +122,7 @@ class Engine:
         self.cpu_weight = cpu_weight if self.policy.weighs_cpu else 0.0
         self.packs_cpu = packs_cpu
         self.pools = Pools(self.cluster, self.mix)
+        self.lifetimes = Lifetimes(self.cluster)
 
     def copy(self, names: Sequence[str] | None = None) -> "Engine":
         """Returns an independent engine with the same policy and mix, over a copy of these nodes."""
@@ -129,16 +145,26 @@ class Engine:
         return constraints.check(self.cluster, demand, self._rows(demand, rows))[0]
 
     def rank(
-        self, demand: Demand, rows: Ints | None = None, barred: constraints.Barred | None = None
+        self,
+        demand: Demand,
+        rows: Ints | None = None,
+        barred: constraints.Barred | None = None,
+        signs: Signs = NO_SIGNS,
     ) -> Ranking:
         """Without `rows`, it ranks the nodes that kube-scheduler would offer."""
         self.pools.update()
         rows = self._rows(demand, rows)
         names_devices = demand.gpu and demand.gpu.ids != ANY
         if len(rows) < 2 or barred or names_devices or self.policy.tells_alike_apart:
-            return self._rank_each(demand, rows, barred)
-        some, stand_ins = one_of_each(self.cluster.table.nodes, rows)
-        return self._rank_each(demand, some, None).spread(rows, stand_ins)
+            ranking = self._rank_each(demand, rows, barred)
+        else:
+            some, stand_ins = one_of_each(self.cluster.table.nodes, rows)
+            ranking = self._rank_each(demand, some, None).spread(rows, stand_ins)
+        if len(ranking) < 2 or not (self.policy.uses_time and takes_whole_devices(demand)):
+            return ranking
+        # Nodes that are alike in room differ in their tenants' ages, so this comes after.
+        timed = busy_time_costs(self.lifetimes, self.cluster.table, ranking.rows, demand, signs)
+        return replace(ranking, time_costs=timed)
 
     def _rank_each(self, demand: Demand, rows: Ints, barred: constraints.Barred | None) -> Ranking:
         fit, options = constraints.check(
@@ -153,9 +179,11 @@ class Engine:
             cpu = packing_cpu_costs(fit.nodes[positions], cpu)
         return Ranking(fit, options, best, positions, costs, self.cpu_weight * cpu)
 
-    def place(self, demand: Demand, rows: Ints | None = None) -> Placement | None:
+    def place(
+        self, demand: Demand, rows: Ints | None = None, signs: Signs = NO_SIGNS
+    ) -> Placement | None:
         """The best placement, if there is one. It takes no room until it is added as a tenant."""
-        ranking = self.rank(demand, rows)
+        ranking = self.rank(demand, rows, signs=signs)
         return ranking.placement() if len(ranking) else None
 
     def _rows(self, demand: Demand, rows: Ints | None) -> Ints:

@@ -4,10 +4,12 @@ from policies.compiled.row_index import PackedNames
 from policies.engine import Engine
 from policies.model.demand import Demand, GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
+from policies.model.placement import Placement, Tenant
 from policies.planning.clearing import Clearing
 from policies.scoring.snug.forecast import forecast
 from policies.scoring.snug.policy import Snug
 from policies.scoring.snug.promising import Estimate
+from policies.workload.lifetimes import LEAST_ENDS
 
 
 def warm_up(policy: str) -> None:
@@ -16,11 +18,14 @@ def warm_up(policy: str) -> None:
         devices = (Device(frozenset({Offer("gpu", "")})),) * 2
         engine.cluster.set_node(Node(name, 1000, 1000, devices))
     engine.cluster.rows(PackedNames.of(["a"]))
-    for gpu in (None, GpuDemand("gpu", (GpuRequest(1, 500),))):
+    for gpu in (None, GpuDemand("gpu", (GpuRequest(1),)), GpuDemand("gpu", (GpuRequest(1, 500),))):
         demand = Demand(1, 1, gpu)
         engine.observe(demand)
         options = engine.rank(demand).options
         engine.place(demand)
+    for now in range(2 * LEAST_ENDS):
+        engine.lifetimes.advance(float(now))
+        engine.lifetimes.ended(Tenant("", demand, Placement("a"), started=0.0))
     Clearing(engine.cluster, "a", demand, []).fewest()
     if isinstance(engine.policy, Snug):  # Only a large cluster would get to these.
         Estimate(forecast(engine.mix, engine.cluster))(options)

@@ -19,10 +19,14 @@ from extender.parsing.requests import Requests, extract, read_requests
 from policies.model.demand import CPU, MEMORY, Amounts, Demand, GpuDemand
 from policies.model.node import MAX_ZONE_ID
 from policies.model.reach import Reach
+from policies.model.signs import Signs
 
 log = logging.getLogger(__name__)
 
 ZONES = "snugfit.io/numa-zones"
+RESERVED_NODE = "snugfit.io/reserved-node"
+_LONGEST_NAME = 300
+_MOST_CLAIMS = 16
 
 READ_ANNOTATIONS = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
 _REJECTIONS = ("UnexpectedAdmissionError", "TopologyAffinityError", "SMTAlignmentError")
@@ -81,10 +85,20 @@ class Pod:
     """A scheduling gate keeps it from the scheduler, so it is not waiting yet."""
     rejection: str = ""
     """The kubelet's reason, if it would not admit the pod."""
+    volume_claims: tuple[str, ...] = ()
+    """Their names, while the pod has no node."""
+    deadline: int = 0
+    """Its activeDeadlineSeconds, if it has any."""
+    reserved: str = ""
+    """The value of RESERVED_NODE, while the pod has no node."""
 
     @property
     def full_name(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    @property
+    def signs(self) -> Signs:
+        return Signs(self.owner_kind, self.owner, self.deadline or None)
 
 
 def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> Pod:
@@ -131,6 +145,9 @@ def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> 
         kind,
         bool(spec.get("schedulingGates")),
         _rejection(status),
+        () if node else _volume_claims(name, spec),
+        number(spec, "activeDeadlineSeconds"),
+        "" if node else text(annotations, RESERVED_NODE)[:_LONGEST_NAME],
     )
 
 
@@ -200,6 +217,16 @@ def _read_needs(part: Json, reach: Reach | None) -> Needs:
 def extras_of(requests: Requests, gpu: GpuDemand | None) -> Amounts:
     reclaimed = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY)
     return tuple(e for e in dialects.other_resources(requests.total, gpu) if e[0] not in reclaimed)
+
+
+def _volume_claims(pod: str, spec: Json) -> tuple[str, ...]:
+    names = (
+        f"{pod}-{text(volume, 'name')}"
+        if volume.get("ephemeral")
+        else text(mapping(volume, "persistentVolumeClaim"), "claimName")
+        for volume in objects(spec, "volumes")
+    )
+    return tuple(filter(None, names))[:_MOST_CLAIMS]
 
 
 def _rejection(status: Json) -> str:

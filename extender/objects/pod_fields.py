@@ -12,6 +12,7 @@ def _having(names: str, **nested: Any) -> Any:
 
 
 _CONTAINERS: Any = list[_having("name resources restartPolicy")] | None  # type: ignore[misc]
+_VOLUMES: Any = list[_having("name persistentVolumeClaim ephemeral")] | None  # type: ignore[misc]
 _STATUSES: Any = list[_having("name resources allocatedResources")] | None  # type: ignore[misc]
 
 POD_FIELDS: type = _having(
@@ -22,13 +23,14 @@ POD_FIELDS: type = _having(
     ),
     spec=_having(
         "nodeName schedulerName priority overhead resources nodeSelector affinity tolerations"
-        " schedulingGates",
+        " schedulingGates activeDeadlineSeconds",
+        volumes=_VOLUMES,
         containers=_CONTAINERS,
         initContainers=_CONTAINERS,
     ),
     status=str
     | _having(
-        "phase reason startTime nominatedNodeName conditions",
+        "phase reason resize startTime nominatedNodeName conditions",
         containerStatuses=_STATUSES,
         initContainerStatuses=_STATUSES,
     ),

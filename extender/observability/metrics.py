@@ -67,6 +67,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "snugfit_waiting_pods", "Pods refused and not yet retried.", len(self._retrier)
         )
+        kept = len(self._ledger.reservations.kept.by_pod)
+        yield GaugeMetricFamily("snugfit_reserved_nodes", "Nodes kept for starving pods.", kept)
         yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._retrier.patches)
 
         yield GaugeMetricFamily(

@@ -57,13 +57,18 @@ def extract(spec: Json, status: Json) -> Json:
         for key in ("initContainerStatuses", "containerStatuses")
         for s in objects(status, key)
     ]
+    pending = (c for c in objects(status, "conditions") if c.get("type") == "PodResizePending")
+    # Before Kubernetes 1.33, the verdict on a resize was a field and not a condition.
+    part["infeasible"] = "Infeasible" in (status.get("resize"), *(c.get("reason") for c in pending))
     return part
 
 
 def read_requests(part: Json) -> Requests:
     listed = [(c, True) for c in part["initContainers"]] + [(c, False) for c in part["containers"]]
     statuses = {text(status, "name"): status for status in part["statuses"]}
-    containers = tuple(_container(raw, init, statuses) for raw, init in listed)
+    containers = tuple(
+        _container(raw, init, statuses, bool(part.get("infeasible"))) for raw, init in listed
+    )
 
     total = peak((c.requests, c.role == "init") for c in containers)
     pod_level = mapping(part, "resources")
@@ -109,7 +114,7 @@ def amounts(values: Mapping[str, int]) -> Amounts:
     return tuple(sorted((name, min(value, LARGEST)) for name, value in values.items() if value))
 
 
-def _container(raw: Json, init: bool, statuses: Mapping[str, Json]) -> Container:
+def _container(raw: Json, init: bool, statuses: Mapping[str, Json], infeasible: bool) -> Container:
     name, resources = text(raw, "name"), mapping(raw, "resources")
     limits = quantities(resources, "limits")
     requests = limits | quantities(resources, "requests")
@@ -117,7 +122,10 @@ def _container(raw: Json, init: bool, statuses: Mapping[str, Json]) -> Container
     role: Role = "app" if not init else "sidecar" if raw["restart"] == "Always" else "init"
     if role != "init":
         # During an in-place resize, the container holds the larger of its old and new size.
+        # One that the kubelet has refused for good will never take the new.
         status = statuses.get(name, {})
+        if infeasible and mapping(status, "resources"):
+            requests = {r: value for r, value in requests.items() if r not in (CPU, MEMORY)}
         for held in (
             quantities(mapping(status, "resources"), "requests"),
             quantities(status, "held"),

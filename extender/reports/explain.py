@@ -139,13 +139,17 @@ def _nearness(miss: Json) -> float:
 
 def _ranking(ranking: Ranking) -> list[Json]:
     scores = ranking.scores().tolist() if len(ranking) else []
-    nodes, others = ranking.fit.cluster.nodes, np.broadcast_to(ranking.other_costs, len(ranking))
+    nodes = ranking.fit.cluster.nodes
+    timed, others = (
+        np.broadcast_to(c, len(ranking)) for c in (ranking.time_costs, ranking.other_costs)
+    )
     return [
         {
             "node": placement.node,
             "score": scores[index],
             "gpu_cost": round(float(ranking.gpu_costs[index]), 3),
             "cpu_cost": round(float(ranking.cpu_costs[index]), 3),
+            "time_cost": round(float(timed[index]), 3),
             "other_cost": round(float(others[index]), 3),
             "devices": named_devices(nodes[placement.node], ranking.fit.demand, placement),
             "zones": list(placement.zones),

@@ -31,11 +31,20 @@ def explain_text(report: Json, everything: bool) -> str:
         [f"{report['pod']} asks for {report['shape']}.", verdict, *report["notes"]],
         *(_group(group, None if everything else _PER_REASON) for group in report["refused"]),
         columns(
-            ("BEST NODES", "SCORE", "GPU COST", "CPU COST", "OTHER COST", "GPUS", "ZONES"),
+            (
+                "BEST NODES",
+                "SCORE",
+                "GPU COST",
+                "CPU COST",
+                "TIME COST",
+                "OTHER COST",
+                "GPUS",
+                "ZONES",
+            ),
             [
                 (
                     *(entry["node"], entry["score"]),
-                    *(f"{entry[f'{name}_cost']:.2f}" for name in ("gpu", "cpu", "other")),
+                    *(f"{entry[f'{name}_cost']:.2f}" for name in ("gpu", "cpu", "time", "other")),
                     *(listed(entry["devices"]), listed(entry["zones"])),
                 )
                 for entry in ranking[: None if everything else _RANKED]

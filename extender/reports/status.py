@@ -10,7 +10,7 @@ from extender.parsing.fields import Json
 from extender.reports.cards import Card, named_devices
 from extender.reports.shapes import describe_reach, describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
-from extender.reports.waiting import waiting_summary
+from extender.reports.waiting import reservations, waiting_summary
 from extender.state.store import Store
 from policies.capacity.room import Room
 from policies.model.demand import CPU, MEMORY, WHOLE
@@ -32,6 +32,7 @@ def status(store: Store) -> Json:
                 wanting.append((bool(survey.problems), survey.waste, survey.room.node.name))
     return {
         "waiting": waiting_summary(store),
+        "reservations": reservations(store),
         "totals": totals.as_json(),
         "worst_nodes": [name for *_, name in sorted(wanting, key=lambda w: w[:2], reverse=True)],
         "stacked_replicas": _stacked_replicas(store),

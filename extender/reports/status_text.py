@@ -6,6 +6,7 @@ from typing import Any
 from extender.parsing.fields import Json
 from extender.reports.text import (
     columns,
+    duration,
     free_gpus,
     free_title,
     free_zones,
@@ -28,6 +29,13 @@ def status_text(report: Json, everything: bool) -> str:
     shown = [by_name[name] for name in report["worst_nodes"][:most]] if cut else nodes
     return paragraphs(
         _waiting(report["waiting"]),
+        columns(
+            ("RESERVED NODE", "FOR", "WAITED"),
+            [
+                (r["node"], r["pod"], duration(r["waited_seconds"]))
+                for r in report["reservations"][:most]
+            ],
+        ),
         *_totals(report["totals"]),
         _shapes(report["shapes"]),
         _stacked(report["stacked_replicas"]),
@@ -58,6 +66,11 @@ def _waiting(waiting: Json) -> Iterator[str]:
         yield f"{pods} although enough GPUs are free in {'its' if count == 1 else 'their'} pool."
         name, free = first["pod"], first["free_gpus"]
         yield f"The pool of {name} has {free:g} free. Try: snugfit {command} {name}"
+    if starving := waiting["starving"]:
+        yield (
+            f"{starving['pod']} has waited {duration(starving['waited_seconds'])}. With"
+            " reserve_after_seconds set, a node would be kept for it."
+        )
 
 
 def _shapes(shapes: list[Json]) -> Iterator[str]:

@@ -27,6 +27,14 @@ def listed(values: Iterable[object], separator: str = ",") -> str:
     return separator.join(map(str, values)) or "-"
 
 
+def duration(seconds: int) -> str:
+    """Returns a time as kubectl shows an age, such as 90s, 14m or 3h."""
+    units = {"d": 86_400, "h": 3600, "m": 60}
+    return next(
+        (f"{seconds // n}{unit}" for unit, n in units.items() if seconds >= 2 * n), f"{seconds}s"
+    )
+
+
 def gibibytes(memory_bytes: int) -> str:
     return f"{memory_bytes / (1 << 30):.4g}Gi"
 

@@ -1,6 +1,8 @@
 """The pods that wait for a node, and those among them for which there are GPUs enough."""
 
+import time
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -13,18 +15,48 @@ from policies.workload.possible import could_ever_fit
 from policies.workload.shapes import acceptance
 
 _NAMED = 20
+STARVING_SECONDS = 600
 
 
 def waiting_pods(store: Store) -> list[Pod]:
     """Returns them oldest first. A pod behind a scheduling gate is not waiting yet."""
-    unbound = (p for p in store.ledger.pods.values() if not (p.node or p.gated or p.terminating))
+    unbound = (p for p in store.followers.census.unbound.values() if not (p.gated or p.terminating))
     return sorted(unbound, key=lambda pod: (pod.created, pod.full_name))
 
 
 def waiting_summary(store: Store) -> Json:
     pods = waiting_pods(store)
     needless = list(_despite_free_gpus(store, pods))
-    return {"pods": len(pods), "despite_free_gpus": len(needless), "examples": needless[:_NAMED]}
+    return {
+        "pods": len(pods),
+        "despite_free_gpus": len(needless),
+        "examples": needless[:_NAMED],
+        "starving": _starving(store, pods),
+    }
+
+
+def reservations(store: Store) -> list[Json]:
+    kept = store.ledger.reservations.kept.current()
+    return [
+        {"pod": one.pod.full_name, "node": one.node, "waited_seconds": waited(one.pod)}
+        for one in kept
+    ]
+
+
+def waited(pod: Pod) -> int:
+    return max(int(time.time() - pod.created), 0) if pod.created else 0
+
+
+def _starving(store: Store, pods: list[Pod]) -> Json | None:
+    """Returns the oldest pod that a kept node would help, unless nodes are being kept already."""
+    if store.config.reserve_after_seconds is not None or store.ledger.reservations.kept:
+        return None
+    old = (pod for pod in pods if waited(pod) >= STARVING_SECONDS and not pod.needs.invalid)
+    for pod in islice(old, _NAMED):
+        demand = pod.needs.demand
+        if could_ever_fit(store.cluster, demand) and not store.engine.fit(demand).passing.any():
+            return {"pod": pod.full_name, "waited_seconds": waited(pod)}
+    return None
 
 
 def _despite_free_gpus(store: Store, pods: list[Pod]) -> Iterator[Json]:

@@ -26,7 +26,8 @@ def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str
 
     trial = Trial(store.ledger.reservations.engine_for(pod).cluster)
     # The scheduler prefers few violations and few victims, so those nodes are searched first.
-    names = [name for name in proposed if name in trial.nodes]
+    closed = store.ledger.reservations.kept.closed_to(pod)
+    names = [name for name in proposed if name in trial.nodes and name not in closed]
     for name in sorted(names, key=lambda n: (proposed[n].violations, len(proposed[n].uids))):
         if not may_go_on():
             break

@@ -99,7 +99,7 @@ class Retrier:
 
     async def wake(self) -> None:
         """One round: patch the pods that now fit, most important first."""
-        for pod in sorted(await self._ready(), key=_importance)[:MAX_PATCHES]:
+        for pod in sorted(await self._ready(), key=importance)[:MAX_PATCHES]:
             entry = self._entry(pod.uid)
             try:
                 await touch(self._api, pod)
@@ -134,13 +134,13 @@ class Retrier:
         now, started = time.monotonic(), time.thread_time()
         due = {
             id(group): sorted(
-                (pod for pod, after in group.pods.values() if after <= now), key=_importance
+                (pod for pod, after in group.pods.values() if after <= now), key=importance
             )
             for group in self._groups.values()
             if group.hopeful
         }
         hopeful = [group for group in self._groups.values() if due.get(id(group))]
-        hopeful.sort(key=lambda group: (group.judged, _importance(due[id(group)][0])))
+        hopeful.sort(key=lambda group: (group.judged, importance(due[id(group)][0])))
         ready: list[Pod] = []
         async for group, rows in self._screen(hopeful, cluster.rows()):
             ready += self._judge(group, due[id(group)], rows)
@@ -172,15 +172,21 @@ class Retrier:
         if not len(rows):
             group.hopeful = False
             return []
+        if reservations.kept:
+            # The group's pods may differ in priority and deadline, so the first speaks for itself.
+            rows, due = (
+                rows[~np.isin(rows, cluster.rows(reservations.kept.closed_to(due[0])))],
+                due[:1],
+            )
         fit = reservations.engine_for(due[0]).fit(group.key.demand, rows)
         if not (nodes := int(fit.passing.sum())):
             # A reservation can end, and a search for zones can go on, with no change to any node.
-            group.hopeful = bool(reservations) or zones.GAVE_UP in fit.refusals
+            group.hopeful = bool(reservations or reservations.kept) or zones.GAVE_UP in fit.refusals
             group.judged = self._rounds
         return due[: _PODS_PER_NODE * nodes]
 
 
-def _importance(pod: Pod) -> tuple[int, float]:
+def importance(pod: Pod) -> tuple[int, float]:
     return -pod.priority, pod.created
 
 

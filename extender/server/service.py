@@ -12,10 +12,12 @@ from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
 from extender.scheduling.binder import Binder
+from extender.scheduling.keep_nodes import keep_nodes
 from extender.scheduling.retry import Retrier
 from extender.scheduling.shortlist import in_burst
 from extender.scheduling.turns import Turns
 from extender.scheduling.verbs import Verbs
+from extender.scheduling.volumes import follow_volumes
 from extender.server.warm_up import compile_kernels
 from extender.state.store import Store
 from extender.state.sync import Sync
@@ -42,7 +44,7 @@ class Service:
         self.binder = Binder(
             api, store.ledger, self.turns, self.doubt, partial(in_burst, store), config.accelerators
         )
-        self._config_file = config_file
+        self._api, self._config_file = api, config_file
         self._warm = False
 
     def doubt(self) -> str:
@@ -59,6 +61,8 @@ class Service:
             self._warm = True
             tasks.create_task(self._wake_pods())
             tasks.create_task(self.turns.sweep())
+            tasks.create_task(follow_volumes(self._api, self.store.ledger))
+            tasks.create_task(keep_nodes(self._api, self.store, self.doubt))
             if self.store.config.reclaim:
                 tasks.create_task(self._estimate_cpu())
             if self._config_file:

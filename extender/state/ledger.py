@@ -23,6 +23,8 @@ from policies.model.placement import Placement, Refusal, Tenant
 
 _REMEMBERED_UIDS = 20_000
 
+VOLUME_SECONDS = 630
+"""kube-scheduler waits up to ten minutes for a pod's volumes, and only then calls bind."""
 BIND_IN_PROGRESS = Refusal(
     "bind_in_progress", "an earlier bind of this pod is still being confirmed"
 )
@@ -89,6 +91,8 @@ class Ledger:
         """Take in a pod from a watch event or a list. Returns whether the ledger changed."""
         if pod.finished:
             self.followers.failures.observe(pod, just_now=not listed and pod.uid not in self._gone)
+            if pod.rejection:
+                self._uncount(pod.uid)  # It never ran, so it says nothing of how long pods run.
             return self.forget(pod.uid)
         known = self.pods.get(pod.uid)
         if listed:
@@ -114,6 +118,8 @@ class Ledger:
         """The pod is deleted or has finished."""
         known = self.pods.pop(uid, None)
         self.followers.pod_changed(known, None)
+        if known and known.node and (tenant := self.cluster.tenant(uid)):
+            self.followers.learner.left(tenant)
         self.holds.pop(uid, None)
         self.reservations.observe(uid, None)
         self._gone[uid] = None
@@ -171,10 +177,14 @@ class Ledger:
 
     def hold(self, pod: Pod, placement: Placement, stage: Stage = Stage.HELD) -> Hold:
         """`placement` must fit the node as it is now."""
-        self.holds[pod.uid] = hold = Hold(pod, placement, self._clock() + self._hold_seconds, stage)
+        seconds = max(self._hold_seconds, VOLUME_SECONDS if pod.volume_claims else 0)
+        self.holds[pod.uid] = hold = Hold(pod, placement, self._clock() + seconds, stage)
         estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
         before = self.cluster.node_revisions[placement.node]
-        self.cluster.add(pod.uid, Tenant(pod.full_name, pod.needs.demand, placement, "", estimate))
+        tenant = Tenant(
+            pod.full_name, pod.needs.demand, placement, "", estimate, time.time(), pod.signs
+        )
+        self.cluster.add(pod.uid, tenant)
         hold.node_revision = self.cluster.node_revisions[placement.node]
         first, last = self._only_held.get(placement.node, (0, 0))
         self._only_held[placement.node] = (
@@ -194,6 +204,13 @@ class Ledger:
             return refusal
         ranking = self.reservations.rank(pod, self.cluster.rows([node]))
         return ranking.fit.refusal(0) or self.hold(pod, ranking.placement(), Stage.WRITING)
+
+    def redirect(self, hold: Hold, node: str) -> None:
+        """The pod's volume is being made on another node than the held one, so the pod will follow."""
+        if self.holds.get(hold.pod.uid) is hold and hold.stage is Stage.HELD:
+            self.release(hold.pod.uid)
+            if len(ranking := self.reservations.rank(hold.pod, self.cluster.rows([node]))):
+                self.hold(hold.pod, ranking.placement())
 
     def written(self, uid: str) -> None:
         """The pod's Binding has landed, so its hold stays until the watch shows that."""
@@ -248,8 +265,12 @@ class Ledger:
         return replace(pod, needs=needs)
 
     def _count(self, pod: Pod) -> bool:
+        known = self.cluster.tenant(pod.uid)
         tenant = read_tenant(pod, self.cluster.nodes.get(pod.node), self._usage)
-        if changed := tenant != self.cluster.tenant(pod.uid):
+        # Until its kubelet says when it started, a pod that has just been held starts now.
+        started = max(pod.started, known.started or 0) if known else pod.started
+        tenant = replace(tenant, started=started or None, signs=pod.signs)
+        if changed := tenant != known:
             self.cluster.add(pod.uid, tenant)
         # Even if its hold was the same tenant: only a bound pod can appear in a report.
         self._inventory.tenant_arrived(pod.node, pod.uid, pod.needs.demand.zones.pinned_total)

@@ -10,9 +10,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from extender.objects.earmark import RESERVED, Earmark
 from extender.objects.pod import Pod
 from extender.state.inventory import Inventory
+from extender.state.kept import NODE_RESERVED, KeptNodes
 from policies import constraints
 from policies.compiled.kernel import Ints
 from policies.engine import Engine, Ranking
@@ -43,6 +46,7 @@ class Reservations:
     def __init__(self, engine: Engine, inventory: Inventory, pods: Mapping[str, Pod]) -> None:
         self._engine, self._cluster = engine, engine.cluster
         self._inventory, self._pods = inventory, pods
+        self.kept = KeptNodes(pods)
         self._nominated: dict[str, Pod] = {}
         """Waiting pods for which the scheduler has preempted."""
         self._by_node: dict[str, dict[str, Pod]] = {}
@@ -85,6 +89,7 @@ class Reservations:
     def rank(self, pod: Pod, rows: Ints, avoid: constraints.Barred | None = None) -> Ranking:
         """Rank as the engine does, but a plan's seat comes first, and nodes to `avoid` come last."""
         demand = pod.needs.demand
+        self._engine.lifetimes.advance(time.time())
         for name, annotation, earmark in self._earmarks():
             if earmark.uid == (pod.uid if annotation == RESERVED else pod.owner or None):
                 elsewhere = (rows != self._cluster.rows([name])[0], _ELSEWHERE)
@@ -92,9 +97,14 @@ class Reservations:
                 if len(ranking := self._engine.rank(confined, rows, elsewhere)):
                     return ranking
         engine = self.engine_for(pod)
-        if avoid and len(ranking := engine.rank(demand, rows, avoid)):
-            return ranking
-        return engine.rank(demand, rows)
+        closed = np.isin(rows, self._cluster.rows(self.kept.closed_to(pod))) if self.kept else None
+        for barred in (avoid, None) if avoid else (None,):
+            ranking = engine.rank(demand, rows, barred, pod.signs)
+            if closed is not None:
+                ranking = ranking.without(closed, NODE_RESERVED)
+            if len(ranking):
+                break
+        return ranking
 
     def engine_for(self, asker: Pod | None) -> Engine:
         """Returns an engine on which the room that is kept from this pod is taken.

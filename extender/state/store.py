@@ -60,6 +60,7 @@ class Store:
         self.inventory.join_all()
         self.followers.learner.start(self.ledger.pods.values())
         self.engine.pools.update()
+        self.ledger.reservations.kept.trust(self.followers.census.unbound.values())
 
     def _node_feeds(self) -> list[Feed]:
         def feed(

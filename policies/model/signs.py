@@ -13,3 +13,5 @@ class Signs(NamedTuple):
 
 
 NO_SIGNS = Signs()
+SERVICES = ("ReplicaSet", "StatefulSet", "ReplicationController")
+"""The kinds of controller whose pods are replicas, and run until they are replaced."""

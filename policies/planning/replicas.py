@@ -32,11 +32,9 @@ class Spreader:
 
     def _costs_no_gpu(self, ranking: Ranking) -> Bools:
         free: Bools = ranking.gpu_costs <= ranking.gpu_costs[ranking.winner] + _NEGLIGIBLE
-        if ranking.fit.demand.gpu:
-            return free
         nodes = ranking.fit.nodes[ranking.positions]
         has_gpus = nodes["device_count"] > 0
-        if has_gpus.any():
+        if has_gpus.any() and not ranking.fit.demand.gpu:
             options, shapes = ranking.options, self._gpu_pods()
             before = pod_counts(options.before, options.rows, shapes)
             after = pod_counts(options.after, np.arange(len(options)), shapes)

@@ -17,5 +17,6 @@ POLICIES: dict[str, type[Policy]] = {
     "most-allocated": stock.MostAllocated,
     "hami-binpack": hami.Binpack,
     "hami-spread": hami.Spread,
+    "gpu-binpack": stock.GpuBinpack,
 }
 DEFAULT_POLICY = "snug"

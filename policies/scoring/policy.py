@@ -21,6 +21,9 @@ class Policy(ABC):
     tells_alike_apart: ClassVar[bool] = False
     """Nodes in the same state may get different costs, so it is offered them all."""
 
+    uses_time: ClassVar[bool] = False
+    """How long a pod would keep each node busy is added to its costs."""
+
     def __init__(self, cluster: Cluster, mix: Mix) -> None:
         self.cluster = cluster
         self.mix = mix

@@ -1,10 +1,15 @@
-"""kube-scheduler's NodeResourcesFit strategies, over their default resources: CPU and memory."""
+"""kube-scheduler's NodeResourcesFit strategies."""
 
 import numpy as np
 
-from policies.compiled.kernel import Floats
+from policies.capacity.table import idle_milli
+from policies.compiled.kernel import Bools, Floats, Records, kernel
+from policies.constraints.devices import OFFERED, kind_stages
 from policies.constraints.options import Options
+from policies.model.demand import WHOLE
 from policies.scoring.policy import Policy
+
+_GPU_WEIGHT = 10
 
 
 class LeastAllocated(Policy):
@@ -17,6 +22,21 @@ class MostAllocated(Policy):
     def costs(self, options: Options) -> Floats:
         cpu, memory = _free_percent(options)
         return _negated_mean(100 - cpu, 100 - memory)
+
+
+class GpuBinpack(Policy):
+    """MostAllocated with a weight of 10 on the GPU resource, and of 1 each on CPU and memory."""
+
+    def costs(self, options: Options) -> Floats:
+        cpu, memory = (np.floor(100 - free) for free in _free_percent(options))
+        if not (
+            gpu := options.fit.demand.gpu
+        ):  # A resource that the pod does not ask for is not scored.
+            return _negated_mean(cpu, memory)
+        accepted = kind_stages(options.fit.cluster.kinds, gpu) > OFFERED
+        percent = _used_percent(options.after.nodes, options.after.devices, accepted)
+        score: Floats = (_GPU_WEIGHT * percent + cpu + memory) // (_GPU_WEIGHT + 2)
+        return -score
 
 
 def _negated_mean(cpu: Floats, memory: Floats) -> Floats:
@@ -32,3 +52,16 @@ def _free_percent(options: Options) -> tuple[Floats, Floats]:
         100 * (nodes["cpu"] - demand.cpu_milli) / np.maximum(nodes["cpu_size"], 1),
         100 * (nodes["memory"] - demand.memory_bytes) / np.maximum(nodes["memory_size"], 1),
     )
+
+
+@kernel
+def _used_percent(nodes: Records, devices: Records, offered: Bools) -> Floats:
+    percents = np.empty(len(nodes))
+    for row in range(len(nodes)):
+        used = size = 0
+        for index in range(nodes[row]["device_count"]):
+            if offered[devices[row, index]["kind"]]:
+                used += WHOLE - min(idle_milli(devices[row, index]), WHOLE)
+                size += WHOLE
+        percents[row] = 100 * used // max(size, 1)
+    return percents

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from extender.objects.affinity import ANY_LABEL, Label
 from extender.objects.pod import Pod
+from policies.model.signs import SERVICES
 
 K = TypeVar("K")
 
@@ -13,10 +14,15 @@ class Census:
     def __init__(self) -> None:
         self._queued: Counter[str] = Counter()
         self._selected: Counter[Label] = Counter()
+        self.unbound: dict[str, Pod] = {}
         self.replicas: dict[str, Counter[str]] = {}
         """By Deployment, StatefulSet or the like: how many of its pods are bound to each node."""
 
     def replace(self, before: Pod | None, after: Pod | None) -> None:
+        if after and not after.node:
+            self.unbound[after.uid] = after
+        elif before:
+            self.unbound.pop(before.uid, None)
         for pod, step in ((after, 1), (before, -1)):
             if pod is None:
                 continue
@@ -40,7 +46,7 @@ class Census:
 
 def is_replica(pod: Pod) -> bool:
     """Whether its controller is one whose pods the stock scheduler spreads."""
-    return pod.owner_kind in ("ReplicaSet", "StatefulSet", "ReplicationController")
+    return pod.owner_kind in SERVICES
 
 
 def _count(counts: Counter[K], key: K, step: int) -> None:

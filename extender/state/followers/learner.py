@@ -1,11 +1,13 @@
-"""Teaches the policy's mix the pods that arrive."""
+"""Teaches the policy the pods that arrive, and how long those that leave have run."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 
 from extender.objects.pod import Pod
 from policies.engine import Engine
 from policies.model.demand import ANY, Demand
+from policies.model.placement import Tenant
 from policies.workload.mix import WINDOW
 
 _MOST_CONTAINERS = 32
@@ -23,10 +25,16 @@ class Learner:
     def start(self, pods: Iterable[Pod]) -> None:
         self._learn(sorted(pods, key=lambda pod: pod.created))
         self.learning = True
+        self._engine.lifetimes.advance(time.time())
 
     def arrived(self, pod: Pod) -> None:
         if self.learning:
             self._learn([pod])
+
+    def left(self, tenant: Tenant) -> None:
+        if self.learning and tenant.demand.gpu:
+            self._engine.lifetimes.advance(time.time())
+            self._engine.lifetimes.ended(tenant)
 
     def _learn(self, pods: Iterable[Pod]) -> None:
         demands = [pod.needs.demand for pod in pods if _teaches(pod)]

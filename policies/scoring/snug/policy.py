@@ -20,6 +20,7 @@ _REPRICE_EVERY = 16
 class Snug(Policy):
     picks_devices = True
     weighs_cpu = True
+    uses_time = True
 
     def __init__(self, cluster: Cluster, mix: Mix) -> None:
         super().__init__(cluster, mix)

@@ -3,7 +3,7 @@ import pytest
 from extender.errors import Invalid
 from extender.objects.pod import read_pod
 from extender.parsing.quantity import LARGEST, quantity
-from tests.manifests import container, pod
+from tests.manifests import container, node, pod, store_of
 
 
 @pytest.mark.parametrize(
@@ -56,3 +56,18 @@ def test_during_a_resize_the_larger_size_counts(asked, held):
     raw = pod("p", cpu=asked)
     raw["status"] = {"containerStatuses": [container("main", held)]}
     assert read_pod(raw).needs.demand.cpu_milli == 4000
+
+
+@pytest.mark.parametrize(
+    ("verdict", "cores"),
+    [
+        ({"conditions": [{"type": "PodResizePending", "reason": "Infeasible"}]}, 1),
+        ({"resize": "Infeasible"}, 1),
+        ({"conditions": [{"type": "PodResizePending", "reason": "Deferred"}]}, 100),
+    ],
+)
+def test_a_resize_that_can_never_happen_counts_for_nothing(verdict, cores):
+    running = {"name": "main", "resources": {"requests": {"cpu": "1", "memory": "1Gi"}}}
+    raw = pod("p", on="n", cpu=100) | {"status": {"containerStatuses": [running], **verdict}}
+    store = store_of(node("n", cpu=64), raw)
+    assert store.cluster.room("n").cpu_milli == 1000 * (64 - cores)

@@ -1,0 +1,89 @@
+"""The nodes that will have room for a waiting pod soonest, if no other pod is let in."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from policies.capacity.table import idle_by_row
+from policies.compiled.kernel import Ints
+from policies.engine import Engine
+from policies.model.demand import Demand
+from policies.model.placement import Tenant
+from policies.model.signs import SERVICES
+from policies.trial import Trial
+from policies.workload.possible import could_ever_fit
+
+_MOST_WEIGHED = 256
+"""Nodes: those with most idle GPU."""
+_MOST_JUDGED = 32
+_DAY = 86_400
+_EACH_TENANT = 0.1
+"""Any tenant may outlast its forecast, so this part of each one's time is added to the longest."""
+
+
+class Opening(NamedTuple):
+    expected_seconds: float
+    node: str
+    sure_seconds: float
+    """For how long deadlines and learned run times say that the node stays taken. It is no guess."""
+
+
+def openings(
+    engine: Engine, demand: Demand, rows: Ints, stays_put: Callable[[str], bool]
+) -> Iterator[Opening]:
+    """Yields the nodes among `rows` that the demand would fit once tenants have left, soonest first."""
+    cluster = engine.cluster
+    rows = rows[np.argsort(-idle_by_row(cluster.table, rows), kind="stable")]
+    if demand.gpu:
+        rows = rows[cluster.table.nodes["device_count"][rows] >= demand.gpu.largest.count]
+    if not could_ever_fit(cluster, demand):
+        return
+    names = [cluster.names[row] for row in rows[:_MOST_WEIGHED].tolist()]
+    trial = Trial(cluster)
+    for opening in sorted(_estimate(engine, demand, name, stays_put) for name in names)[
+        :_MOST_JUDGED
+    ]:
+        if would_fit(engine.on(trial), demand, opening.node, stays_put):
+            yield opening
+
+
+def would_fit(engine: Engine, demand: Demand, name: str, stays_put: Callable[[str], bool]) -> bool:
+    """Whether the demand fits a node with no tenants but those that never leave. Needs a Trial."""
+    trial = engine.cluster
+    assert isinstance(trial, Trial)
+    with trial.without([key for key in trial.tenants(name) if not stays_put(key)]):
+        return bool(engine.fit(demand, trial.rows_for(demand, trial.rows([name]))).passing.any())
+
+
+def _estimate(
+    engine: Engine, demand: Demand, name: str, stays_put: Callable[[str], bool]
+) -> Opening:
+    """Lets tenants go in the order of their ends, until the totals are enough."""
+    room = engine.cluster.room(name)
+    free = np.array([room.cpu_milli, room.memory_bytes, sum(d.compute_milli for d in room.devices)])
+    missing = _amounts(demand) - free
+    ends = [
+        (_or_guessed(seconds, tenant), seconds, key)
+        for key, tenant in engine.cluster.tenants(name).items()
+        if not stays_put(key)
+        for seconds in [engine.lifetimes.remaining(tenant)]
+    ]
+    guesses, sure = [0.0], 0.0
+    for guess, seconds, key in sorted(ends):
+        held = _amounts(engine.cluster.tenants(name)[key].demand)
+        if (held * (missing > 0)).any():
+            missing -= held
+            guesses.append(guess)
+            sure = max(sure, seconds if seconds < math.inf else 0)
+    expected = math.inf if (missing > 0).any() else max(guesses) + _EACH_TENANT * sum(guesses)
+    return Opening(expected, name, sure)
+
+
+def _amounts(demand: Demand) -> Ints:
+    return np.array([demand.cpu_milli, demand.memory_bytes, demand.gpu_milli], np.int64)
+
+
+def _or_guessed(seconds: float, tenant: Tenant) -> float:
+    return seconds if seconds < math.inf else _DAY * (30 if tenant.signs.kind in SERVICES else 1)

@@ -1,0 +1,73 @@
+"""What a pod that takes whole devices costs in time: how much longer it keeps its node busy.
+
+Filling a cluster with whole GPUs wastes little under any packing. The waste comes from departures,
+which leave many nodes a little used. So such a pod should go where the node will stay busy anyway.
+"""
+
+import numpy as np
+
+from policies.capacity.table import Table, idle_by_row
+from policies.compiled.kernel import Floats, Ints, Records, kernel
+from policies.model.demand import WHOLE, Demand
+from policies.model.signs import Signs
+from policies.workload.lifetimes import HORIZONS, Lifetimes
+from policies.workload.survival import BINS, age_bin
+
+EXTENSION_COST = 100.0
+"""For a node of eight GPUs that would be empty all through the pod's life, if it were not for it."""
+IDLE_COST = 10.0
+"""For eight GPUs that the pod leaves idle on its node."""
+_USUAL_GPUS = 8
+_ACROSS_KINDS = 0.01
+
+
+def takes_whole_devices(demand: Demand) -> bool:
+    return demand.gpu is not None and all(r.compute_milli >= WHOLE for r in demand.gpu.requests)
+
+
+def busy_time_costs(
+    lifetimes: Lifetimes, table: Table, rows: Ints, demand: Demand, signs: Signs
+) -> Floats:
+    """With no end in sight, the fullest node is the cheapest."""
+    nodes = table.nodes
+    horizons = lifetimes.horizons
+    alive = 1 - lifetimes.chances[lifetimes.group(demand, signs), BINS]
+    weights = alive * horizons * (horizons <= max(signs.deadline or np.inf, horizons[0])) + 1e-12
+    extensions = _extensions(
+        lifetimes.stays, rows, lifetimes.chances, horizons, weights / weights.sum(), lifetimes.now
+    )
+    left = (idle_by_row(table, rows) - demand.gpu_milli) / WHOLE
+    costs: Floats = EXTENSION_COST * extensions * nodes["device_count"][rows] + IDLE_COST * left
+    costs *= nodes["part"][rows] * ~nodes["time_sliced"][rows] / _USUAL_GPUS
+    return _within_kinds(costs, table.devices["kind"][rows, 0].astype(np.int64))
+
+
+@kernel
+def _within_kinds(costs: Floats, kinds: Ints) -> Floats:
+    """Time picks the node within a pool or a model, and prices pick among those. Otherwise a pod
+    would take a scarce pool's last GPU rather than start on an empty node elsewhere."""
+    lowest = np.full(kinds.max() + 1, np.inf)
+    for position, kind in enumerate(kinds):
+        lowest[kind] = min(lowest[kind], costs[position])
+    return costs - (1 - _ACROSS_KINDS) * lowest[kinds]
+
+
+@kernel
+def _extensions(
+    stays: Records, rows: Ints, chances: Floats, horizons: Floats, weights: Floats, now: float
+) -> Floats:
+    """Returns for each row the part of the pod's life for which the node would otherwise be empty."""
+    parts, empty = np.zeros(len(rows)), np.empty(HORIZONS)
+    for position, row in enumerate(rows):
+        for step in range(HORIZONS):
+            empty[step] = weights[step]
+        for number in range(stays.shape[1]):
+            stay = stays[row, number]
+            if stay["group"] < 0:
+                break
+            group, age, left = stay["group"], age_bin(now - stay["started"]), stay["ends"] - now
+            for step in range(HORIZONS):
+                empty[step] *= chances[group, age, step] if horizons[step] < left else 1
+        for step in range(HORIZONS):
+            parts[position] += empty[step]
+    return parts
