@@ -1,23 +1,29 @@
 """`snugfit-bench compare`."""
 
 import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from bench.commands import inputs, options
+from bench.commands import inputs, job_lists, options
 from bench.compare import grid
 from bench.compare.tables import tables
 from bench.sim import churn, replay
+from bench.sim.jobs.figures import RIVAL
+from bench.sim.jobs.replay import summarize_jobs
+from bench.traces.jobs import read_jobs
 from extender.commands.options import FILE, POLICY, as_json, example, print_json
 from extender.errors import UserError
-from policies.scoring import POLICIES
+from policies.scoring import DEFAULT_POLICY, POLICIES
 
 
 @click.command(
     epilog=example(
         "snugfit-bench compare --nodes nodes.csv pods/*.csv --policy snug --policy fgd",
         "snugfit-bench compare --snapshot cluster.json --seeds 42-44",
+        "snugfit-bench compare --job-list jobs.csv --setup elastic",
     )
 )
 @inputs.nodes
@@ -25,7 +31,13 @@ from policies.scoring import POLICIES
 @click.argument("more_pods", nargs=-1, type=FILE, metavar="[POD_LISTS]...")
 @inputs.snapshot
 @inputs.accelerators
-@click.option("--policy", "policies", type=POLICY, multiple=True, help="Repeatable. [default: all]")
+@click.option(
+    "--policy",
+    "policies",
+    type=POLICY,
+    multiple=True,
+    help="Repeatable. [default: all; for a job list, snug and gpu-binpack]",
+)
 @options.seeds("42-51")
 @options.load
 @options.mix
@@ -39,6 +51,8 @@ from policies.scoring import POLICIES
     help="The folder for the report. Runs that it already holds are not run again.",
 )
 @click.option("--jobs", type=click.IntRange(1), help="Runs at a time. [default: one per core]")
+@job_lists.setup_options()
+@job_lists.move_options
 @as_json
 def compare(
     nodes: Path | None,
@@ -55,6 +69,7 @@ def compare(
     jobs: int | None,
     as_json: bool,
     accelerators: tuple[str, ...],
+    **job_options: Any,
 ) -> None:
     """Replay policies × traces × seeds, and write a table, JSON and an HTML report."""
     try:
@@ -62,30 +77,44 @@ def compare(
     except ModuleNotFoundError as error:
         raise options.needs_extra(error) from None
 
-    node_list, pod_lists = inputs.sources(nodes, list(dict.fromkeys(pods + more_pods)), snapshot)
-    traces = [inputs.read_trace(node_list, path, accelerators) for path in pod_lists]
+    paths = list(dict.fromkeys(pods + more_pods))
+    runners: list[tuple[str, grid.Runner]]
+    if lists := job_lists.chosen(paths, job_options):
+        traces = [read_jobs(path, lists.setup) for path in lists.paths]
+        digests = [inputs.digest(path) for path in lists.paths]
+        policies = (*(policies or [DEFAULT_POLICY]), RIVAL)
+        runners = [
+            (f"{lists.setup} {moves}", partial(summarize_jobs, setup=lists.setup, moves=moves))
+            for moves in dict.fromkeys([None, lists.moves])
+        ]
+    else:
+        node_list, pod_lists = inputs.sources(nodes, paths, snapshot)
+        traces = [inputs.read_trace(node_list, path, accelerators) for path in pod_lists]
+        if departures:
+            traces = [inputs.timed(trace, lifetimes) for trace in traces]
+        borrowed = [lifetimes] if departures and lifetimes else []
+        digests = [
+            inputs.digest(node_list, path, *borrowed, accelerators=accelerators)
+            for path in pod_lists
+        ]
+        load = options.load_pct(load, departures=departures)
+        runners = [("departures", churn.summarize) if departures else ("fill", replay.summarize)]
     if len({trace.name for trace in traces}) < len(traces):
         raise UserError("two pod lists have the same file name; rename one")
-    if departures:
-        traces = [inputs.timed(trace, lifetimes) for trace in traces]
-    borrowed = [lifetimes] if departures and lifetimes else []
-    digests = [
-        inputs.digest(node_list, path, *borrowed, accelerators=accelerators) for path in pod_lists
-    ]
-    load = options.load_pct(load, departures=departures)
     settings = [
         replay.Settings(policy, seed, load, mix)
         for policy in dict.fromkeys(policies or POLICIES)
         for seed in seeds
     ]
 
-    kind, runner = ("departures", churn.summarize) if departures else ("fill", replay.summarize)
-    planned = grid.plan(list(zip(traces, digests, strict=True)), settings, kind, out)
-    pending = [job for job in planned if not grid.saved(job)]
     out.mkdir(parents=True, exist_ok=True)
-    with options.progress(f"{len(planned) - len(pending)} runs saved", len(pending)) as advance:
-        grid.run(pending, traces, runner, jobs or os.cpu_count() or 1, advance)
-    runs = [run for job in planned if (run := grid.saved(job))]
+    runs = []
+    for kind, runner in runners:
+        planned = grid.plan(list(zip(traces, digests, strict=True)), settings, kind, out)
+        pending = [job for job in planned if not grid.saved(job)]
+        with options.progress(f"{len(planned) - len(pending)} runs saved", len(pending)) as advance:
+            grid.run(pending, traces, runner, jobs or os.cpu_count() or 1, advance)
+        runs += [run for job in planned if (run := grid.saved(job))]
     write_report(out, runs)
     if as_json:
         print_json([{key: run[key] for key in run if key != "curve"} for run in runs])

@@ -32,7 +32,8 @@ load = click.option(
     "--load",
     type=Number(0, 1000, min_open=True),
     metavar="PCT",
-    help="How much of the GPUs the pods ask for. [default: 130, or 90 with --departures]",
+    help="How much of the GPUs the pods ask for. "
+    "[default: 130; 90 with --departures or --setup fixed; 100 with --setup elastic]",
 )
 in_order = click.option("--in-order", is_flag=True, help="Take the pods as the file has them.")
 cpu_weight = click.option(

@@ -2,16 +2,19 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
-from bench.commands import inputs, options
+from bench.commands import inputs, job_lists, options
 from bench.sim import replay as sim
 from bench.sim.blind import blind_replay
 from bench.sim.churn import churn
 from bench.sim.deschedule import METHODS, deschedule
 from bench.sim.inflation import DEFAULT_INFLATION_PCT, inflate
+from bench.sim.jobs.replay import replay_jobs
 from bench.sim.outcome import write_placements
+from bench.traces.jobs import read_jobs
 from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
 from extender.parsing.fields import Json
@@ -24,6 +27,7 @@ from policies.scoring import DEFAULT_POLICY
     epilog=example(
         "snugfit-bench replay --nodes nodes.csv --pods pods.csv --json",
         "snugfit-bench replay --snapshot cluster.json --policy least-allocated",
+        "snugfit-bench replay --job-list jobs.csv --setup fixed --movable 50",
     )
 )
 @inputs.nodes
@@ -70,6 +74,8 @@ from policies.scoring import DEFAULT_POLICY
 @click.option(
     "--max-moves", type=click.IntRange(0, 10_000), default=50, show_default=True, help="Of those."
 )
+@job_lists.setup_options()
+@job_lists.move_options
 @options.placements
 @as_json
 def replay(
@@ -94,8 +100,16 @@ def replay(
     placements: Path | None,
     as_json: bool,
     accelerators: tuple[str, ...],
+    **job_options: Any,
 ) -> None:
     """Run a trace through snugfit's engine, in process, and audit the result."""
+    if jobs := job_lists.chosen([pods] if pods else [], job_options):
+        settings = sim.Settings(policy, seed, load, mix, cpu_weight)
+        result = replay_jobs(read_jobs(jobs.only, jobs.setup), settings, jobs.setup, jobs.moves)
+        if placements:
+            write_placements(placements, result.outcomes, result.starts)
+        options.report(result.summary, as_json)
+        return
     if timestamps + departures + in_order > 1 or (timestamps and load):
         raise click.UsageError("give one of --timestamps, --departures and --in-order")
     if (analyze_every or numa_blind) and (timestamps or departures):
@@ -119,7 +133,7 @@ def replay(
     else:
         result = sim.replay(trace, settings, during)
     if placements:
-        write_placements(placements, result.outcomes)
+        write_placements(placements, result.outcomes, result.starts)
     summary = result.summary
     if analyze or analyze_every or inflate_pct:
         summary |= _analyse(trace, result, analyses, seed, inflate_pct)

@@ -24,6 +24,8 @@ _ZOOM_FROM_PCT = 80
 
 def plots(runs: Sequence[Json]) -> dict[str, str]:
     """By file name."""
+    if "setup" in runs[0]:
+        return {}
     by_policy = grouped(runs, "policy")
     drawings: dict[str, Callable[[Axes, dict[str, list[Json]]], None]] = (
         {"allocation": _allocation, "fragmentation": _fragmentation, "classes": _classes}

@@ -1,28 +1,24 @@
 """Replays in which pods leave, and a refused pod waits until it fits."""
 
-import heapq
 import math
 import random
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from bench.sim.audit import Audit
-from bench.sim.outcome import Seat, allocated_milli
-from bench.sim.replay import Replay, Settings, admit, empty_engine, identity
+from bench.sim.floor import Floor, Visit
+from bench.sim.outcome import allocated_milli
+from bench.sim.replay import Replay, Settings, empty_engine, identity
 from bench.traces.stream import MAX_ARRIVALS, check_length, draws
 from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
 from extender.parsing.fields import Json
 from policies.analysis.report import percent
-from policies.capacity.cluster import Cluster
-from policies.capacity.kinds import Kind
-from policies.engine import Engine
-from policies.model.demand import WHOLE, Demand
+from policies.model.demand import WHOLE
 
 TURNOVER = 2
 """The pods that arrive during a run ask for this many times the cluster's GPUs."""
@@ -70,7 +66,8 @@ def _steady(trace: Trace, seed: int, load_pct: float) -> Iterator[Arrival]:
     while asked < offered:
         # A long life is the likelier to span a given moment, which falls anywhere within it.
         (lifetime,) = rng.choices(lifetimes, cum_weights=by_length)
-        pod = replace(next(pods), created=0.0, lifetime=lifetime * rng.random())
+        pod, left = next(pods), lifetime * rng.random()
+        pod = replace(pod, created=0.0, lifetime=left, age=lifetime - left)
         asked += pod.gpu_milli
         yield pod
     mean_milli = sum(pod.gpu_milli for pod in trace.pods) / len(trace.pods)
@@ -81,105 +78,11 @@ def _steady(trace: Trace, seed: int, load_pct: float) -> Iterator[Arrival]:
         yield replace(next(pods), created=now, lifetime=rng.choice(lifetimes))
 
 
-@dataclass(slots=True)
-class _Visit:
-    number: int
-    pod: Arrival
-    seat: Seat | None = None
-    started: float = math.inf
-
-
-class _Queue:
-    """Waiting pods with one demand, and the least that a node must have for them."""
-
-    def __init__(self, first: _Visit, kinds: Iterable[Kind]) -> None:
-        self.visits = deque([first])
-        self.demand = demand = first.pod.demand
-        self.request = demand.gpu.requests[0] if demand.gpu else None
-        offered = {offer.model for kind in kinds for offer in kind.offers}
-        self.models = set(filter(demand.gpu.models.accepts, offered)) if demand.gpu else set()
-
-
-def _hopeful(queues: Iterable[_Queue], cluster: Cluster, node: str) -> list[_Queue]:
-    """Spares the engine the hundreds of queues that plainly do not fit."""
-    room, (row,), reached = cluster.room(node), cluster.rows([node]), cluster.labels.reached
-    if room.pods == 0:
-        return []
-    cpu, memory = max(room.cpu_milli, 0), max(room.memory_bytes, 0)
-    free = sorted((device.compute_milli for device in room.devices), reverse=True)
-    models = {offer.model for device in room.node.devices for offer in device.offers}
-    return [
-        queue
-        for queue in queues
-        if queue.demand.cpu_milli <= cpu
-        and queue.demand.memory_bytes <= memory
-        and (queue.demand.reach is None or reached(queue.demand.reach)[row])
-        and (
-            (request := queue.request) is None
-            or (
-                request.count <= len(free)
-                and request.compute_milli <= free[request.count - 1]
-                and not models.isdisjoint(queue.models)
-            )
-        )
-    ]
-
-
-class _Floor:
-    """Who runs and who waits. As under kube-scheduler, a waiting pod holds up no other."""
-
-    def __init__(self, engine: Engine, audit: Audit) -> None:
-        self.engine = engine
-        self.audit = audit
-        self.departures: list[tuple[float, int, _Visit]] = []
-        self._waiting: dict[Demand, _Queue] = {}
-
-    def arrive(self, visit: _Visit, now: float) -> None:
-        demand = visit.pod.demand
-        self.engine.observe(demand)
-        if queue := self._waiting.get(demand):
-            queue.visits.append(visit)
-        elif not self._start(visit, now):
-            self.audit.refuse(visit.pod)
-            self._waiting[demand] = _Queue(visit, self.engine.cluster.kinds)
-
-    def leave_until(self, then: float) -> None:
-        while self.departures and self.departures[0][0] <= then:
-            now, number, visit = heapq.heappop(self.departures)
-            assert visit.seat is not None
-            self.engine.cluster.remove(str(number))
-            self.audit.leave(visit.pod, visit.seat)
-            self._refill(visit.seat.node, now)
-
-    def _refill(self, node: str, now: float) -> None:
-        """Waiting pods fitted nowhere, so only this node can take them. The oldest goes first."""
-        queues = list(self._waiting.values())
-        while queues and (queues := _hopeful(queues, self.engine.cluster, node)):
-            oldest = min(queues, key=lambda queue: queue.visits[0].number)
-            if not self._start(oldest.visits[0], now, node):
-                queues.remove(oldest)
-                continue
-            oldest.visits.popleft()
-            if not oldest.visits:
-                queues.remove(oldest)
-                del self._waiting[oldest.demand]
-
-    def _start(self, visit: _Visit, now: float, node: str | None = None) -> bool:
-        rows = self.engine.cluster.rows([node] if node else None)
-        visit.seat = admit(self.engine, str(visit.number), visit.pod, rows)
-        if visit.seat:
-            visit.started = now
-            self.audit.place(visit.pod, visit.seat)
-            if visit.pod.lifetime is not None:
-                heapq.heappush(self.departures, (now + visit.pod.lifetime, visit.number, visit))
-        return visit.seat is not None
-
-
 def _run(
     trace: Trace, settings: Settings, arrivals: list[Arrival], start: float, end: float
 ) -> Replay:
-    floor = _Floor(empty_engine(trace, settings), Audit(trace.nodes))
-    visits = [_Visit(number, pod) for number, pod in enumerate(arrivals)]
+    floor = Floor(empty_engine(trace, settings), Audit(trace.nodes))
+    visits = [Visit(number, pod) for number, pod in enumerate(arrivals)]
     started = time.perf_counter()
     for visit in visits:
         floor.leave_until(visit.pod.created or 0.0)
@@ -209,7 +112,8 @@ def _run(
         "seconds": round(time.perf_counter() - started, 3),
         "violations": floor.audit.violations,
     }
-    return Replay(summary, [(visit.pod, visit.seat) for visit in visits], floor.engine)
+    outcomes = [(visit.pod, visit.seat) for visit in visits]
+    return Replay(summary, outcomes, floor.engine, [visit.running_since for visit in visits])
 
 
 def _size(pod: Arrival) -> str:

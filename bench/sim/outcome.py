@@ -73,12 +73,14 @@ def figures(outcomes: Outcomes, capacity_milli: int) -> dict[str, float]:
     }
 
 
-def write_placements(path: Path, outcomes: Outcomes) -> None:
+def write_placements(
+    path: Path, outcomes: Outcomes, starts: Sequence[float | None] | None = None
+) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         zoned = any(pod.demand.zones.numa_binding for pod, _ in outcomes)
-        writer.writerow(_COLUMNS + ["zones"] * zoned)
-        for pod, seat in outcomes:
+        writer.writerow(_COLUMNS + ["zones"] * zoned + ["start_time"] * (starts is not None))
+        for number, (pod, seat) in enumerate(outcomes):
             demand = pod.demand
             devices = sorted({index for some in seat.devices for index in some}) if seat else []
             milli = round(allocated_milli(pod, seat)) if seat else pod.gpu_milli
@@ -94,4 +96,9 @@ def write_placements(path: Path, outcomes: Outcomes) -> None:
                     "-".join(map(str, devices)),
                 ]
                 + ["-".join(map(str, seat.zones if seat else ()))] * zoned
+                + ([] if starts is None else [_time(starts[number])])
             )
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds:.3f}"

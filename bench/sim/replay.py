@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from bench.sim.audit import audit
@@ -38,6 +38,8 @@ class Replay:
     summary: Json
     outcomes: Outcomes
     engine: Engine
+    starts: Sequence[float | None] | None = None
+    """For each outcome, in a replay in which pods leave."""
 
 
 def empty_engine(trace: Trace, settings: Settings) -> Engine:
@@ -54,12 +56,14 @@ def analyser(trace: Trace, cluster: Cluster) -> Analyser:
     return Analyser(cluster, Counter(pod.demand for pod in trace.pods))
 
 
-def admit(engine: Engine, key: str, pod: Arrival, rows: Ints | None = None) -> Seat | None:
+def admit(
+    engine: Engine, key: str, pod: Arrival, rows: Ints | None = None, started: float | None = None
+) -> Seat | None:
     """Places the pod on the best of `rows` that kube-scheduler's own filters would let through."""
     placement = engine.place(pod.demand, engine.cluster.rows_for(pod.demand, rows))
     if placement is None:
         return None
-    engine.cluster.add(key, tenant := Tenant(pod.name, pod.demand, placement))
+    engine.cluster.add(key, tenant := Tenant(pod.name, pod.demand, placement, started=started))
     return Seat.held_by(tenant, engine.cluster.nodes[placement.node])
 
 

@@ -88,6 +88,15 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
     return _rows(path, lines, required, decimal_marks)
 
 
+def has_columns(path: Path, columns: Sequence[str]) -> bool:
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            _find_header(path, file.read(1 << 20).splitlines(), columns)
+    except UserError:
+        return False
+    return True
+
+
 def _rows(
     path: Path,
     lines: list[str],

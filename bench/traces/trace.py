@@ -23,6 +23,8 @@ class Arrival:
     gpu_spec: str = ""
     created: float | None = None
     lifetime: float | None = None
+    age: float = 0.0
+    """How long it has run before the replay starts. `lifetime` is what remains."""
 
     @property
     def is_large(self) -> bool:

@@ -1,0 +1,145 @@
+"""The options with which `replay`, `compare` and `live` run a job list."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from bench.commands.options import Number
+from bench.sim.jobs.moves import Moves
+from bench.traces.jobs import ARRIVALS_PER_GPU, LOAD_PCT, NODE_GPUS, RUN_TIMES, Setup, is_job_list
+from bench.traces.stream import MAX_ARRIVALS
+from extender.commands.options import FILE
+
+_Decorator = Callable[[Any], Any]
+_MOVES = Moves(0)
+_FOR_POD_LISTS = (
+    *("nodes", "snapshot", "accelerators", "in_order", "lifetimes", "timestamps", "numa_blind"),
+    *("analyze", "analyze_every", "inflate_pct", "methods", "max_moves"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class JobLists:
+    paths: list[Path]
+    setup: Setup
+    moves: Moves | None
+
+    @property
+    def only(self) -> Path:
+        if len(self.paths) > 1:
+            raise click.UsageError("give one job list; `compare` takes several")
+        return self.paths[0]
+
+
+def _together(*decorators: _Decorator) -> _Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def setup_options(fleet: int = Setup().fleet) -> _Decorator:
+    return _together(
+        click.option(
+            "--job-list",
+            type=FILE,
+            multiple=True,
+            help="In place of nodes and pods: whole-GPU jobs, as CSV with `gpus` and `seconds`.",
+        ),
+        click.option(
+            "--setup",
+            type=click.Choice(list(LOAD_PCT)),
+            default="elastic",
+            show_default=True,
+            help="For a job list: nodes to spare, or a fleet in which jobs wait.",
+        ),
+        click.option(
+            "--run-times",
+            type=click.Choice(RUN_TIMES),
+            default="file",
+            show_default=True,
+            help="Each job's own, or exponential or all equal, with the list's mean.",
+        ),
+        click.option(
+            "--fleet",
+            type=click.IntRange(1, 5000),
+            default=fleet,
+            show_default=True,
+            metavar="NODES",
+            help="The load is a share of these nodes' GPUs. `elastic` has as many again to spare.",
+        ),
+        click.option(
+            "--arrivals",
+            type=click.IntRange(4, MAX_ARRIVALS),
+            help=f"The jobs that arrive. [default: {ARRIVALS_PER_GPU} for each GPU of --fleet]",
+        ),
+    )
+
+
+move_options = _together(
+    click.option(
+        "--movable",
+        type=Number(0, 100),
+        metavar="PCT",
+        help="With --setup fixed: this share of the pods may be moved, to make room for a job.",
+    ),
+    click.option(
+        "--after",
+        type=Number(0, 1e9),
+        default=_MOVES.after_seconds,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long a job waits before room is made for it.",
+    ),
+    click.option(
+        "--move-budget",
+        type=Number(0, 100),
+        default=_MOVES.budget_pct,
+        show_default=True,
+        metavar="PCT",
+        help="The moves so far stay below this share of the arrivals so far.",
+    ),
+    click.option(
+        "--moves-per-plan",
+        type=click.IntRange(1, NODE_GPUS),
+        default=_MOVES.per_plan,
+        show_default=True,
+        help="The most moves that are made for one job.",
+    ),
+)
+
+
+def chosen(pods: Sequence[Path], given: Mapping[str, Any]) -> JobLists | None:
+    """Returns None for a run of pod lists. `given` has the values of the options for job lists."""
+    listed = [path for path in pods if is_job_list(path)]
+    if not (paths := list(dict.fromkeys([*given["job_list"], *listed]))):
+        _refuse(given, "needs a job list: CSV with the columns gpus and seconds")
+        return None
+    if other := next((path for path in pods if path not in listed), None):
+        raise click.UsageError(f"{other} is no job list, so it needs a run of its own")
+    _refuse(_FOR_POD_LISTS, "does not go with a job list")
+    fleet, moves = given["fleet"], None
+    arrivals = given["arrivals"] or ARRIVALS_PER_GPU * NODE_GPUS * fleet
+    if given["setup"] != "fixed":
+        _refuse(["movable"], "needs --setup fixed")
+    if given.get("movable") is None:
+        _refuse(["after", "move_budget", "moves_per_plan"], "needs --movable")
+    else:
+        moves = Moves(
+            given["movable"], given["after"], given["move_budget"], given["moves_per_plan"]
+        )
+    return JobLists(paths, Setup(given["setup"], fleet, arrivals, given["run_times"]), moves)
+
+
+def _refuse(names: Iterable[str], reason: str) -> None:
+    context = click.get_current_context()
+    typed = {n for n in names if context.get_parameter_source(n) is ParameterSource.COMMANDLINE}
+    for option in context.command.params:
+        if option.name in typed:
+            raise click.UsageError(f"{option.opts[0]} {reason}")

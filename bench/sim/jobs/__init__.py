@@ -1,0 +1,1 @@
+"""Runs of a job list, in which the waste comes from departures."""

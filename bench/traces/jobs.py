@@ -1,0 +1,127 @@
+"""Lists of whole-GPU jobs, the nodes that they run on, and the stream in which they come."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+
+from bench.traces.openb import POD_COLUMNS
+from bench.traces.sheet import has_columns, read_rows
+from bench.traces.trace import Arrival, Trace
+from extender.dialects.whole import NVIDIA
+from extender.errors import UserError
+from policies.model.demand import WHOLE, Demand, GpuDemand, GpuRequest
+from policies.model.node import Counted, Node
+
+NODE_GPUS = 8
+LOAD_PCT = {"elastic": 100.0, "fixed": 90.0}
+"""By set-up."""
+RUN_TIMES = ("file", "exponential", "fixed")
+ARRIVALS_PER_GPU = 24
+_COLUMNS = ("gpus", "seconds")
+_MOST_GPUS, _MOST_SECONDS = 100_000, 10**9
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """How a job list becomes a run."""
+
+    name: str = "elastic"
+    fleet: int = 64
+    """The load is a share of this many nodes' GPUs. The elastic set-up has twice as many."""
+    arrivals: int = ARRIVALS_PER_GPU * NODE_GPUS * 64
+    run_times: str = "file"
+
+    def nodes(self) -> list[Node]:
+        counted = Counted(NVIDIA, "", NODE_GPUS)
+        node = Node(
+            "",
+            128_000,
+            1024 * _GIB,
+            (counted.device,) * NODE_GPUS,
+            extras=((NVIDIA, NODE_GPUS),),
+            counted=(counted,),
+        )
+        count = self.fleet * (2 if self.name == "elastic" else 1)
+        return [replace(node, name=f"node-{number:03}") for number in range(count)]
+
+
+@dataclass(frozen=True, slots=True)
+class JobStream:
+    pods: list[Arrival]
+    """First the steady state's, which are created at time 0, and then the arrivals."""
+    initial: int
+    start: float
+    end: float
+    """The measured time lies between `start` and `end`."""
+    left_out: int
+    """The jobs of the list that no one node can hold."""
+
+
+def is_job_list(path: Path) -> bool:
+    return path.is_file() and has_columns(path, _COLUMNS) and not has_columns(path, POD_COLUMNS)
+
+
+def read_jobs(path: Path, setup: Setup) -> Trace:
+    """Returns a trace with one entry for each job, however large, on the set-up's nodes."""
+    jobs = []
+    for row in read_rows(path, _COLUMNS):
+        gpus, seconds = row.whole("gpus", _MOST_GPUS), row.number("seconds", _MOST_SECONDS)
+        if not gpus:
+            raise row.error("gpus must be 1 or more")
+        if seconds is None:
+            raise row.error("seconds is empty")
+        jobs.append(Arrival("job", _demand(gpus), gpus * WHOLE, lifetime=float(seconds)))
+    if not any(job.lifetime for job in _on_one_node(jobs)):
+        raise UserError(f"{path}: no job of up to {NODE_GPUS} GPUs has a run time above 0")
+    return Trace(path.stem, setup.nodes(), jobs)
+
+
+def job_stream(trace: Trace, setup: Setup, seed: int, load_pct: float | None) -> JobStream:
+    """Draws the jobs of a steady state, oldest first, and then Poisson arrivals that keep it."""
+    rng, jobs = random.Random(seed), _on_one_node(trace.pods)
+    lengths = [job.lifetime or 0.0 for job in jobs]
+    mean = fmean(lengths)
+    if setup.run_times != "file":
+        lengths = [mean] * len(jobs)
+    by_length = list(accumulate(lengths))
+    offered = setup.fleet * NODE_GPUS * WHOLE * (load_pct or LOAD_PCT[setup.name]) / 100
+
+    def draw(running: bool) -> tuple[Arrival, float]:
+        # A long job is the likelier to be running at a given moment. Weighted by their length,
+        # exponential run times follow a gamma distribution of shape 2.
+        (index,) = rng.choices(range(len(jobs)), cum_weights=by_length if running else None)
+        if setup.run_times == "exponential":
+            return jobs[index], rng.gammavariate(2 if running else 1, mean)
+        return jobs[index], lengths[index]
+
+    pods, asked = [], 0
+    while asked < offered:
+        job, seconds = draw(running=True)
+        age = seconds * rng.random()
+        pods.append(replace(job, created=0.0, lifetime=seconds - age, age=age))
+        asked += job.gpu_milli
+    pods.sort(key=lambda pod: -pod.age)
+    initial, times = len(pods), [0.0]
+    rate = offered / fmean(j.gpu_milli * s for j, s in zip(jobs, lengths, strict=True))
+    for _ in range(setup.arrivals):
+        times.append(times[-1] + rng.expovariate(rate))
+        job, seconds = draw(running=False)
+        pods.append(replace(job, created=times[-1], lifetime=seconds))
+    pods = [replace(pod, name=f"job-{number:06}") for number, pod in enumerate(pods)]
+    start = times[setup.arrivals // 4 + 1]
+    return JobStream(pods, initial, start, times[-1], len(trace.pods) - len(jobs))
+
+
+def _on_one_node(jobs: Sequence[Arrival]) -> list[Arrival]:
+    return [job for job in jobs if job.gpu_milli <= NODE_GPUS * WHOLE]
+
+
+@cache
+def _demand(gpus: int) -> Demand:
+    gpu = GpuDemand(NVIDIA, (GpuRequest(gpus, memory_percent=100),), indexed=False)
+    return Demand(12_000 * gpus, 100 * _GIB * gpus, gpu)
