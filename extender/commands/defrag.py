@@ -1,24 +1,38 @@
 """`snugfit defrag`."""
 
 import asyncio
+import logging
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from extender.commands import options
 from extender.config import Config, load_config
 from extender.defrag.apply import Applier
 from extender.defrag.plan import Plan, default_schedulers, make_plan
 from extender.defrag.text import no_plan, plan_text
+from extender.defrag.view import WatchedView
+from extender.defrag.watch import Settings, Watcher
 from extender.errors import Invalid, UserError
 from extender.kube.api import COMMAND_RETRIES, Api, ApiError
 from extender.reports.text import printable
+from extender.server.address import Address
+from extender.server.listener import open_port
 from extender.state.snapshot import find_pod, open_cluster, read_cluster
+
+_ONLY_WITH_WATCH = ("after", "moves_per_hour", "empty_below", "ops_listen")
+_NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
 
 
 @click.command(
-    epilog=options.example("snugfit defrag --max-moves 20", "snugfit defrag --for ml/big-0 --apply")
+    epilog=options.example(
+        "snugfit defrag --max-moves 20",
+        "snugfit defrag --for ml/big-0 --apply",
+        "snugfit defrag --watch --apply --after 300 --moves-per-hour 10",
+    )
 )
 @click.option("--for", "name", metavar="POD", help="Find the fewest moves that let this pod fit.")
 @options.namespace
@@ -40,6 +54,36 @@ from extender.state.snapshot import find_pod, open_cluster, read_cluster
     multiple=True,
     help="Repeatable: the schedulers that call snugfit. Only their pods move. [default: snugfit]",
 )
+@click.option("--watch", is_flag=True, help="Keep running, and make room for pods that wait.")
+@click.option(
+    "--after",
+    type=click.IntRange(0, 1 << 31),
+    default=300,
+    show_default=True,
+    metavar="SECONDS",
+    help="With --watch: how long a pod waits, or a node is lightly used, before anything moves.",
+)
+@click.option(
+    "--moves-per-hour",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="With --watch: the most evictions in any hour.",
+)
+@click.option(
+    "--empty-below",
+    type=click.IntRange(0, 100),
+    default=0,
+    metavar="PERCENT",
+    help="With --watch: also empty nodes that are used less than this, for an autoscaler to remove.",
+)
+@click.option(
+    "--ops-listen",
+    type=Address.parse,
+    metavar="HOST:PORT",
+    help="With --watch: serve /metrics, /healthz and /readyz. With no HOST, on IPv4 and IPv6.",
+)
 @options.cluster
 @options.as_json
 def defrag(
@@ -55,13 +99,25 @@ def defrag(
     snapshot: Path | None,
     config_file: Path | None,
     as_json: bool,
+    watch: bool = False,
+    after: int = 300,
+    moves_per_hour: int = 10,
+    empty_below: int = 0,
+    ops_listen: Address | None = None,
 ) -> None:
     """Plan moves that gather scattered GPUs, for one waiting pod or for the cluster."""
+    _check_flags(watch)
     if apply and snapshot:
         raise click.UsageError("--apply needs a cluster, not --snapshot")
     config = load_config(config_file)
     # One Api reads and evicts, so the plan is applied to the cluster that it was made for.
     api = Api(kubeconfig, context, COMMAND_RETRIES)
+    if watch:
+        ours = schedulers or (config.scheduler_name,)
+        settings = Settings(apply, after, moves_per_hour, max_moves, timeout, ours, empty_below)
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        options.run_until_signalled(_watch(api, config, settings, ops_listen))
+        return
     if apply:
         store, objects = read_cluster(
             config, api, lambda where: click.echo(printable(where), err=as_json)
@@ -94,6 +150,25 @@ def defrag(
     if waiting and plan.moves and plan.report["for"]["not_evaluated"] and not anyway:
         raise UserError(f"{name} may not be allowed on that node; if it is, add --anyway")
     options.run_until_signalled(_apply(api, config, plan, timeout, as_json))
+
+
+def _check_flags(watch: bool) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+        if given and option.name in (_NOT_WITH_WATCH if watch else _ONLY_WITH_WATCH):
+            problem = "does not go with" if watch else "needs"
+            raise click.UsageError(f"{option.opts[-1]} {problem} --watch")
+
+
+async def _watch(api: Api, config: Config, settings: Settings, ops_listen: Address | None) -> None:
+    with suppress(asyncio.CancelledError):  # A signal is how a watch is meant to end.
+        async with api, AsyncExitStack() as stack:
+            logging.info("%s", printable(api.destination()))
+            watcher = Watcher(api, WatchedView(api, config), settings)
+            if ops_listen:
+                await open_port(stack, watcher.metrics.app(), ops_listen, 1 / 2, 1)
+            await watcher.run()
 
 
 async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bool) -> None:

@@ -4,19 +4,18 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from extender.config import Config
 from extender.defrag.lock import Lock
 from extender.defrag.plan import Plan, check, chosen_gpus
+from extender.defrag.view import ListedView, WatchedView, is_ready
 from extender.errors import UserError
 from extender.kube.api import Api, ApiError, node_path, pod_path
 from extender.objects.earmark import EXPECTED, RESERVED, Earmark
-from extender.objects.pod import Pod, read_any_pod
-from extender.parsing.fields import Json, mapping, objects
+from extender.objects.pod import Pod
+from extender.parsing.fields import Json, mapping, text
 from extender.scheduling.retry import touch
-from extender.state.snapshot import fetch_snapshot, fill
-from extender.state.store import Store
 from policies.model.placement import Placement
 
 T = TypeVar("T")
@@ -26,13 +25,33 @@ _NOTICE_SECONDS = 1
 _POLL_SECONDS = 0.5
 
 
+class Witness(Protocol):
+    """Is told of each step of a move."""
+
+    def evicting(self, pod: Pod) -> None: ...
+
+    def may_have_evicted(self) -> None: ...
+
+    async def evicted(self, pod: Pod, to: str) -> None: ...
+
+    async def replaced(self, old: Pod, new: Pod) -> None: ...
+
+
 class Applier:
     def __init__(
-        self, api: Api, config: Config, plan: Plan, seconds: float, say: Callable[[str], None]
+        self,
+        api: Api,
+        config: Config,
+        plan: Plan,
+        seconds: float,
+        say: Callable[[str], None],
+        view: WatchedView | None = None,
+        witness: Witness | None = None,
     ) -> None:
-        """`seconds` bounds each wait."""
+        """`seconds` bounds each wait. Without a `view`, the cluster is listed for each move."""
         self.evicted: list[str] = []
-        self._api, self._config, self._plan = api, config, plan
+        self._api, self._plan, self._witness = api, plan, witness
+        self._view = view or ListedView(api, config)
         self._seconds, self._say = seconds, say
         self._lock = Lock(api)
         self._earmarked: set[tuple[str, str]] = set()
@@ -65,10 +84,9 @@ class Applier:
 
         # 2. Check the rest of the plan against the cluster as it is now.
         # The lock comes first, or another run could finish between the look and the lock.
-        await self._lock.take(await self._api.items("/api/v1/nodes"), self._expiry())
-        store = Store(self._config)
-        snapshot = await fetch_snapshot(self._api, store.feeds)
-        pods = fill(store, snapshot).ledger.pods
+        locked = await self._lock.take(await self._view.nodes(), self._expiry())
+        store, snapshot = await self._view.after(locked)
+        pods = store.ledger.pods
         if plan.waiting and plan.waiting.uid in pods and pods[plan.waiting.uid].node:
             return False
         for node, earmarks in store.inventory.earmarked.items():
@@ -80,22 +98,26 @@ class Applier:
         check(plan, plan.moves[number:], store, snapshot)
 
         # 3. Keep the room for the waiting pod, and direct the replacement.
+        # A watched store changes at every await, so it is read first.
         pod = pods[move.key]
+        its_gpus = chosen_gpus(store, pod, move.to)
         if plan.waiting and plan.seat:
             gpus = chosen_gpus(store, plan.waiting, plan.seat)
             await self._earmark(RESERVED, plan.waiting.uid, plan.seat, gpus)
-        await self._earmark(EXPECTED, pod.owner, move.to, chosen_gpus(store, pod, move.to))
+        await self._earmark(EXPECTED, pod.owner, move.to, its_gpus)
         await asyncio.sleep(_NOTICE_SECONDS)
 
         # 4. Evict, and wait for the one pod to go and the other to come.
         was_ready = await self._is_ready(pod)
-        await self._evict(pod)
+        bound_before = {known.uid for known in pods.values() if known.node}
+        await self._evict(pod, move.to.node)
         self._say(f"{number + 1}/{len(plan.moves)}: evicted {pod.full_name} from {pod.node}")
-        bound_before = {uid for uid, known in pods.items() if known.node}
         new = await self._until(
             lambda: self._replacement(pod, bound_before),
             f"{pod.full_name} has not gone and been replaced by a bound pod",
         )
+        if self._witness:
+            await self._witness.replaced(pod, new)
         await self._unmark(move.to.node, EXPECTED)
         if new.node != move.to.node:
             raise UserError(f"{new.full_name} went to {new.node}, not {move.to.node} as planned")
@@ -104,32 +126,36 @@ class Applier:
             self._starting[pod.owner] = new
         return True
 
-    async def _evict(self, pod: Pod) -> None:
+    async def _evict(self, pod: Pod, to: str) -> None:
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"namespace": pod.namespace, "name": pod.name},
             "deleteOptions": {"preconditions": {"uid": pod.uid}},
         }
+        if self._witness:
+            self._witness.evicting(pod)
         try:
             await self._api.call("POST", f"{pod_path(pod.namespace, pod.name)}/eviction", eviction)
         except ApiError as error:
+            if self._witness and not error.definite:
+                self._witness.may_have_evicted()
             raise UserError(f"evicting {pod.full_name} failed: {error}") from None
         self.evicted.append(pod.full_name)
+        if self._witness:
+            await self._witness.evicted(pod, to)
 
     async def _replacement(self, old: Pod, bound_before: set[str]) -> Pod | None:
-        listed = await self._api.items(pod_path(old.namespace, "").rstrip("/"))
-        family = [p for p in map(read_any_pod, listed) if p.owner == old.owner and not p.finished]
+        family = await self._view.family(old)
         if any(pod.uid == old.uid for pod in family):
             return None
         return next((pod for pod in family if pod.node and pod.uid not in bound_before), None)
 
     async def _seat(self, waiting: Pod) -> None:
         async def node() -> str:
-            raw = await self._api.get(pod_path(waiting.namespace, waiting.name))
-            if raw is None or (pod := read_any_pod(raw)).uid != waiting.uid:
+            if (raw := await self._view.current(waiting)) is None:
                 raise UserError(f"{waiting.full_name} is gone")
-            return pod.node
+            return text(mapping(raw, "spec"), "nodeName")
 
         if not await node():
             await touch(self._api, waiting)
@@ -137,9 +163,7 @@ class Applier:
         self._say(f"{waiting.full_name} is bound to {where}")
 
     async def _is_ready(self, pod: Pod) -> bool:
-        raw = await self._api.get(pod_path(pod.namespace, pod.name)) or {}
-        conditions = objects(mapping(raw, "status"), "conditions")
-        return any((c.get("type"), c.get("status")) == ("Ready", "True") for c in conditions)
+        return is_ready(await self._view.current(pod))
 
     async def _until(self, probe: Callable[[], Awaitable[T | None]], otherwise: str) -> T:
         deadline = time.monotonic() + self._seconds

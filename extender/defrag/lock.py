@@ -21,30 +21,35 @@ class Lock:
         self._holder = secrets.token_hex(8)
         self._node = ""
 
-    async def take(self, nodes: list[Json], until: int) -> None:
-        """Take or renew the lock. Raises UserError if another run holds it on any of these nodes."""
+    async def take(self, nodes: list[Json], until: int) -> Json:
+        """Takes or renews the lock, and returns the Node that bears it.
+
+        Raises UserError if another run holds it on any of these nodes.
+        """
         for raw in nodes:
             self._check(raw)
+        if not nodes:
+            raise UserError("the cluster has no node")
         self._node = self._node or min(raw["metadata"]["name"] for raw in nodes)
-        await self._write(f"{self._holder},{until}")
+        return await self._write(f"{self._holder},{until}")
 
     async def release(self) -> None:
         if self._node:
             await self._write(None)
 
-    async def _write(self, value: str | None) -> None:
-        for attempt in range(1, _ATTEMPTS + 1):
+    async def _write(self, value: str | None) -> Json:
+        attempts = 0
+        while True:
+            attempts += 1
             raw = await self._api.call("GET", node_path(self._node))
             self._check(raw)
             version = raw["metadata"]["resourceVersion"]
             patch = {"metadata": {"resourceVersion": version, "annotations": {LOCK: value}}}
             try:
-                await self._api.call("PATCH", node_path(self._node), patch)
+                return await self._api.call("PATCH", node_path(self._node), patch)
             except ApiError as error:
-                if error.status != 409 or attempt == _ATTEMPTS:
+                if error.status != 409 or attempts == _ATTEMPTS:
                     raise
-            else:
-                return
 
     def _check(self, node: Json) -> None:
         holder, _, until = mapping(node["metadata"], "annotations").get(LOCK, "").partition(",")

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 
-from extender.defrag.rules import Movability
+from extender.defrag.rules import Movability, Restraints
 from extender.errors import UserError
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
@@ -13,6 +14,7 @@ from extender.state.store import Store
 from policies.analysis.report import Analyser
 from policies.model.placement import Placement
 from policies.planning.board import Board, Move
+from policies.planning.emptying import empty_one
 from policies.planning.for_pod import make_room
 from policies.planning.recover import recover
 
@@ -27,6 +29,8 @@ class Plan:
     """By moved pod: its controller."""
     schedulers: Collection[str]
     report: Json
+    emptied: str = ""
+    """The node that the moves are to empty, if that is their purpose."""
 
 
 def default_schedulers(store: Store, waiting: Pod | None) -> set[str]:
@@ -51,12 +55,13 @@ def make_plan(
     waiting: Pod | None,
     schedulers: Collection[str],
     max_moves: int,
+    restraints: Restraints | None = None,
 ) -> Plan:
     if waiting and waiting.needs.invalid:
         raise UserError(f"{waiting.full_name}: {waiting.needs.invalid}")
     if waiting and waiting.node:
         raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
-    movability = Movability(store, snapshot, schedulers)
+    movability = Movability(store, snapshot, schedulers, restraints)
     rules, seat, exhaustive = movability.rules(waiting), None, True
     engine = store.ledger.reservations.engine_for(waiting)
     if waiting:
@@ -105,6 +110,28 @@ def make_plan(
     return Plan(moves, waiting, seat, {m.key: pods[m.key].owner for m in moves}, schedulers, report)
 
 
+def plan_emptying(
+    store: Store,
+    snapshot: Snapshot,
+    names: Sequence[str],
+    use: Mapping[str, float],
+    schedulers: Collection[str],
+    max_moves: int,
+    restraints: Restraints,
+) -> Plan | None:
+    """Returns a plan for the first of these nodes that can be emptied. It has no report."""
+    rules = Movability(store, snapshot, schedulers, restraints).rules(None)
+    engine = store.ledger.reservations.engine_for(None)
+    if not (moves := empty_one(engine, rules, names, use, partial(is_daemon, store), max_moves)):
+        return None
+    owners = {move.key: store.ledger.pods[move.key].owner for move in moves}
+    return Plan(moves, None, None, owners, schedulers, {}, moves[0].tenant.placement.node)
+
+
+def is_daemon(store: Store, key: str) -> bool:
+    return key in store.ledger.pods and store.ledger.pods[key].daemon
+
+
 def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -> None:
     """Raises UserError, with what has changed, unless `moves` can all still be made and do their job."""
     waiting = plan.waiting and store.ledger.pods.get(plan.waiting.uid)
@@ -113,6 +140,10 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
     movability = Movability(store, snapshot, plan.schedulers)
     rules = movability.rules(waiting)
     board = Board(store.ledger.reservations.engine_for(waiting), rules)
+
+    def is_busy(node: str) -> bool:
+        return not all(is_daemon(store, key) for key in board.cluster.tenants(node))
+
     for move in moves:
         name, tenant = move.tenant.name, board.cluster.tenant(move.key)
         if tenant is None:
@@ -122,7 +153,11 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
                 raise UserError(f"{name} must now stay put: {reason}")
         if not board.may_lift([move.key]):
             raise UserError(f"a disruption budget no longer lets {name} move")
+        if plan.emptied and not is_busy(move.to.node):
+            raise UserError(f"{move.to.node} is no longer busy")
         if not board.play(move):
             raise UserError(f"{move.to.node} no longer has room for {name}, or no longer allows it")
+    if plan.emptied and is_busy(plan.emptied):
+        raise UserError(f"the moves would no longer empty {plan.emptied}")
     if waiting and plan.seat and not board.takes(waiting.uid, waiting.needs.demand, plan.seat):
         raise UserError(f"the moves would no longer make room for {waiting.full_name}")

@@ -1,9 +1,10 @@
 """Which pods may move, and where to."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,12 +33,26 @@ _CRITICAL_PRIORITY = 2_000_000_000
 _NO_POD_LIMIT = 1 << 30
 
 
+class Restraints(NamedTuple):
+    """Further limits on a bound pod: why it stays put, if it does, and the nodes it must avoid."""
+
+    pin: Callable[[Pod], str] = lambda _: ""
+    barred: Callable[[Pod], Collection[str]] = lambda _: ()
+
+
 class Movability:
-    def __init__(self, store: Store, snapshot: Snapshot, schedulers: Collection[str]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        snapshot: Snapshot,
+        schedulers: Collection[str],
+        restraints: Restraints | None = None,
+    ) -> None:
         """Only the pods of `schedulers` move, since only their replacements can be directed."""
         self.pinned: dict[str, list[str]] = {}
         """By reason: the pods that stay put."""
         self._store, self._schedulers = store, schedulers
+        self._restraints = restraints or Restraints()
         self._raw = {raw["metadata"]["uid"]: raw for raw in snapshot.get("Pod", ())}
         self._reaches: dict[str, frozenset[Reach]] = {}
         """By pod that may move: its own, and those of its volumes."""
@@ -123,8 +138,10 @@ class Movability:
         with suppress(UnknownVolume):  # It is the waiting pod, and the report says so.
             reaches |= self._volumes.reaches(pod, self._spec(pod))
         self._reaches[pod.uid] = reaches
+        closed = self._store.ledger.reservations.kept.closed_to(pod)
+        closed += self._restraints.barred(pod) if pod.node else ()
         return Mobility(
-            self._nodes(reaches),
+            self._nodes(reaches, frozenset(closed)),
             _extras(pod),
             self._store.budgets.covering(pod),
             self.neighbours.likeness(pod.uid, self._store.cluster),
@@ -135,9 +152,10 @@ class Movability:
         within: Bools = np.all([self._usable, *reached], axis=0)
         return within
 
-    def _nodes_within(self, reaches: frozenset[Reach]) -> frozenset[str]:
+    def _nodes_within(self, reaches: frozenset[Reach], closed: frozenset[str]) -> frozenset[str]:
         names = self._store.cluster.names
-        return frozenset(names[row] for row in np.flatnonzero(self._within(reaches)).tolist())
+        rows = np.flatnonzero(self._within(reaches)).tolist()
+        return frozenset(names[row] for row in rows) - closed
 
     def _welcome(self, key: str, cluster: Cluster) -> Bools:
         """Where the other pods let this one go.
@@ -167,7 +185,7 @@ class Movability:
 
     def _pin(self, pod: Pod) -> str:
         try:
-            return next(self._pins(pod, self._raw[pod.uid]), "")
+            return next(self._pins(pod, self._raw[pod.uid]), "") or self._restraints.pin(pod)
         except Invalid:
             return "its spec cannot be read"
 

@@ -31,6 +31,18 @@ hami:
 koordinator:
   enabled: false
 
+# Runs `snugfit defrag --watch`, which evicts pods to make room. See docs/making-room.md.
+defrag:
+  enabled: false
+  apply: true  # false only reports, and gets no right to change anything
+  afterSeconds: 300
+  movesPerHour: 10
+  timeoutSeconds: 120
+  emptyBelowPercent: 0  # 0 empties no node
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {memory: 2Gi}
+
 # These two need the Prometheus operator.
 serviceMonitor:
   enabled: false

@@ -1,0 +1,58 @@
+"""The metrics and the health of `defrag --watch`."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    ProcessCollector,
+    generate_latest,
+)
+
+FOR_POD, FOR_NODE = "waiting_pod", "empty_node"
+_RESULTS = ("applied", "failed", "reported", "over_budget", "none")
+
+
+class Metrics:
+    def __init__(self, doubt: Callable[[], str]) -> None:
+        """`doubt` says why the view of the cluster cannot be trusted, or nothing."""
+        self._doubt = doubt
+        self._registry = registry = CollectorRegistry()
+        self.evictions = Counter(
+            "snugfit_defrag_evictions", "Pods evicted.", ["goal"], registry=registry
+        )
+        self.plans = Counter(
+            "snugfit_defrag_plans", "Searches for a plan.", ["goal", "result"], registry=registry
+        )
+        self.waiting = Gauge(
+            "snugfit_defrag_waiting_pods", "Pods that have waited --after.", registry=registry
+        )
+        self.moves_left = Gauge(
+            "snugfit_defrag_moves_left", "What is left of --moves-per-hour.", registry=registry
+        )
+        ready = Gauge("snugfit_defrag_ready", "1 if its view is current.", registry=registry)
+        ready.set_function(lambda: not doubt())
+        for goal in (FOR_POD, FOR_NODE):
+            self.evictions.labels(goal)
+            for result in _RESULTS:
+                self.plans.labels(goal, result)
+        ProcessCollector(namespace="snugfit_defrag", registry=registry)
+
+    def app(self) -> web.Application:
+        async def healthz(_: web.Request) -> web.Response:
+            return web.Response(text="ok\n")
+
+        async def readyz(_: web.Request) -> web.Response:
+            doubt = self._doubt()
+            return web.Response(status=503 if doubt else 200, text=f"{doubt or 'ok'}\n")
+
+        async def metrics(_: web.Request) -> web.Response:
+            headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+            return web.Response(body=generate_latest(self._registry), headers=headers)
+
+        app = web.Application()
+        app.add_routes(web.get(f"/{get.__name__}", get) for get in (healthz, readyz, metrics))
+        return app

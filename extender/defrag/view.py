@@ -1,0 +1,145 @@
+"""The two ways to see the cluster while a plan is carried out: by listing it, or by watching it."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from extender.config import Config
+from extender.errors import UserError
+from extender.kube.api import Api, pod_path
+from extender.kube.feed import Feed
+from extender.objects.pod import Pod, read_any_pod
+from extender.parsing.fields import Json, mapping, objects
+from extender.state.snapshot import Snapshot, fetch_snapshot, fill
+from extender.state.store import Store
+from extender.state.sync import Sync
+
+_FURTHER_KINDS = ("PersistentVolumeClaim", "PersistentVolume", "Namespace")
+_CATCH_UP_SECONDS = 10
+
+
+class ListedView:
+    """Asks the API server each time, which suits a command that makes a few moves and ends."""
+
+    def __init__(self, api: Api, config: Config) -> None:
+        self._api, self._config = api, config
+
+    async def nodes(self) -> list[Json]:
+        return await self._api.items("/api/v1/nodes")
+
+    async def after(self, written: Json) -> tuple[Store, Snapshot]:
+        """Returns the cluster, no older than this Node that was just written."""
+        store = Store(self._config)
+        snapshot = await fetch_snapshot(self._api, store.feeds)
+        return fill(store, snapshot), snapshot
+
+    async def current(self, pod: Pod) -> Json | None:
+        raw = await self._api.get(pod_path(pod.namespace, pod.name))
+        return raw if raw and raw["metadata"]["uid"] == pod.uid else None
+
+    async def family(self, pod: Pod) -> list[Pod]:
+        """Returns the unfinished pods of this pod's controller."""
+        listed = await self._api.items(pod_path(pod.namespace, "").rstrip("/"))
+        return [p for p in map(read_any_pod, listed) if p.owner == pod.owner and not p.finished]
+
+
+class WatchedView:
+    """Answers from watches, which `sync.run` keeps going. It also keeps what the rules read."""
+
+    def __init__(self, api: Api, config: Config) -> None:
+        self.store = Store(config)
+        self.raw: dict[str, dict[str, Json]] = {
+            kind: {} for kind in ("Node", "Pod", *_FURTHER_KINDS)
+        }
+        """By kind, and then by name for nodes and by UID for the others."""
+        self.changes = 0
+        feeds = (*self.store.feeds, *map(self._further_feed, _FURTHER_KINDS))
+        self.store.feeds = tuple(map(self._keeping, feeds))
+        self.sync = Sync(api, self.store)
+
+    def now(self) -> tuple[Store, Snapshot]:
+        """The two agree with each other until the caller next awaits."""
+        if doubt := self.sync.doubt():
+            raise UserError(f"the cluster is not known well enough: {doubt}")
+        self.store.inventory.settle()
+        self.store.ledger.reservations.kept.trust(self.store.followers.census.unbound.values())
+        read = {m.feed.kind for m in self.sync.mirrors if m.feed.essential or not m.error}
+        return self.store, {k: list(kept.values()) for k, kept in self.raw.items() if k in read}
+
+    async def nodes(self) -> list[Json]:
+        return list(self.raw["Node"].values())
+
+    async def after(self, written: Json) -> tuple[Store, Snapshot]:
+        """Returns the cluster, once the watch shows the annotations just written to this Node."""
+        name, deadline = written["metadata"]["name"], time.monotonic() + _CATCH_UP_SECONDS
+        ours = {k: v for k, v in annotations(written).items() if k.startswith("snugfit.io/")}
+        while not ours.items() <= annotations(self.raw["Node"].get(name, {})).items():
+            if time.monotonic() > deadline:
+                raise UserError(f"the watch of nodes is over {_CATCH_UP_SECONDS} s behind")
+            await asyncio.sleep(0.05)
+        return self.now()
+
+    async def current(self, pod: Pod) -> Json | None:
+        return self.raw["Pod"].get(pod.uid)
+
+    async def family(self, pod: Pod) -> list[Pod]:
+        return [other for other in self.store.ledger.pods.values() if other.owner == pod.owner]
+
+    def _further_feed(self, kind: str) -> Feed:
+        kept = self.raw[kind]
+
+        def apply(raw: Json, _listed: bool) -> bool:
+            before, kept[_uid(raw)] = kept.get(_uid(raw)), raw
+            return before != raw
+
+        def delete(uid: str) -> bool:
+            return kept.pop(uid, None) is not None
+
+        plural = f"{kind.lower()}s"
+        return Feed(kind, plural, ("/api/v1",), _uid, apply, delete, kept.keys, essential=False)
+
+    def _keeping(self, feed: Feed) -> Feed:
+        kept = self.raw.get(feed.kind)
+
+        def apply(raw: Json, listed: bool) -> bool:
+            changed, key = feed.apply(_trim(raw), listed), feed.key(raw)
+            if kept is not None and key in feed.known():
+                kept[key] = {"metadata": raw["metadata"]} if feed.kind == "Node" else raw
+            elif kept:
+                kept.pop(key, None)
+            self.changes += changed
+            return changed
+
+        def delete(key: str) -> bool:
+            self.changes += (changed := feed.delete(key))
+            if kept:
+                kept.pop(key, None)
+            return changed
+
+        essential = feed.essential or feed.kind == "PodDisruptionBudget"
+        return replace(feed, apply=apply, delete=delete, fields=dict, essential=essential)
+
+
+def annotations(raw: Json) -> Json:
+    return mapping(mapping(raw, "metadata"), "annotations")
+
+
+def is_ready(raw: Json | None) -> bool:
+    conditions = objects(mapping(raw or {}, "status"), "conditions")
+    return any((c.get("type"), c.get("status")) == ("Ready", "True") for c in conditions)
+
+
+def _trim(raw: Json) -> Json:
+    """Drops the bulk that no rule reads. An environment may also hold secrets."""
+    raw["metadata"].pop("managedFields", None)
+    annotations(raw).pop("kubectl.kubernetes.io/last-applied-configuration", None)
+    spec = raw.get("spec") or {}
+    for group in ("containers", "initContainers", "ephemeralContainers"):
+        for container in spec.get(group) or ():
+            for field in ("env", "envFrom", "command", "args"):
+                container.pop(field, None)
+    return raw
+
+
+def _uid(raw: Json) -> str:
+    return str(raw["metadata"]["uid"])

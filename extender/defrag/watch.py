@@ -1,0 +1,230 @@
+"""`defrag --watch`: makes room for pods that have waited, and empties nodes, with nobody there."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+from extender.defrag.apply import Applier
+from extender.defrag.history import History
+from extender.defrag.metrics import FOR_NODE, FOR_POD, Metrics
+from extender.defrag.plan import Plan, is_daemon, make_plan, plan_emptying
+from extender.defrag.recorder import Recorder
+from extender.defrag.text import no_plan
+from extender.defrag.view import WatchedView, annotations
+from extender.errors import Invalid, UserError
+from extender.kube.api import Api, ApiError
+from extender.objects.pod import Pod
+from extender.reports.text import printable
+from extender.scheduling.retry import importance
+from policies.planning.emptying import use_of_busy_nodes
+
+log = logging.getLogger(__name__)
+
+_ROUND_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 120
+_LONGEST_NODE_PAUSE_SECONDS = 30
+_REST_PER_SECOND = 4
+"""After a search that led to no move, so that such searches take a fifth of a core at most."""
+_NOT_REMOVED = (
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+    "karpenter.sh/do-not-disrupt",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    apply: bool
+    after_seconds: float
+    moves_per_hour: int
+    max_moves: int
+    timeout_seconds: float
+    schedulers: Collection[str]
+    empty_below_percent: float = 0
+
+
+@dataclass(slots=True)
+class _Case:
+    """One thing to make room for, with when to search again and what was last said of it."""
+
+    goal: str
+    longest_pause: float = _LONGEST_PAUSE_SECONDS
+    pause: float = 0
+    searched: float = -float("inf")
+    changes: int = -1
+    said: Hashable = None
+
+    def is_due(self, changes: int) -> bool:
+        """Some rules lapse by the clock, so even a cluster that stands still gets another look."""
+        pause = self.longest_pause if changes == self.changes else self.pause
+        return time.monotonic() >= self.searched + pause
+
+    def put_off(self, changes: int) -> None:
+        self.searched, self.changes = time.monotonic(), changes
+        self.pause = min(max(2 * self.pause, 1), self.longest_pause)
+
+    def say(self, gist: Hashable, line: str) -> None:
+        if gist != self.said:
+            self.said = gist
+            _say(line)
+
+
+class Watcher:
+    _history: History
+
+    def __init__(self, api: Api, view: WatchedView, settings: Settings) -> None:
+        self.metrics = Metrics(view.sync.doubt)
+        self._api, self._view, self._store, self._settings = api, view, view.store, settings
+        self._max_moves = min(settings.max_moves, settings.moves_per_hour)
+        self._cases: dict[Hashable, _Case] = {}
+        self._emptying = _Case(FOR_NODE, _LONGEST_NODE_PAUSE_SECONDS)
+        self._light_since: dict[str, float] = {}
+
+    async def run(self) -> None:
+        """Runs until it is cancelled."""
+        view, settings = self._view, self._settings
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(view.sync.run())
+            await view.sync.synced.wait()
+            self._history = History(
+                self._store.ledger.pods, view.raw["Pod"], settings.moves_per_hour
+            )
+            self.metrics.moves_left.set_function(self._history.moves_left)
+            only = "" if settings.apply else "; without --apply, nothing is changed"
+            _say(f"Watching the pods of {', '.join(settings.schedulers)}{only}")
+            while True:
+                if view.sync.doubt() or not await self._round():
+                    await asyncio.sleep(_ROUND_SECONDS)
+
+    async def _round(self) -> bool:
+        """Gives each case that is due one search, up to the first move. Says if there was one."""
+        unbound = self._store.followers.census.unbound
+        waiting = sorted(filter(self._has_waited, unbound.values()), key=importance)
+        self.metrics.waiting.set(len(waiting))
+
+        # A controller's like pods are one case, for which the oldest speaks.
+        first: dict[Hashable, Pod] = {}
+        for pod in waiting:
+            first.setdefault((pod.owner or pod.uid, pod.priority, pod.needs.demand), pod)
+        self._cases = {key: self._cases.get(key) or _Case(FOR_POD) for key in first}
+        for key, pod in first.items():
+            search = partial(self._plan_for, pod.uid)
+            if await self._pursue(self._cases[key], search):
+                del self._cases[key]
+                return True
+        return bool(self._settings.empty_below_percent) and await self._pursue(
+            self._emptying, self._plan_emptying
+        )
+
+    def _has_waited(self, pod: Pod) -> bool:
+        """A nominated pod is having room made for it already, by preemption."""
+        return (
+            pod.unschedulable
+            and pod.scheduler in self._settings.schedulers
+            and not (pod.gated or pod.terminating or pod.daemon or pod.nominated)
+            and not pod.needs.invalid
+            and time.time() - pod.created >= self._settings.after_seconds
+        )
+
+    async def _pursue(self, case: _Case, search: Callable[[_Case], Plan | None]) -> bool:
+        """Searches, and carries out what it finds. Returns whether a whole plan was carried out."""
+        if not case.is_due(self._view.changes):
+            return False
+        started, changes = time.thread_time(), self._view.changes
+        try:
+            plan = search(case)
+        except (UserError, Invalid) as error:
+            case.say(str(error), f"Cannot plan: {error}")
+            plan = None
+        spent = time.thread_time() - started
+        result = await self._act(case, plan) if plan else "none"
+        self.metrics.plans.labels(case.goal, result).inc()
+        if result == "applied":
+            case.pause, case.changes = 0, -1
+            return True
+        # What made a move fail, such as another run's lock, may end with no change that is counted.
+        case.put_off(-1 if result == "failed" else changes)
+        await asyncio.sleep(_REST_PER_SECOND * spent)
+        return False
+
+    def _plan_for(self, uid: str, case: _Case) -> Plan | None:
+        store, snapshot = self._view.now()
+        pod = store.followers.census.unbound.get(uid)
+        if not pod or not self._has_waited(pod):
+            return None
+        restraints = self._history.restraints()
+        plan = make_plan(
+            store, snapshot, pod, self._settings.schedulers, self._max_moves, restraints
+        )
+        if not plan.seat:
+            case.say("no plan", no_plan(plan.report))
+        elif not plan.moves:
+            case.say("fits", f"{pod.full_name} needs no move: it fits on {plan.seat.node}")
+        elif unknown := ", ".join(plan.report["for"]["not_evaluated"]):
+            case.say("unknown", f"Nothing moves for {pod.full_name}: cannot evaluate {unknown}")
+        else:
+            return plan
+        return None
+
+    def _plan_emptying(self, _: _Case) -> Plan | None:
+        (store, snapshot), settings, now = self._view.now(), self._settings, time.monotonic()
+        use = use_of_busy_nodes(store.cluster, partial(is_daemon, store))
+        self._light_since = {
+            name: self._light_since.get(name, now)
+            for name, percent in use.items()
+            if percent < settings.empty_below_percent
+            and not store.cluster.nodes[name].unavailable
+            and "true" not in map(annotations(self._view.raw["Node"][name]).get, _NOT_REMOVED)
+        }
+        names = [n for n, at in self._light_since.items() if now - at >= settings.after_seconds]
+        if not names:
+            return None
+        names.sort(key=lambda name: (use[name], name))
+        most = min(self._max_moves, self._history.moves_left())
+        restraints = self._history.restraints()
+        return plan_emptying(store, snapshot, names, use, settings.schedulers, most, restraints)
+
+    async def _act(self, case: _Case, plan: Plan) -> str:
+        """Returns the result, as the metrics name it."""
+        settings, left = self._settings, self._history.moves_left()
+        purpose = (
+            f"to make room for {plan.waiting.full_name}"
+            if plan.waiting
+            else f"to empty {plan.emptied}"
+        )
+        moves = ", ".join(
+            f"{m.tenant.name} from {m.tenant.placement.node} to {m.to.node}" for m in plan.moves
+        )
+        if not settings.apply:
+            case.say(purpose, f"Would move {moves}, {purpose}")
+            return "reported"
+        if len(plan.moves) > left:
+            needs = f"It takes {len(plan.moves)} move(s) {purpose}"
+            case.say("budget", f"{needs}, and --moves-per-hour leaves {left} for now")
+            return "over_budget"
+        case.said = None
+        _say(f"Moving {moves}, {purpose}")
+        evictions = self.metrics.evictions.labels(case.goal)
+        recorder = Recorder(self._api, self._history, evictions, purpose)
+        applier = Applier(
+            self._api,
+            self._store.config,
+            plan,
+            settings.timeout_seconds,
+            _say,
+            self._view,
+            recorder,
+        )
+        try:
+            await applier.run()
+        except (UserError, ApiError, Invalid) as error:
+            done = f"{len(applier.evicted)} of {len(plan.moves)} evictions {purpose}"
+            log.warning("%s", printable(f"Stopped after {done}: {error}"))
+            return "failed"
+        return "applied"
+
+
+def _say(line: str) -> None:
+    log.info("%s", printable(line))

@@ -1,0 +1,188 @@
+import sys
+import time
+from functools import partial
+
+import aiohttp
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from bench.plane.objects import NODES, PODS, delete_all
+from bench.plane.process import Process, answers, free_port
+from extender.defrag.history import MOVED_FROM
+from extender.kube.api import Api
+from tests.e2e.cluster import until
+from tests.e2e.test_making_room import (  # noqa: F401
+    Whole,
+    annotations,
+    bound,
+    earmarked,
+    scatter,
+    start_defrag,
+    workloads,
+)
+from tests.manifests import pod
+from tests.programs import CHART, helm
+
+EVENTS = "/api/v1/namespaces/default/events"
+
+
+@pytest.fixture
+async def deploy(cluster, workloads):  # noqa: F811
+    await delete_all(cluster.api, EVENTS)
+    return workloads
+
+
+class Watch(Process):
+    @classmethod
+    async def begin(cls, cluster, *words, kubeconfig=None):
+        port, plane = free_port(), cluster.plane
+        url = f"http://127.0.0.1:{port}"
+        where = (f"--kubeconfig={kubeconfig or plane.kubeconfig}", f"--ops-listen=127.0.0.1:{port}")
+        command = [sys.executable, "-m", "extender", "defrag", "--watch", *words, *where]
+        log = plane.write(f"snugfit-defrag-{port}.log", "")
+        watch = cls(command, log, partial(answers, f"{url}/readyz"))
+        watch.url = url
+        plane.processes.append(watch)
+        await watch.start()
+        return watch
+
+    async def metric(self, name, **labels):
+        async with aiohttp.request("GET", f"{self.url}/metrics") as reply:
+            families = text_string_to_metric_families(await reply.text())
+        samples = [s for f in families for s in f.samples if s.name == f"snugfit_defrag_{name}"]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    async def until_plans(self, result, count=1):
+        async def reached():
+            return await self.metric("plans_total", result=result) >= count
+
+        await until(reached)
+
+
+async def evictions(cluster):
+    return await cluster.api.items(EVENTS, {"fieldSelector": "reason=Defragmented"})
+
+
+async def node_lists(cluster):
+    text = await cluster.api.call("GET", "/metrics", decode=bytes.decode)
+    wanted = ("apiserver_request_total{", 'resource="nodes"', 'verb="LIST"')
+    lines = [line for line in text.splitlines() if all(part in line for part in wanted)]
+    assert lines
+    return sum(float(line.split()[-1]) for line in lines)
+
+
+async def test_the_charts_watch_makes_room_with_its_own_arguments_and_rights(
+    cluster, deploy, tmp_path
+):
+    api, space = cluster.api, "/api/v1/namespaces/unattended"
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    await api.call(
+        "POST", "/api/v1/namespaces", {"metadata": {"name": "unattended", "labels": labels}}
+    )
+    await cluster.create(Whole.pod("hopeless", 16))
+    before = await scatter(cluster, deploy, Whole)
+
+    where = ("-n", "unattended", "--kubeconfig", cluster.plane.kubeconfig)
+    settings = "defrag.enabled=true,defrag.afterSeconds=1,defrag.movesPerHour=3"
+    result = helm("install", "u-snugfit", CHART, f"--set={settings}", *where)
+    assert result.returncode == 0, result.stderr
+    try:
+        deployments = "/apis/apps/v1/namespaces/unattended/deployments"
+        template = (await api.get(f"{deployments}/u-snugfit-defrag"))["spec"]["template"]
+        template["metadata"]["name"] = "restricted"
+        await api.call("POST", f"{space}/pods", template, {"dryRun": "All"})
+        account = template["spec"]["serviceAccountName"]
+        token = await api.call("POST", f"{space}/serviceaccounts/{account}/token", {"spec": {}})
+        kubeconfig = cluster.plane.write_kubeconfig({"token": token["status"]["token"]})
+        config = (await api.get(f"{space}/configmaps/u-snugfit"))["data"]["snugfit.yaml"]
+        (tmp_path / "snugfit.yaml").write_text(config)
+        words = template["spec"]["containers"][0]["args"][1:]
+        words = [word.replace("/etc/snugfit", str(tmp_path)) for word in words]
+
+        lists = await node_lists(cluster)
+        watch = await Watch.begin(cluster, *words, kubeconfig=kubeconfig)
+        await watch.until_plans("applied")
+        assert await node_lists(cluster) == lists + 1
+        after = await bound(cluster, 9)
+        assert after["big"]
+        gone, events = before.keys() - after.keys(), await evictions(cluster)
+        assert sorted(event["involvedObject"]["name"] for event in events) == sorted(gone)
+        assert all("to make room for default/big" in event["message"] for event in events)
+        assert (len(gone), await watch.metric("evictions_total")) == (2, 2)
+        assert not await annotations(cluster)
+        log = watch.log.read_text()
+        assert log.count("lets default/hopeless fit") == 1
+        assert all("configmaps" in line for line in log.splitlines() if "WARNING" in line)
+
+        marks = [p["metadata"].get("annotations", {}) for p in await api.items(PODS)]
+        assert sum(MOVED_FROM in mark for mark in marks) == 2
+        watch.kill()
+        await watch.start()
+        await until(lambda: watch.metric("moves_left"))
+        assert await watch.metric("moves_left") == 1
+
+        async with Api(kubeconfig) as own:
+            for resource, verb in (("secrets", "list"), ("pods", "delete"), ("pods", "create")):
+                asked = {"spec": {"resourceAttributes": {"resource": resource, "verb": verb}}}
+                path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+                assert not (await own.call("POST", path, asked))["status"]["allowed"]
+    finally:
+        helm("uninstall", "u-snugfit", *where)
+        for path in ("/apis/apps/v1/namespaces/unattended/replicasets", f"{space}/pods"):
+            await delete_all(api, path)
+
+
+async def test_it_reports_once_keeps_to_its_budget_and_cleans_up_on_sigterm(cluster, deploy):
+    before = await scatter(cluster, deploy, Whole)
+    reporting = await Watch.begin(cluster, "--after=0")
+    await reporting.until_plans("reported")
+    await cluster.create(pod("news", on="a"))
+    await reporting.until_plans("reported", 2)
+    assert reporting.log.read_text().count("Would move") == 1
+    reporting.kill()
+
+    earlier = {"metadata": {"annotations": {MOVED_FROM: f"b,{int(time.time())}"}}}
+    await cluster.api.call("PATCH", f"{PODS}/news", earlier)
+    short = await Watch.begin(cluster, "--after=0", "--apply", "--moves-per-hour=2")
+    await short.until_plans("over_budget")
+    short.kill()
+    assert await bound(cluster, 9) == before | {"news": "a"}
+
+    child = await start_defrag(cluster, "--watch", "--after=0", "--apply")
+    try:
+        await until(lambda: earmarked(cluster))
+    finally:
+        child.terminate()
+    await child.communicate()
+    assert (child.returncode, await annotations(cluster)) == (0, set())
+
+
+async def test_it_outlives_a_failure_empties_a_node_and_never_moves_the_pod_back(cluster, deploy):
+    await cluster.create(Whole.node("a"))
+    await cluster.start()
+    await deploy("lone", Whole.pod("", 1))
+    await bound(cluster, 1)
+    fixed = pod("fixed", on="b", limits={"nvidia.com/gpu": 5})
+    await cluster.create(fixed, Whole.node("b"), Whole.node("idle"))
+
+    def lock(value):
+        patch = {"metadata": {"annotations": {"snugfit.io/defrag-lock": value}}}
+        return cluster.api.call("PATCH", f"{NODES}/a", patch)
+
+    await lock(f"other,{int(time.time()) + 600}")
+    watch = await Watch.begin(cluster, "--apply", "--after=0", "--empty-below=50")
+    await watch.until_plans("failed")
+    assert "another defragmentation" in watch.log.read_text()
+    await lock(None)
+    await watch.until_plans("applied")
+    assert set((await bound(cluster, 2)).values()) == {"b"}
+    (event,) = await evictions(cluster)
+    assert event["message"] == "Evicted from a to empty a. Its replacement goes to b."
+
+    watch.kill()
+    await cluster.create(pod("other", on="a", limits={"nvidia.com/gpu": 5}))
+    await cluster.delete("fixed")
+    await watch.start()
+    await watch.until_plans("none")
+    assert await watch.metric("plans_total") == await watch.metric("plans_total", result="none")
+    assert len(await evictions(cluster)) == 1

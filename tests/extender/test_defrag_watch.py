@@ -1,0 +1,160 @@
+import asyncio
+import logging
+import time
+from functools import partial
+
+import pytest
+
+from extender.config import Config
+from extender.defrag.history import MOVED_FROM, History
+from extender.defrag.plan import is_daemon, make_plan, plan_emptying
+from extender.defrag.rules import Restraints
+from extender.defrag.view import WatchedView
+from extender.defrag.watch import Settings, Watcher
+from extender.objects.pod import RESERVED_NODE
+from policies.planning.emptying import use_of_busy_nodes
+from tests.extender.test_cli import snugfit
+from tests.manifests import ago, node, owned, pod, store_of, update
+from tests.programs import rendered
+
+
+def gpu_node(name):
+    return node(name, resources={"nvidia.com/gpu": 8})
+
+
+def gpu_pod(name, gpus, on=None, annotations=None, **spec):
+    return pod(name, annotations, on, limits={"nvidia.com/gpu": gpus}, **spec)
+
+
+def movable(name, gpus, on, annotations=None, ready="True", **spec):
+    raw = owned(gpu_pod(name, gpus, on, annotations, **spec))
+    return raw | {"status": {"conditions": [{"type": "Ready", "status": ready}]}}
+
+
+def cluster_of(*objects):
+    store = store_of(*map(gpu_node, "abc"), *objects)
+    return store, {"Pod": list(objects)}
+
+
+def routes(plan):
+    return sorted((m.key, m.to.node) for m in plan.moves) if plan else []
+
+
+def emptying(*objects, most=10):
+    store, snapshot = cluster_of(*objects)
+    use = use_of_busy_nodes(store.cluster, partial(is_daemon, store))
+    return routes(plan_emptying(store, snapshot, ["a"], use, ["snugfit"], most, Restraints()))
+
+
+def test_use_counts_gpus_on_gpu_nodes_and_leaves_out_daemons():
+    daemon = owned(pod("agent", on="b"), "DaemonSet")
+    store, _ = cluster_of(gpu_pod("p", 2, "a"), daemon, node("cpu"), pod("q", on="cpu", cpu=16))
+    assert use_of_busy_nodes(store.cluster, partial(is_daemon, store)) == {"a": 25, "cpu": 50}
+
+
+def test_a_node_is_emptied_whole_onto_busier_nodes_or_not_at_all():
+    light = [movable("x", 1, "a"), movable("y", 2, "a"), owned(pod("agent", on="a"), "DaemonSet")]
+    assert emptying(*light, gpu_pod("b", 5, "b")) == [("x", "b"), ("y", "b")]
+    assert not emptying(*light, gpu_pod("b", 5, "b"), most=1)
+    assert not emptying(*light, gpu_pod("b", 6, "b"))
+    assert not emptying(*light, gpu_pod("b", 1, "b"))
+    assert not emptying(*light, gpu_pod("b", 5, "b"), pod("bare", on="a"))
+
+
+@pytest.mark.parametrize(("priority", "expected"), [(0, []), (1, [("x", "b")])])
+def test_a_move_goes_to_a_kept_node_only_with_a_higher_priority(priority, expected):
+    starving = gpu_pod("starving", 8, annotations={RESERVED_NODE: "b,0"})
+    fixed = gpu_pod("b", 4, "b"), gpu_pod("c", 8, "c")
+    mover = movable("x", 1, "a", priority=priority)
+    store, snapshot = cluster_of(mover, *fixed, starving, gpu_pod("big", 8))
+    assert routes(make_plan(store, snapshot, store.ledger.pods["big"], ["snugfit"], 5)) == expected
+
+
+def test_a_waiting_pod_is_seated_on_its_own_kept_node_but_not_on_anothers():
+    starving = gpu_pod("starving", 8, annotations={RESERVED_NODE: "a,0"})
+    fixed = gpu_pod("b", 4, "b"), gpu_pod("c", 8, "c")
+    store, snapshot = cluster_of(movable("x", 1, "a"), *fixed, starving, gpu_pod("big", 8))
+    plan = partial(make_plan, store, snapshot, schedulers=["snugfit"], max_moves=5)
+    assert routes(plan(store.ledger.pods["starving"])) == [("x", "b")]
+    assert not plan(store.ledger.pods["big"]).seat
+
+
+@pytest.mark.parametrize(
+    ("hours", "ready", "left", "pinned", "barred"),
+    [
+        (0.5, "True", 2, [True, False], [{"a"}, {"a"}]),
+        (2, "False", 3, [True, True], [{"a"}, {"a"}]),
+        (25, "True", 3, [False, False], [{"a"}, set()]),
+    ],
+)
+def test_the_mark_on_a_replacement_restrains_it_and_its_sibling(hours, ready, left, pinned, barred):
+    mark = {MOVED_FROM: f"a,{int(time.time() - hours * 3600)}"}
+    moved, sibling = movable("x", 1, "b", mark, ready), movable("y", 1, "c", {MOVED_FROM: "?"})
+    sibling["metadata"]["ownerReferences"] = moved["metadata"]["ownerReferences"]
+    pods = cluster_of(moved, sibling)[0].ledger.pods
+    history = History(pods, {"x": moved, "y": sibling}, 3)
+    restraints = history.restraints()
+    assert history.moves_left() == left
+    assert [bool(restraints.pin(pods[uid])) for uid in "xy"] == pinned
+    assert [restraints.barred(pods[uid]) for uid in "xy"] == barred
+    history.evicting(pods["y"])
+    assert "failed" in history.restraints().pin(pods["y"])
+
+
+async def test_pods_go_by_priority_then_age_and_none_is_searched_for_in_a_loop(caplog):
+    view = WatchedView(None, Config())
+    for raw in (gpu_node("a"), gpu_node("b"), movable("x", 1, "a"), gpu_pod("b", 4, "b")):
+        update(view.store, raw)
+    waiting = {"new": (8, 0, 5), "young": (8, 0, 100), "old": (8, 0, 200), "vast": (16, 9, 70)}
+    for name, (gpus, priority, age) in waiting.items():
+        raw = gpu_pod(name, gpus, priority=priority)
+        raw["metadata"] |= {"creationTimestamp": ago(age), "managedFields": [{}]}
+        raw["spec"]["containers"][0]["env"] = [{"name": "TOKEN", "value": "hidden"}]
+        update(view.store, raw | {"status": {"conditions": [{"reason": "Unschedulable"}]}})
+    assert not any(word in str(view.raw) for word in ("hidden", "managedFields"))
+    view.store.open()
+    view.sync.doubt, view.sync.run = str, asyncio.Event().wait
+    view.sync.synced.set()
+
+    caplog.set_level(logging.INFO)
+    watcher = Watcher(None, view, Settings(False, 60, 10, 10, 1, ["snugfit"]))
+    running = asyncio.create_task(watcher.run())
+    while len(caplog.messages) < 4 and not running.done():
+        await asyncio.sleep(0.05)
+    await asyncio.sleep(1.6)
+    running.cancel()
+    assert caplog.messages[1:] == [
+        "No plan of up to 10 moves lets default/vast fit",
+        "Would move default/x from a to b, to make room for default/old",
+        "Would move default/x from a to b, to make room for default/young",
+    ]
+    (family,) = watcher.metrics.plans.collect()
+    assert sum(s.value for s in family.samples if s.name.endswith("_total")) == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "error"),
+    [("--after 5", "--after needs --watch"), ("--watch --for p", "--for does not go with --watch")],
+)
+def test_flags_that_would_be_ignored_are_refused(tmp_path, words, error):
+    assert error in snugfit("defrag", *words.split(), "--kubeconfig", str(tmp_path / "none")).output
+
+
+def test_the_chart_leaves_it_off_and_gives_a_reporter_no_right_to_write():
+    def its(*settings):
+        return {r["kind"]: r for r in rendered(*settings) if "defrag" in r["metadata"]["name"]}
+
+    assert not its()
+    on = ("defrag.enabled=true", "koordinator.enabled=true", "serviceMonitor.enabled=true")
+    objects = its(*on, "defrag.apply=false")
+    assert {v for rule in objects["ClusterRole"]["rules"] for v in rule["verbs"]} == {
+        "list",
+        "watch",
+    }
+    template = objects["Deployment"]["spec"]["template"]
+    assert "--apply" not in template["spec"]["containers"][0]["args"]
+    assert objects["RoleBinding"]["metadata"]["namespace"] == "koordinator-system"
+    labels = template["metadata"]["labels"].items()
+    services = [raw for raw in rendered(*on) if raw["kind"] == "Service"]
+    selecting = [s["metadata"]["name"] for s in services if s["spec"]["selector"].items() <= labels]
+    assert selecting == ["snugfit-defrag"]
