@@ -1,21 +1,34 @@
 """`snugfit-bench live`."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
-from bench.commands import inputs, options
+from bench.commands import inputs, job_lists, options
 from bench.plane import live as runs
+from bench.plane.binpack import binpack_profile
 from bench.plane.control_plane import control_plane
 from bench.plane.render import RENDERINGS
+from bench.plane.timed import live_jobs
+from bench.sim.floor import Visit
+from bench.sim.jobs.figures import RIVAL
 from bench.sim.outcome import write_placements
 from bench.sim.replay import Settings
+from bench.traces.jobs import job_stream, read_jobs
 from bench.traces.stream import stream
 from extender.commands.options import as_json, example
+from extender.parsing.fields import Json
 from policies.scoring import DEFAULT_POLICY, POLICIES
 
 
-@click.command(epilog=example("snugfit-bench live --nodes nodes.csv --pods pods.csv"))
+@click.command(
+    epilog=example(
+        "snugfit-bench live --nodes nodes.csv --pods pods.csv",
+        "snugfit-bench live --job-list jobs.csv --policy gpu-binpack",
+    )
+)
 @inputs.nodes
 @inputs.pods
 @inputs.accelerators
@@ -24,26 +37,33 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
     type=click.Choice([*POLICIES, runs.STOCK]),
     default=DEFAULT_POLICY,
     show_default=True,
-    help="`stock` is kube-scheduler alone; give it a dialect that it can count, such as cgpu.",
+    help="`stock` is kube-scheduler alone; give it a dialect that it can count, such as cgpu. "
+    "`gpu-binpack` is kube-scheduler alone with MostAllocated on whole GPUs.",
 )
 @click.option(
     "--dialect",
     type=click.Choice(list(RENDERINGS)),
-    default="gpu-milli",
-    show_default=True,
-    help="How pods ask for GPUs.",
+    help="How pods ask for GPUs. [default: gpu-milli; whole for a job list or gpu-binpack]",
 )
 @options.seed
 @options.load
 @options.in_order
 @options.cpu_weight
+@job_lists.setup_options(fleet=16)
+@click.option(
+    "--seconds",
+    type=options.Number(1, 86_400),
+    default=120,
+    show_default=True,
+    help="The real time into which a job list's arrivals are compressed.",
+)
 @options.placements
 @as_json
 def live(
     nodes: Path | None,
     pods: Path | None,
     policy: str,
-    dialect: str,
+    dialect: str | None,
     seed: int,
     load: float | None,
     in_order: bool,
@@ -51,23 +71,53 @@ def live(
     placements: Path | None,
     as_json: bool,
     accelerators: tuple[str, ...],
+    **job_options: Any,
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
+    jobs = job_lists.chosen([pods] if pods else [], job_options)
+    if jobs or policy == RIVAL:
+        if dialect not in (None, "whole"):
+            raise click.UsageError(f"{'a job list' if jobs else RIVAL} needs --dialect whole")
+        dialect = "whole"
+    if jobs:
+        settings = Settings(policy, seed, load, cpu_weight=cpu_weight)
+        options.report(_run_jobs(jobs, settings, job_options["seconds"], placements), as_json)
+        return
+    rendering = RENDERINGS[dialect := dialect or "gpu-milli"]
     settings = Settings(policy, seed, options.load_pct(load, in_order), cpu_weight=cpu_weight)
     stated = inputs.one_trace(nodes, pods, None, accelerators)
-    trace = RENDERINGS[dialect].adapt(stated)
+    trace = rendering.adapt(stated)
     if left_out := len(stated.pods) - len(trace.pods):
         click.echo(f"Left out {left_out} pods that {dialect} cannot express.", err=True)
     arrivals = stream(trace, seed, settings.load_pct)
 
     async def run() -> runs.Live:
         async with control_plane() as plane:
+            if policy == RIVAL:
+                plane.scheduler_overrides = binpack_profile()
+            own = replace(settings, policy=runs.STOCK) if policy == RIVAL else settings
             with options.progress(policy, len(arrivals)) as advance:
-                return await runs.live(
-                    plane, trace, arrivals, settings, RENDERINGS[dialect], advance
-                )
+                return await runs.live(plane, trace, arrivals, own, rendering, advance)
 
     result = options.run(run())
     if placements:
         write_placements(placements, result.outcomes)
-    options.report(result.summary, as_json)
+    options.report(result.summary | {"policy": policy}, as_json)
+
+
+def _run_jobs(
+    jobs: job_lists.JobLists, settings: Settings, seconds: float, placements: Path | None
+) -> Json:
+    trace = read_jobs(jobs.only, jobs.setup)
+    drawn = job_stream(trace, jobs.setup, settings.seed, settings.load_pct)
+
+    async def run() -> tuple[Json, list[Visit]]:
+        async with control_plane() as plane:
+            with options.progress(settings.policy, len(drawn.pods)) as advance:
+                return await live_jobs(plane, trace, drawn, settings, jobs.setup, seconds, advance)
+
+    summary, visits = options.run(run())
+    if placements:
+        outcomes = [(visit.pod, visit.seat) for visit in visits]
+        write_placements(placements, outcomes, [visit.running_since for visit in visits])
+    return summary

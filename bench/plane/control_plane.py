@@ -36,6 +36,8 @@ class ControlPlane:
         self.token = secrets.token_hex(16)
         self.spare_token = secrets.token_hex(16)
         self.processes: list[Process] = []
+        self.scheduler_overrides: Json = {}
+        """Keys that replace those in the configuration of any scheduler that is started."""
         self._bin = binaries.fetch(*binaries.CONTROL_PLANE)
 
     async def boot(self) -> None:
@@ -121,7 +123,9 @@ class ControlPlane:
     ) -> Process:
         """kube-scheduler, with its client's rate limit lifted."""
         connection = {"kubeconfig": str(kubeconfig or self.kubeconfig), "qps": 5000, "burst": 5000}
-        config = profile | {
+        config = {
+            **profile,
+            **self.scheduler_overrides,
             "clientConnection": connection,
             "leaderElection": leader_election or {"leaderElect": False},
         }

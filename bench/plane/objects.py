@@ -43,12 +43,19 @@ async def current_version(api: Api) -> str:
 
 async def follow(api: Api, version: str, selector: str = "") -> AsyncIterator[Json]:
     """Each pod as it is added or changed after `version`."""
+    async for kind, pod in changes(api, version, selector):
+        if kind != "DELETED":
+            yield pod
+
+
+async def changes(api: Api, version: str, selector: str = "") -> AsyncIterator[tuple[str, Json]]:
+    """Yields each pod that is ADDED, MODIFIED or DELETED after `version`, with that word."""
     while True:
         try:
             async for kind, pod in api.watch(PODS, {"fieldSelector": selector}, version, 300):
                 version = pod["metadata"]["resourceVersion"]
-                if kind in ("ADDED", "MODIFIED"):
-                    yield pod
+                if kind != "BOOKMARK":
+                    yield kind, pod
         except ApiError as error:
             if error.definite:
                 raise

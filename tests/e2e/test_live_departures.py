@@ -1,0 +1,84 @@
+import asyncio
+import random
+
+import pytest
+
+from bench.plane.binpack import binpack_profile
+from bench.plane.objects import NODES, PODS, create_all, current_version, delete_pod, follow
+from bench.plane.render import RENDERINGS
+from bench.plane.timed import live_jobs
+from bench.sim.jobs.replay import replay_jobs
+from bench.sim.replay import Settings, admit, empty_engine
+from bench.traces.jobs import Setup, job_stream, read_jobs
+from bench.traces.trace import Trace, gpu_node, gpu_pod
+from extender.objects.pod import read_pod
+
+WHOLE = RENDERINGS["whole"]
+
+
+async def test_the_real_most_allocated_picks_a_node_that_gpu_binpack_ranks_first(cluster):
+    rng = random.Random(1)
+    nodes = [gpu_node(f"n{n}", 96_000, 500_000, (4, 8, 8)[n % 3], "A") for n in range(18)]
+    pods = [
+        gpu_pod(f"p{n}", rng.randrange(1, 20) * 1000, rng.randrange(1, 90) * 1000, gpus)
+        for n, gpus in enumerate(rng.choices([0, 1, 2, 4], [1, 5, 2, 1], k=80))
+    ]
+    trace = WHOLE.adapt(Trace("mixed", nodes, pods))
+    engine = empty_engine(trace, Settings("gpu-binpack"))
+    await create_all(cluster.api, NODES, map(WHOLE.node, trace.nodes))
+    await cluster.plane.start_scheduler(binpack_profile())
+    events = follow(cluster.api, await current_version(cluster.api))
+
+    async def bound(pod):
+        await cluster.api.call("POST", PODS, WHOLE.pod(pod.name, pod))
+        async with asyncio.timeout(30):
+            while True:
+                raw = await anext(events)
+                if raw["metadata"]["name"] == pod.name and "nodeName" in raw["spec"]:
+                    return raw["spec"]["nodeName"]
+
+    running, decisive = [], 0
+    for number, pod in enumerate(trace.pods):
+        ranking = engine.rank(pod.demand)
+        best = {engine.cluster.names[r] for r in ranking.rows[ranking.costs == ranking.costs.min()]}
+        node = await bound(pod)
+        assert node in best, pod
+        decisive += len(best) == 1
+        admit(engine, pod.name, pod, engine.cluster.rows([node]))
+        running.append(pod.name)
+        if number % 3 == 2:
+            engine.cluster.remove(name := running.pop(rng.randrange(len(running))))
+            await delete_pod(cluster.api, name)
+            await asyncio.sleep(0.05)  # The scheduler's watch may lag behind its queue.
+    assert decisive > 40
+
+
+@pytest.mark.parametrize("policy", ["gpu-binpack", "snug"])
+async def test_a_job_list_runs_on_a_compressed_clock(cluster, tmp_path, policy):
+    (path := tmp_path / "jobs.csv").write_text(
+        "gpus,seconds\n" + "1,900\n2,700\n" * 20 + "1,40000\n"
+    )
+    setup, settings = Setup("elastic", 4, 80), Settings(policy, 3, None)
+    trace = read_jobs(path, setup)
+    stream = job_stream(trace, setup, settings.seed, None)
+    before = len(cluster.plane.processes)
+    summary, visits = await live_jobs(
+        cluster.plane, trace, stream, settings, setup, 4, lambda: None
+    )
+    assert len(cluster.plane.processes) - before == (2 if policy == "snug" else 1)
+    assert (summary["violations"], summary["still_waiting"]) == ([], 0)
+    assert 0 < summary["idle_on_busy_nodes_pct"] < 60
+    replayed = replay_jobs(trace, settings, setup).summary
+    assert summary["allocated_pct"] == pytest.approx(replayed["allocated_pct"], rel=0.3)
+    ended = [visit for visit in visits if visit.left <= stream.end]
+    assert len(ended) > 30
+    assert all(v.left - v.started > v.pod.lifetime - 0.01 * summary["compression"] for v in ended)
+
+    ages = {pod.name: pod.age / summary["compression"] for pod in stream.pods if pod.age}
+    zeros = [
+        read_pod(raw).started + ages[name]
+        for raw in await cluster.api.items(PODS)
+        if (name := raw["metadata"]["name"]) in ages
+    ]
+    assert len(zeros) > 1
+    assert max(zeros) - min(zeros) <= 1
