@@ -84,8 +84,8 @@ class Applier:
 
         # 2. Check the rest of the plan against the cluster as it is now.
         # The lock comes first, or another run could finish between the look and the lock.
-        locked = await self._lock.take(await self._view.nodes(), self._expiry())
-        store, snapshot = await self._view.after(locked)
+        await self._lock.take(await self._view.nodes(), self._expiry())
+        store, snapshot = await self._view.after(self._lock.bearer)
         pods = store.ledger.pods
         if plan.waiting and plan.waiting.uid in pods and pods[plan.waiting.uid].node:
             return False

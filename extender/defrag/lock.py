@@ -17,21 +17,20 @@ _ATTEMPTS = 5
 
 class Lock:
     def __init__(self, api: Api) -> None:
+        self.bearer: Json = {}
+        """The Node that bears the lock, as it was when the lock was last taken."""
         self._api = api
         self._holder = secrets.token_hex(8)
         self._node = ""
 
-    async def take(self, nodes: list[Json], until: int) -> Json:
-        """Takes or renews the lock, and returns the Node that bears it.
-
-        Raises UserError if another run holds it on any of these nodes.
-        """
+    async def take(self, nodes: list[Json], until: int) -> None:
+        """Take or renew the lock. Raises UserError if another run holds it on any of these nodes."""
         for raw in nodes:
             self._check(raw)
         if not nodes:
             raise UserError("the cluster has no node")
         self._node = self._node or min(raw["metadata"]["name"] for raw in nodes)
-        return await self._write(f"{self._holder},{until}")
+        self.bearer = await self._write(f"{self._holder},{until}")
 
     async def release(self) -> None:
         if self._node:
