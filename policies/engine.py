@@ -19,6 +19,7 @@ from policies.model.signs import NO_SIGNS, Signs
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs, packing_cpu_costs
 from policies.scoring.crowding import with_crowding
+from policies.scoring.domains import Domains
 from policies.scoring.snug.busy_time import busy_time_costs, takes_whole_devices
 from policies.workload.lifetimes import Lifetimes
 from policies.workload.mix import Mix
@@ -123,6 +124,7 @@ class Engine:
         self.packs_cpu = packs_cpu
         self.pools = Pools(self.cluster, self.mix)
         self.lifetimes = Lifetimes(self.cluster)
+        self.domains = Domains()
 
     def copy(self, names: Sequence[str] | None = None) -> "Engine":
         """Returns an independent engine with the same policy and mix, over a copy of these nodes."""
@@ -160,7 +162,11 @@ class Engine:
         else:
             some, stand_ins = one_of_each(self.cluster.table.nodes, rows)
             ranking = self._rank_each(demand, some, None).spread(rows, stand_ins)
-        if len(ranking) < 2 or not (self.policy.uses_time and takes_whole_devices(demand)):
+        if len(ranking) < 2 or not (self.policy.uses_time and demand.gpu):
+            return ranking
+        if self.domains:
+            ranking = ranking.plus(self.domains.costs(self.cluster, ranking.rows))
+        if not takes_whole_devices(demand):
             return ranking
         # Nodes that are alike in room differ in their tenants' ages, so this comes after.
         timed = busy_time_costs(self.lifetimes, self.cluster.table, ranking.rows, demand, signs)

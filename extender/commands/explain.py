@@ -54,9 +54,9 @@ def explain(
         causes = [] if pod.node else list(obstacles(raw, objects))
     except Invalid as error:
         raise UserError(f"{filename or name}: {error}") from None
-    if not manifest:
+    if pod.node and not manifest:
         store.ledger.forget(pod.uid)
-    elif not pod.needs.invalid:
+    elif manifest and not pod.needs.invalid:
         store.engine.observe(pod.needs.demand)  # As the server would, on seeing it created.
     found = report.explain(store, pod, eligibility, causes, said)
     found["notes"] += notes

@@ -14,6 +14,7 @@ from extender.errors import Invalid
 from extender.objects import katalyst
 from extender.objects.affinity import Label, affinity_labels
 from extender.objects.eligibility import read_reach
+from extender.objects.gang import Membership, read_membership
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
 from extender.parsing.requests import Requests, extract, read_requests
 from policies.model.demand import CPU, MEMORY, Amounts, Demand, GpuDemand
@@ -91,6 +92,7 @@ class Pod:
     """Its activeDeadlineSeconds, if it has any."""
     reserved: str = ""
     """The value of RESERVED_NODE, while the pod has no node."""
+    gang: Membership | None = None
 
     @property
     def full_name(self) -> str:
@@ -148,6 +150,7 @@ def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> 
         () if node else _volume_claims(name, spec),
         number(spec, "activeDeadlineSeconds"),
         "" if node else text(annotations, RESERVED_NODE)[:_LONGEST_NAME],
+        None if daemon else read_membership(metadata, spec, namespace),
     )
 
 

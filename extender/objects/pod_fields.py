@@ -11,7 +11,7 @@ def _having(names: str, **nested: Any) -> Any:
     return TypedDict("Fields", dict.fromkeys(names.split(), Any) | nested, total=False)  # type: ignore[operator]
 
 
-_CONTAINERS: Any = list[_having("name resources restartPolicy")] | None  # type: ignore[misc]
+_CONTAINERS: Any = list[_having("name resources restartPolicy ports")] | None  # type: ignore[misc]
 _VOLUMES: Any = list[_having("name persistentVolumeClaim ephemeral")] | None  # type: ignore[misc]
 _STATUSES: Any = list[_having("name resources allocatedResources")] | None  # type: ignore[misc]
 
@@ -23,7 +23,8 @@ POD_FIELDS: type = _having(
     ),
     spec=_having(
         "nodeName schedulerName priority overhead resources nodeSelector affinity tolerations"
-        " schedulingGates activeDeadlineSeconds",
+        " schedulingGates activeDeadlineSeconds schedulingGroup topologySpreadConstraints"
+        " hostNetwork resourceClaims",
         volumes=_VOLUMES,
         containers=_CONTAINERS,
         initContainers=_CONTAINERS,

@@ -58,6 +58,10 @@ class Decisions:
                 winner = ranking.winner
                 decision.costs = (ranking.gpu_costs[winner], ranking.cpu_costs[winner])
 
+    def seated(self, uid: str, seat: Placement) -> None:
+        if decision := self._latest.get(uid):
+            decision.outcome, decision.placement = "held", seat
+
     def bound(self, uid: str, placement: Placement | None, refusal: Refusal | None) -> None:
         if decision := self._latest.get(uid):
             decision.outcome = "bind failed" if refusal else "bound"
@@ -97,5 +101,7 @@ def _reason(decision: _Decision) -> str:
         return f"kube-scheduler's own scores overruled snugfit's choice, {decision.overruled}"
     if not decision.placement:
         return f"{decision.ranked or 'no'} nodes fit"
+    if not decision.ranked:
+        return "its seat in its gang's plan"
     gpu, cpu = decision.costs
     return f"cheapest of {decision.ranked} that fit: GPU cost {gpu:.2f}, CPU cost {cpu:.2f}"

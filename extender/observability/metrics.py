@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from extender.observability.cluster_metrics import ClusterMetrics
+from extender.reports.gangs import STATES
 from extender.state.ledger import Stage
 from extender.state.store import Store
 from extender.state.sync import Sync
@@ -31,6 +32,8 @@ class Metrics(Collector):
     ) -> None:
         self._store, self._ledger = store, store.ledger
         self._sync, self._retrier, self._doubt = sync, retrier, doubt
+        self.gangs: Tally[str] = Tally()
+        """By state. Set before each scrape, since that reads it on another thread."""
         self.registry = registry = CollectorRegistry()
         self.verb_seconds = Histogram(
             "snugfit_verb_seconds", "Time to answer.", ["verb"], registry=registry, buckets=_BUCKETS
@@ -69,6 +72,10 @@ class Metrics(Collector):
         )
         kept = len(self._ledger.reservations.kept.by_pod)
         yield GaugeMetricFamily("snugfit_reserved_nodes", "Nodes kept for starving pods.", kept)
+        gangs = GaugeMetricFamily("snugfit_gangs", "Gangs that have not started.", labels=["state"])
+        for state in STATES:
+            gangs.add_metric([state], self.gangs[state])
+        yield gangs
         yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._retrier.patches)
 
         yield GaugeMetricFamily(

@@ -8,6 +8,7 @@ from extender.objects.eligibility import Eligibility
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.reports.cards import named_devices
+from extender.reports.gangs import gang_report
 from extender.reports.shapes import describe_shape
 from extender.reports.status import counted_figures, zone_figures
 from extender.state.store import Store
@@ -66,8 +67,13 @@ def explain(
             )
         )
     misses.sort(key=lambda miss: (miss[0], _nearness(miss[1])))
+    members = None if pod.node else store.followers.roster.of(pod)
+    gang = gang_report(store, members) if members and pod.uid in members.unbound else None
+    if gang:
+        causes = [*causes, f"It is a member of the gang {gang['gang']}. {gang['detail']}"]
     return {
         "pod": pod.full_name,
+        "gang": gang,
         "shape": describe_shape(demand),
         "policy": store.config.policy,
         "causes": [

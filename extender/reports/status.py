@@ -8,6 +8,7 @@ from extender.dialects.cgpu import idle_report
 from extender.objects.node import CORDON
 from extender.parsing.fields import Json
 from extender.reports.cards import Card, named_devices
+from extender.reports.gangs import gang_report
 from extender.reports.shapes import describe_reach, describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
 from extender.reports.waiting import reservations, waiting_summary
@@ -33,6 +34,7 @@ def status(store: Store) -> Json:
     return {
         "waiting": waiting_summary(store),
         "reservations": reservations(store),
+        "gangs": [gang_report(store, gang) for gang in store.followers.roster.waiting()],
         "totals": totals.as_json(),
         "worst_nodes": [name for *_, name in sorted(wanting, key=lambda w: w[:2], reverse=True)],
         "stacked_replicas": _stacked_replicas(store),

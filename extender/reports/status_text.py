@@ -36,6 +36,19 @@ def status_text(report: Json, everything: bool) -> str:
                 for r in report["reservations"][:most]
             ],
         ),
+        columns(
+            ("GANG", "STATE", "BOUND", "WAITED", "DETAIL"),
+            [
+                (
+                    g["gang"],
+                    g["state"],
+                    f"{g['bound']}/{g['size']}",
+                    duration(g["waited_seconds"]),
+                    g["detail"],
+                )
+                for g in report["gangs"][:most]
+            ],
+        ),
         *_totals(report["totals"]),
         _shapes(report["shapes"]),
         _stacked(report["stacked_replicas"]),

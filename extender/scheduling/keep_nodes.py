@@ -4,16 +4,23 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from extender.kube.api import Api, ApiError, pod_path
 from extender.objects.pod import RESERVED_NODE, Pod
 from extender.scheduling.retry import importance
+from extender.state.followers.roster import Members
+from extender.state.gangs import describe_gang
 from extender.state.kept import Kept
 from extender.state.store import Store
+from policies.constraints.work import OutOfWork
 from policies.model.demand import Demand
-from policies.planning.soonest import openings, would_fit
+from policies.planning.gang import Gang
+from policies.planning.gather import gather
+from policies.planning.neighbours import TooEntangled
+from policies.planning.soonest import Opening, openings, would_fit
 from policies.trial import Trial
 
 log = logging.getLogger(__name__)
@@ -23,6 +30,8 @@ _SEARCHES = 2
 """In one round."""
 _PATCHES = 50
 _RECHECK_SECONDS = 10
+_GATHER_SECONDS = 0.15
+"""Of CPU time, to find the nodes for a gang."""
 _UNUSED_SECONDS = 60
 """A pod that fits for this long and still waits is held up by something else. It gives its node back."""
 _PAUSE_SECONDS = 1800
@@ -34,6 +43,8 @@ class Keeper:
         self._kept = store.ledger.reservations.kept
         self._checked: dict[str, tuple[str, float, float]] = {}
         """By pod: its node, when that was last checked, and since when the pod has fitted."""
+        self._gathered: dict[str, tuple[object, float, dict[str, tuple[str, int]]]] = {}
+        """For the latest gang: its state and the time when its nodes were chosen, and each member's."""
         self._not_before: dict[Demand | str, float] = {}
         """When a demand, or one pod, is next worth a search."""
 
@@ -44,11 +55,18 @@ class Keeper:
         unbound = store.followers.census.unbound.values()
         honoured: dict[str, Kept] = {}
         wanted: dict[str, Kept] = {}
-        searches = _SEARCHES
+        searches, gangs = _SEARCHES, set()
         has_gpus = store.cluster.table.nodes["device_count"][store.cluster.available_rows()] > 0
         self._fleet: list[int] = np.bincount(has_gpus, minlength=2).tolist()
         for pod in sorted(filter(self._starves, unbound), key=importance):
             if not (pod.reserved or searches) or not self._has_allowance(pod, wanted):
+                continue
+            if gang := store.followers.roster.of(pod):
+                if gang.name not in gangs and not any(kept.pod.gang for kept in wanted.values()):
+                    gangs.add(gang.name)
+                    own, stand = self._for_gang(gang, wanted, now)
+                    wanted |= own
+                    honoured |= own if stand else {}
                 continue
             kept, taken = Kept.read(pod), {other.node for other in wanted.values()}
             if kept and kept.node not in taken and self._stands(kept, now):
@@ -63,10 +81,66 @@ class Keeper:
                 if kept := self._search(pod, taken | others, now):
                     wanted[pod.uid] = kept
         self._kept.by_pod = honoured
-        self._checked = {uid: entry for uid, entry in self._checked.items() if uid in honoured}
+        self._checked = {
+            uid: entry for uid, entry in self._checked.items() if uid in honoured or uid in gangs
+        }
         ours = (pod for pod in unbound if pod.scheduler == store.config.scheduler_name)
-        changed = (p for p in ours if (p.reserved or p.uid in wanted) and p.uid not in honoured)
+        changed = (p for p in ours if p.reserved != str(wanted.get(p.uid, "")))
         return [(pod, wanted.get(pod.uid)) for pod in changed]
+
+    def _for_gang(
+        self, gang: Members, others: dict[str, Kept], now: float
+    ) -> tuple[dict[str, Kept], bool]:
+        """Returns the members' nodes, and whether their annotations say so already.
+
+        Only one gang at a time has nodes kept, so two cannot each wait for the other's. Only if it
+        is first in line may it take more than the allowed share.
+        """
+        store, roster = self._store, self._store.followers.roster
+        pods = [] if roster.objection(gang) else roster.needed(gang)
+        if not pods or gang.name in self._not_before:
+            return {}, False
+        taken = {kept.node for kept in others.values()}
+        stated = {pod.uid: kept for pod in pods if (kept := Kept.read(pod))}
+        outline, checked, chosen = self._gathered.get(gang.name, (None, 0.0, {}))
+        if outline != (outline := (gang.version, taken)) or now - checked > _RECHECK_SECONDS:
+            asked = replace(describe_gang(store.ledger, gang, pods), closed=list(taken))
+            nodes = {kept.node for kept in stated.values()}
+            # The nodes that it has been waiting on stay, for as long as they would do.
+            same = replace(asked, closed=[*taken, *(store.cluster.nodes.keys() - nodes)])
+            found = self._gather(same) if len(stated) == len(pods) else {}
+            if found:
+                chosen = {uid: (kept.node, kept.until) for uid, kept in stated.items()}
+            else:
+                found = self._gather(asked)
+                sure = int(
+                    now + max((opening.sure_seconds for opening in found.values()), default=0)
+                )
+                chosen = {uid: (opening.node, sure) for uid, opening in found.items()}
+            ready = bool(found) and not any(opening.expected_seconds for opening in found.values())
+            since = self._checked.get(gang.name, ("", 0.0, now))[2] if ready else now
+            self._checked[gang.name] = ("", now, since)
+            self._gathered = {gang.name: (outline, now, chosen)}
+            if not found or now - since > _UNUSED_SECONDS:
+                self._not_before[gang.name] = now + (_PAUSE_SECONDS if found else _RECHECK_SECONDS)
+                return {}, False
+        own = {pod.uid: Kept(pod, *chosen[pod.uid]) for pod in pods}
+        share = store.config.reserve_max_percent * self._fleet[True] / 100
+        if others and len(taken | {kept.node for kept in own.values()}) > share:
+            return {}, False
+        return own, own == stated
+
+    def _gather(self, asked: Gang) -> dict[str, Opening]:
+        started = time.thread_time()
+        try:
+            return gather(
+                self._store.engine,
+                asked,
+                self._stays_put,
+                lambda: time.thread_time() - started < _GATHER_SECONDS,
+            )
+        except (OutOfWork, TooEntangled):
+            return {}
 
     def _starves(self, pod: Pod) -> bool:
         config = self._store.config
@@ -81,7 +155,9 @@ class Keeper:
     def _has_allowance(self, pod: Pod, wanted: dict[str, Kept]) -> bool:
         """GPU nodes and the others each have their share, which is at least one node."""
         has_gpu = bool(pod.needs.demand.gpu)
-        alike = sum(bool(kept.pod.needs.demand.gpu) == has_gpu for kept in wanted.values())
+        alike = len(
+            {kept.node for kept in wanted.values() if bool(kept.pod.needs.demand.gpu) == has_gpu}
+        )
         return alike < max(self._store.config.reserve_max_percent * self._fleet[has_gpu] // 100, 1)
 
     def _stands(self, kept: Kept, now: float) -> bool:

@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping
 
 from extender.objects.pod import Pod
 from extender.scheduling.calls import Victims
+from extender.scheduling.gangs.preempting import worth_clearing
 from extender.state.store import Store
+from policies.constraints.work import OutOfWork
 from policies.planning.clearing import Clearing, Keys
+from policies.planning.neighbours import TooEntangled
 from policies.trial import Trial
 
 log = logging.getLogger(__name__)
@@ -28,15 +31,38 @@ def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str
     # The scheduler prefers few violations and few victims, so those nodes are searched first.
     closed = store.ledger.reservations.kept.closed_to(pod)
     names = [name for name in proposed if name in trial.nodes and name not in closed]
-    for name in sorted(names, key=lambda n: (proposed[n].violations, len(proposed[n].uids))):
+    names.sort(
+        key=lambda n: (
+            proposed[n].violations,
+            _in_gangs(store, proposed[n].uids),
+            len(proposed[n].uids),
+        )
+    )
+    if gang := store.followers.roster.of(pod):
+        try:
+            names = worth_clearing(store, pod, gang, names, may_go_on)
+        except (OutOfWork, TooEntangled):
+            names = []
+        started = time.thread_time() if names else started
+    for name in names:
         if not may_go_on():
             break
         if enough := _complete(store, trial, pod, name, proposed[name], may_go_on):
             kept[name] = enough
     if not (kept or may_go_on()):
         log.warning("%s: the search for victims reached its limit, and found none", pod.full_name)
+    # kube-scheduler knows nothing of gangs, so it is left only the nodes that harm them least.
+    harm = {name: (some.violations, _in_gangs(store, some.uids)) for name, some in kept.items()}
+    least = min(harm.values(), default=(0, 0))[1]
+    kept = {name: some for name, some in kept.items() if harm[name][1] <= least}
     store.ledger.reservations.offer(pod, {name: victims.uids for name, victims in kept.items()})
     return kept
+
+
+def _in_gangs(store: Store, uids: Keys) -> int:
+    """Returns how many gangs these victims would break."""
+    pods = (store.ledger.pods.get(uid) for uid in uids)
+    return len({pod.gang.name for pod in pods if pod and pod.gang and not pod.terminating})
 
 
 def _complete(
@@ -62,7 +88,12 @@ def _complete(
     leaving = tuple(victim.uid for victim in lower if victim.terminating)
     candidates = [victim for victim in lower if not victim.terminating]
     candidates.sort(
-        key=lambda victim: (violations((victim.uid,)), victim.priority, -victim.started)
+        key=lambda victim: (
+            violations((victim.uid,)),
+            bool(victim.gang),
+            victim.priority,
+            -victim.started,
+        )
     )
     demand = pod.needs.demand
     with trial.without([uid for uid in theirs.uids if uid in tenants]):
@@ -74,7 +105,9 @@ def _complete(
                 clearing = Clearing(
                     trial, name, demand, [victim.uid for victim in candidates], may_go_on
                 )
-                further = clearing.fewest(violations)
+                further = clearing.fewest(
+                    lambda keys: len(pods) * violations(keys) + _in_gangs(store, keys)
+                )
             further = None if further is None else further + leaving
     if further is None:
         return None

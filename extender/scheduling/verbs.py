@@ -9,14 +9,16 @@ from extender.objects.pod import Pod
 from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.scheduling.calls import Candidates, Filtered, Victims
+from extender.scheduling.gangs.seating import Seating
 from extender.scheduling.preempt import preempt
 from extender.scheduling.retry import Retrier
 from extender.scheduling.shortlist import shortlist
 from extender.scheduling.turns import BUSY, Turns
+from extender.state.followers.roster import Members
 from extender.state.ledger import BIND_IN_PROGRESS
 from extender.state.store import Store
 from policies.compiled.kernel import Ints
-from policies.engine import Ranking
+from policies.engine import TOP_SCORE, Ranking
 from policies.model.placement import Refusal
 
 NOT_READY = "not_ready"
@@ -63,18 +65,21 @@ class Verbs:
         self._turns = turns
         self._decisions = decisions
         self._ranked: _Ranked | None = None
+        self.seating = Seating(store)
 
     def filter(self, asked: Candidates) -> Filtered:
         pod = asked.pod
         self._retrier.forget(pod.uid)
 
         # 1. Refuse outright what cannot be judged.
-        if refusal := objection(pod, self._doubt()) or self._ledger.reopen(pod):
-            self._metrics.refused(refusal)
-            error = refusal.message if refusal.code in (NOT_READY, BIND_IN_PROGRESS.code) else ""
-            everywhere = [(refusal, np.arange(len(asked.names)))]
-            self._decisions.filtered(pod, everywhere)
-            return Filtered(np.arange(0), everywhere, error)
+        if refusal := objection(pod, self._doubt()) or self._ledger.too_late(pod):
+            return self._refuse(asked, refusal)
+        # A gang's member gets its seat or nothing. Other pods come after the gangs that are partly bound.
+        self.seating.asked()
+        if gang := self._store.followers.roster.of(pod):
+            return self._filter_member(asked, gang)
+        self._ledger.release(pod.uid)
+        self.seating.finish_partial()
 
         # 2. Apply the constraints, and rank what passes while it is at hand.
         rows = self._engine.cluster.rows(asked.names)
@@ -101,6 +106,11 @@ class Verbs:
     def prioritize(self, asked: Candidates) -> Ints:
         pod, cluster = asked.pod, self._engine.cluster
         scores = np.zeros(len(asked.names), np.int64)
+        if self._store.followers.roster.of(pod):
+            seat = self.seating.seat_of(pod)
+            return scores + TOP_SCORE * np.array(
+                [bool(seat and seat.node == n) for n in asked.names[:]], np.int64
+            )
         if objection(pod, self._doubt()) or self._ledger.reopen(pod):
             return scores
         last, self._ranked = self._ranked, None
@@ -114,9 +124,30 @@ class Verbs:
         return scores
 
     def preempt(self, pod: Pod, proposed: dict[str, Victims]) -> dict[str, Victims]:
-        if objection(pod, self._doubt()) or self._ledger.reopen(pod):
+        seated = self._store.followers.roster.of(pod) and self.seating.seat_of(pod)
+        if seated or objection(pod, self._doubt()) or self._ledger.reopen(pod):
             return {}
         return preempt(self._store, pod, proposed)
+
+    def _filter_member(self, asked: Candidates, gang: Members) -> Filtered:
+        cluster, pod = self._engine.cluster, asked.pod
+        rows = cluster.rows(asked.names)
+        if pod.uid not in self._ledger.pods:  # The scheduler has seen it before the watch has.
+            self._ledger.observe(pod)
+            gang = self._store.followers.roster.of(pod) or gang
+        seat = self.seating.visit(pod, gang, rows)
+        if isinstance(seat, Refusal):
+            return self._refuse(asked, seat)
+        self._decisions.filtered(pod, [])
+        self._decisions.seated(pod.uid, seat)
+        return Filtered(np.flatnonzero(rows == cluster.rows([seat.node])[0])[:1], [])
+
+    def _refuse(self, asked: Candidates, refusal: Refusal) -> Filtered:
+        self._metrics.refused(refusal)
+        error = refusal.message if refusal.code in (NOT_READY, BIND_IN_PROGRESS.code) else ""
+        everywhere = [(refusal, np.arange(len(asked.names)))]
+        self._decisions.filtered(asked.pod, everywhere)
+        return Filtered(np.arange(0), everywhere, error)
 
     def _rank(self, pod: Pod, rows: Ints) -> Ranking:
         busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()

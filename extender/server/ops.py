@@ -1,6 +1,7 @@
 """The read-only routes."""
 
 import asyncio
+from collections import Counter
 from importlib.resources import files
 
 import orjson
@@ -8,6 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from extender.reports.gangs import gang_state
 from extender.reports.status import node_status
 from extender.server.service import Service
 
@@ -35,6 +37,8 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
         # A replica with a doubtful view says nothing about the cluster, so that its peer's counts.
         totals = None if service.doubt() else (await service.overview.picture()).totals
         service.metrics.cluster.totals = totals
+        waiting = service.store.followers.roster.waiting()
+        service.metrics.gangs = Counter(gang_state(service.store, gang) for gang in waiting)
         body = await asyncio.to_thread(generate_latest, service.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 

@@ -12,6 +12,7 @@ from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
 from extender.scheduling.binder import Binder
+from extender.scheduling.gangs.usher import usher
 from extender.scheduling.keep_nodes import keep_nodes
 from extender.scheduling.retry import Retrier
 from extender.scheduling.shortlist import in_burst
@@ -61,6 +62,7 @@ class Service:
             self._warm = True
             tasks.create_task(self._wake_pods())
             tasks.create_task(self.turns.sweep())
+            tasks.create_task(usher(self._api, self.store, self.verbs.seating, self.doubt))
             tasks.create_task(follow_volumes(self._api, self.store.ledger))
             tasks.create_task(keep_nodes(self._api, self.store, self.doubt))
             if self.store.config.reclaim:

@@ -29,6 +29,11 @@ class Kept(NamedTuple):
         return f"{self.node},{self.until}"
 
 
+def job_of(pod: Pod) -> str:
+    """A gang's members share the nodes that are kept for any of them."""
+    return pod.gang.name if pod.gang else pod.uid
+
+
 class KeptNodes:
     def __init__(self, pods: Mapping[str, Pod]) -> None:
         self.by_pod: dict[str, Kept] = {}
@@ -52,7 +57,7 @@ class KeptNodes:
             return [kept.node for kept in self.current()]
         ends = time.time() + pod.deadline if pod.deadline else float("inf")
         others = [] if pod.daemon else self.current()
-        own = {kept.node for kept in others if kept.pod.uid == pod.uid}
+        own = {kept.node for kept in others if job_of(kept.pod) == job_of(pod)}
         return [
             kept.node
             for kept in others

@@ -28,6 +28,7 @@ VOLUME_SECONDS = 630
 BIND_IN_PROGRESS = Refusal(
     "bind_in_progress", "an earlier bind of this pod is still being confirmed"
 )
+NO_SEAT = Refusal("gang_waiting", "the pod's gang has no plan that puts it on this node")
 NOT_WAITING = Refusal("not_waiting", "the pod is already bound, or gone", resolvable=False)
 
 
@@ -162,6 +163,11 @@ class Ledger:
 
     def reopen(self, pod: Pod) -> Refusal | None:
         """Start afresh on a pod that the scheduler asks about, or say why it is too late."""
+        if not (refusal := self.too_late(pod)):
+            self.release(pod.uid)
+        return refusal
+
+    def too_late(self, pod: Pod) -> Refusal | None:
         hold = self.holds.get(pod.uid)
         if hold and hold.stage is Stage.WRITING:
             return BIND_IN_PROGRESS
@@ -172,13 +178,12 @@ class Ledger:
             or pod.uid in self._gone
         ):
             return NOT_WAITING
-        self.release(pod.uid)
         return None
 
     def hold(self, pod: Pod, placement: Placement, stage: Stage = Stage.HELD) -> Hold:
         """`placement` must fit the node as it is now."""
-        seconds = max(self._hold_seconds, VOLUME_SECONDS if pod.volume_claims else 0)
-        self.holds[pod.uid] = hold = Hold(pod, placement, self._clock() + seconds, stage)
+        self.holds[pod.uid] = hold = Hold(pod, placement, 0, stage)
+        self.renew(hold)
         estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
         before = self.cluster.node_revisions[placement.node]
         tenant = Tenant(
@@ -197,6 +202,9 @@ class Ledger:
     def confirm(self, pod: Pod, node: str) -> Hold | Refusal:
         """Check again on the node that the scheduler chose, and move the hold there for the write."""
         hold = self.holds.get(pod.uid)
+        gang = self.followers.roster.of(pod)
+        if gang and not (hold.placement.node == node if hold else gang.bound):
+            return NO_SEAT
         if hold and hold.pod is pod and self._stands(hold, node):
             hold.stage = Stage.WRITING
             return hold
@@ -204,6 +212,12 @@ class Ledger:
             return refusal
         ranking = self.reservations.rank(pod, self.cluster.rows([node]))
         return ranking.fit.refusal(0) or self.hold(pod, ranking.placement(), Stage.WRITING)
+
+    def renew(self, hold: Hold, pod: Pod | None = None, lasting: bool = False) -> None:
+        """Restart a hold's time, for the pod as it now is. A `lasting` one ends only when released."""
+        hold.pod = pod or hold.pod
+        seconds = max(self._hold_seconds, VOLUME_SECONDS if hold.pod.volume_claims else 0)
+        hold.expires = math.inf if lasting else self._clock() + seconds
 
     def redirect(self, hold: Hold, node: str) -> None:
         """The pod's volume is being made on another node than the held one, so the pod will follow."""
@@ -268,7 +282,7 @@ class Ledger:
         known = self.cluster.tenant(pod.uid)
         tenant = read_tenant(pod, self.cluster.nodes.get(pod.node), self._usage)
         # Until its kubelet says when it started, a pod that has just been held starts now.
-        started = max(pod.started, known.started or 0) if known else pod.started
+        started = known.started if known and pod.started == pod.created else pod.started
         tenant = replace(tenant, started=started or None, signs=pod.signs)
         if changed := tenant != known:
             self.cluster.add(pod.uid, tenant)

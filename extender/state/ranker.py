@@ -11,10 +11,15 @@ from extender.state.ledger import Ledger
 from policies.compiled.kernel import Ints
 from policies.constraints import Barred
 from policies.engine import Ranking
+from policies.model.placement import Refusal
+from policies.planning.gang import domain_rows
 from policies.planning.replicas import Spreader
 
 FAILING_COST = 100_000.0
 """More than any other cost: a node that rejects pods comes last."""
+
+
+_OUTSIDE = Refusal("gang_domain", "node is outside the domain of the pod's gang", resolvable=False)
 
 
 class Ranker:
@@ -29,6 +34,16 @@ class Ranker:
         ledger = self._ledger
         # 1. The policy ranks, with the room that is kept for others taken.
         ranking = ledger.reservations.rank(pod, rows, avoid)
+        if (
+            pod.gang
+            and pod.gang.within
+            and (gang := ledger.followers.roster.gangs.get(pod.gang.name))
+        ):
+            # A replacement is an ordinary pod, but of no use outside its gang's domain.
+            placed = [member.node for member in gang.bound.values()]
+            ranking = ranking.without(
+                ~domain_rows(ledger.cluster, pod.gang.within, placed)[rows], _OUTSIDE
+            )
         if len(ranking) < 2:
             return ranking
         # 2. Nodes that reject pods come last.

@@ -7,7 +7,7 @@ overlaps with them, which errs on the side of the waiting pod, as kube-scheduler
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from extender.objects.pod import Pod
 from extender.state.inventory import Inventory
 from extender.state.kept import NODE_RESERVED, KeptNodes
 from policies import constraints
+from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Ints
 from policies.engine import Engine, Ranking
 from policies.model.placement import Refusal, Tenant
@@ -138,6 +139,25 @@ class Reservations:
                 if pod.priority >= lowest and self._waits(pod, asker):
                     self._reserve(view.trial, name, pod, None)
         return self._engine.on(view.trial)
+
+    def pending_offers(self, uids: Collection[str]) -> int:
+        """Returns how many of these pods have been given victims, of which none is leaving yet."""
+        now = time.monotonic()
+        offers = (v for uid, (_, v, end) in self._offers.items() if uid in uids and end > now and v)
+        return sum(
+            all(
+                some and all(v in self._pods and not self._is_leaving(v) for v in some)
+                for some in offer.values()
+            )
+            for offer in offers
+        )
+
+    def keys_of(self, uids: Collection[str], trial: Cluster) -> list[str]:
+        """Returns the keys under which these pods' reservations are tenants of a trial."""
+        offered = (name for _, victims, _ in self._offers.values() for name in victims)
+        names = {*self._by_node, *self._inventory.earmarked, *offered}
+        keys = (key for name in names for key in trial.tenants(name))
+        return [key for key in keys if "@" in key and key.partition("@")[0] in uids]
 
     def _outdate(self, name: str) -> None:
         for view in self._views.values() if name in self._cluster.nodes else ():

@@ -50,7 +50,7 @@ class Store:
         self.ranker = Ranker(self.ledger, config)
         usage = [self._usage_feed()] if config.reclaim else []
         self.budgets = Budgets()
-        optional = (self._config_map_feed(), self._budget_feed(), *usage)
+        optional = (self._config_map_feed(), self._budget_feed(), self._pod_group_feed(), *usage)
         self.feeds = (*self._node_feeds(), *optional, self._pod_feed())
 
     def open(self) -> None:
@@ -121,6 +121,13 @@ class Store:
     def _budget_feed(self) -> Feed:
         kind, apis, budgets = "PodDisruptionBudget", ("/apis/policy/v1",), self.budgets
         feed = _keyed(kind, "poddisruptionbudgets", apis, _full_name, budgets.set, budgets.by_name)
+        return replace(feed, essential=False)
+
+    def _pod_group_feed(self) -> Feed:
+        apis, roster = ("/apis/scheduling.x-k8s.io/v1alpha1",), self.followers.roster
+        feed = _keyed(
+            "PodGroup", "podgroups", apis, _full_name, roster.set_pod_group, roster.pod_groups
+        )
         return replace(feed, essential=False)
 
     def _usage_feed(self) -> Feed:

@@ -42,7 +42,7 @@ def openings(
         return
     names = [cluster.names[row] for row in rows[:_MOST_WEIGHED].tolist()]
     trial = Trial(cluster)
-    for opening in sorted(_estimate(engine, demand, name, stays_put) for name in names)[
+    for opening in sorted(estimate(engine, demand, name, stays_put) for name in names)[
         :_MOST_JUDGED
     ]:
         if would_fit(engine.on(trial), demand, opening.node, stays_put):
@@ -57,7 +57,7 @@ def would_fit(engine: Engine, demand: Demand, name: str, stays_put: Callable[[st
         return bool(engine.fit(demand, trial.rows_for(demand, trial.rows([name]))).passing.any())
 
 
-def _estimate(
+def estimate(
     engine: Engine, demand: Demand, name: str, stays_put: Callable[[str], bool]
 ) -> Opening:
     """Lets tenants go in the order of their ends, until the totals are enough."""

@@ -22,7 +22,7 @@ class Policy(ABC):
     """Nodes in the same state may get different costs, so it is offered them all."""
 
     uses_time: ClassVar[bool] = False
-    """How long a pod would keep each node busy is added to its costs."""
+    """How long a pod would keep each node busy, and what gangs would lose, is added to its costs."""
 
     def __init__(self, cluster: Cluster, mix: Mix) -> None:
         self.cluster = cluster

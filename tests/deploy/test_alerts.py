@@ -32,6 +32,7 @@ TROUBLES = {
     "SnugfitUnreadableObjects": {'snugfit_problems{code="unreadable_assignment"}': "1x90"},
     "SnugfitDevicesUnhealthy": {'snugfit_problems{code="unhealthy_devices"}': "1x90"},
     "SnugfitNodeRejectsPods": {'snugfit_problems{code="failing_node"}': "1x90"},
+    "SnugfitGangPartial": {'snugfit_gangs{state="partial"}': "1x90"},
     "SnugfitBindErrors": {'snugfit_binds_total{result="api_error"}': "0+20x90"},
     "SnugfitSlow": {'snugfit_verb_seconds_bucket{verb="filter",le="0.1"}': "0+90x90"},
     "SnugfitLedgerDrift": {"snugfit_drift_repairs_total": "0x70 1x20"},

@@ -7,6 +7,7 @@ from extender.state.followers.census import Census
 from extender.state.followers.failures import Failures
 from extender.state.followers.leadership import Leadership
 from extender.state.followers.learner import Learner
+from extender.state.followers.roster import Roster
 from policies.engine import Engine
 
 
@@ -17,6 +18,7 @@ class Followers:
         self, engine: Engine, clock: Callable[[], float], failing_seconds: float = 60
     ) -> None:
         self.census = Census()
+        self.roster = Roster(engine.cluster)
         self.learner = Learner(engine)
         self.leadership = Leadership(clock)
         self.failures = Failures(failing_seconds)
@@ -24,6 +26,8 @@ class Followers:
     def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         """`before` is None for a new pod, and `after` for one that has gone."""
         self.census.replace(before, after)
+        if (before and before.gang) or (after and after.gang):
+            self.roster.replace(before, after)
         if after and not before:
             self.learner.arrived(after)
 

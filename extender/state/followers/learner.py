@@ -37,7 +37,10 @@ class Learner:
             self._engine.lifetimes.ended(tenant)
 
     def _learn(self, pods: Iterable[Pod]) -> None:
-        demands = [pod.needs.demand for pod in pods if _teaches(pod)]
+        teaching = list(filter(_teaches, pods))
+        for gang in (pod.gang for pod in teaching[-WINDOW:] if pod.needs.demand.gpu):
+            self._engine.domains.observe(*((gang.within, gang.near) if gang else ()))
+        demands = [pod.needs.demand for pod in teaching]
         last_gpu_pods = [number for number, demand in enumerate(demands) if demand.gpu][-WINDOW:]
         for number in sorted({*last_gpu_pods, *range(len(demands))[-WINDOW:]}):
             self._engine.observe(_without_ids(demands[number]))

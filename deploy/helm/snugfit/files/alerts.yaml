@@ -43,6 +43,13 @@ groups:
         annotations:
           summary: A kubelet has rejected pods at admission, so its node ranks last for a while.
           action: Find it with `snugfit status`, cordon it, and check its GPUs.
+      - alert: SnugfitGangPartial
+        expr: max(snugfit_gangs{state="partial"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Part of a gang holds GPUs while the rest has no room.
+          action: Find it with `snugfit status`. Make room with `snugfit defrag --for`, or delete the job.
       - alert: SnugfitBindErrors
         expr: >-
           sum(rate(snugfit_binds_total{result!~"bound|pod_gone"}[10m]))

@@ -14,6 +14,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
   {{- if .Values.hami.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}

@@ -1,0 +1,320 @@
+"""Holds seats for all of a gang's members or for none, and decides what filter tells each member.
+
+A Binding cannot be taken back. So no member passes until every one has a seat, and has itself been
+offered that node by kube-scheduler, whose own filters snugfit cannot all evaluate.
+"""
+
+import math
+import time
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from extender.objects.pod import Pod
+from extender.state.followers.roster import Members
+from extender.state.gangs import describe_gang, engine_for_gang
+from extender.state.ledger import Hold, Stage
+from extender.state.store import Store
+from policies.compiled.kernel import Ints
+from policies.model.placement import Placement, Refusal
+from policies.planning.gang import Gang, GangPlan, most_that_fit, plan_gang
+from policies.planning.neighbours import TooEntangled
+
+_PATIENCE_SECONDS = 20
+"""For the next member to come back. kube-scheduler's longest back-off is half of this."""
+_VETO_SECONDS = 60
+_WAKE_SECONDS = 5
+_LEADING_SECONDS = 60
+_INLINE_SECONDS = 0.05
+"""Of CPU time in a verb. A longer plan is left to the background."""
+
+
+@dataclass(slots=True)
+class _Visit:
+    """What a member's latest call of filter showed."""
+
+    offered: bytes
+    """A bit for each row."""
+    vetoed: Ints
+    """The rows that have room for it, and were not offered."""
+    time: float
+
+    def offers(self, row: int) -> bool:
+        return row >> 3 < len(self.offered) and bool(self.offered[row >> 3] & 128 >> (row & 7))
+
+
+@dataclass(slots=True)
+class _Progress:
+    visits: dict[str, _Visit] = field(default_factory=dict)
+    seats: dict[str, Hold] = field(default_factory=dict)
+    """Of the members that have not passed filter yet."""
+    unconfirmed: set[str] = field(default_factory=set)
+    """Those among them that have not been offered their seats."""
+    absent: set[str] = field(default_factory=set)
+    """Members that did not come for a seat. The gang holds none until they have."""
+    woken: dict[str, float] = field(default_factory=dict)
+    expires: float = 0
+    judged: object = None
+    """The state in which it was last planned."""
+    refusal: Refusal | None = None
+
+
+class Seating:
+    def __init__(self, store: Store) -> None:
+        self._store, self._ledger, self._roster = store, store.ledger, store.followers.roster
+        self._gangs: dict[str, _Progress] = {}
+        self._asked = -math.inf
+        self.to_wake: dict[str, Pod] = {}
+
+    def asked(self) -> None:
+        """kube-scheduler calls this replica, so it is the one that leads."""
+        self._asked = time.monotonic()
+
+    def finish_partial(self) -> None:
+        """Gives the gangs that are partly bound their seats, before another pod can take the room."""
+        started = time.thread_time()
+        for gang in list(self._roster.mixed.values()):
+            progress = self._gangs.get(gang.name)
+            if (
+                not (progress and progress.seats)
+                and not self._roster.has_started(gang)
+                and self.is_ours(gang)
+            ):
+                for _ in self.review(gang):
+                    if time.thread_time() - started > _INLINE_SECONDS:
+                        self._gangs[gang.name].judged = None
+                        return
+
+    def visit(self, pod: Pod, gang: Members, rows: Ints) -> Placement | Refusal:
+        """Returns the member's seat if it may now take it, or why it must wait."""
+        if refusal := self._roster.objection(gang):
+            if pod.uid in gang.unbound and refusal.code != "gang_invalid":
+                self._note(pod, gang, rows)
+            return refusal
+        progress = self._gangs.setdefault(gang.name, _Progress())
+        if pod.uid not in progress.seats:
+            self._ledger.give_up(pod.uid)  # It has passed before, and was not bound.
+        seat = self._ledger.holds.get(pod.uid) if pod.uid in progress.seats else None
+        cluster = self._store.cluster
+        # A nominated pod is first asked about that node alone, which says nothing of the others.
+        only_nominated = (
+            bool(pod.nominated) and rows.tolist() == cluster.rows([pod.nominated]).tolist()
+        )
+        if seat and (rows == cluster.rows([seat.placement.node])[0]).any():
+            progress.visits[pod.uid] = _Visit(_bits(rows), rows[:0], time.monotonic())
+            return self._confirm(pod, gang, progress, seat)
+        if not only_nominated:
+            if seat:
+                self._release(progress)
+            self._note(pod, gang, rows, seat.placement.node if seat else None)
+        return progress.refusal or _waits(gang, "its seats are being planned")
+
+    def is_ours(self, gang: Members) -> bool:
+        """Another scheduler's gang must get no seats here."""
+        progress, ours = self._gangs.get(gang.name), self._store.config.scheduler_name
+        return bool(progress and progress.visits) or any(
+            p.scheduler == ours for p in gang.unbound.values()
+        )
+
+    def seat_of(self, pod: Pod) -> Placement | None:
+        hold = self._ledger.holds.get(pod.uid)
+        return hold.placement if hold else None
+
+    def review(self, gang: Members) -> Generator[None, None, None]:
+        """Checks the gang's seats, and plans it if it has none. Each step is short."""
+        progress = self._gangs.setdefault(gang.name, _Progress())
+        refusal, holds = self._roster.objection(gang), self._ledger.holds
+        needed = [] if refusal else self._roster.needed(gang)
+        in_flight = sum(uid in holds and uid not in progress.seats for uid in gang.unbound)
+        pods = [pod for pod in needed if pod.uid not in holds or pod.uid in progress.seats]
+        begun = bool(gang.bound or in_flight)
+        if progress.seats:
+            whole = begun or len(progress.seats) == len(pods)
+            if whole and self._still_stand(progress, {pod.uid for pod in pods}):
+                self._wake(
+                    progress, [p for p in pods if p.uid in (progress.unconfirmed or progress.seats)]
+                )
+                return
+            self._release(progress)
+        # Vetoes and reservations also end by the clock.
+        state = (gang.version, self._store.cluster.revision, time.monotonic() // _WAKE_SECONDS)
+        if not pods or progress.judged == state:
+            return
+        progress.judged = state
+        try:
+            yield from self._plan(gang, progress, pods, begun)
+        except TooEntangled:
+            progress.refusal = _waits(gang, "its members' affinity is too much to evaluate")
+
+    def tidy(self) -> None:
+        """Gives back the seats of gangs that have gone or started, and wakes their further pods."""
+        for name, progress in list(self._gangs.items()):
+            gang = self._roster.gangs.get(name)
+            if gang is None or self._roster.has_started(gang) or not gang.unbound:
+                self._release(self._gangs.pop(name))
+                self.to_wake |= {
+                    p.uid: p
+                    for p in (gang.unbound.values() if gang else ())
+                    if p.uid in progress.visits
+                }
+            elif len(progress.visits) + len(progress.woken) > 4 * len(gang.unbound):
+                progress.visits = {
+                    uid: v for uid, v in progress.visits.items() if uid in gang.unbound
+                }
+                progress.woken = {
+                    uid: t for uid, t in progress.woken.items() if uid in gang.unbound
+                }
+
+    def _plan(
+        self, gang: Members, progress: _Progress, pods: list[Pod], begun: bool
+    ) -> Generator[None, None, None]:
+        now, ledger, cluster = time.monotonic(), self._ledger, self._store.cluster
+        vetoes = {
+            u: v.vetoed
+            for u, v in progress.visits.items()
+            if len(v.vetoed) and now - v.time < _VETO_SECONDS
+        }
+        asked, version = describe_gang(ledger, gang, pods, vetoes), gang.version
+        self._store.engine.lifetimes.advance(time.time())
+        revision, kept = cluster.revision, dict(ledger.reservations.kept.by_pod)
+        failing = ledger.followers.failures.ranked_last()
+        for closed in ([*asked.closed, *failing], asked.closed)[not failing :]:
+            plan = yield from plan_gang(
+                engine_for_gang(ledger, pods), replace(asked, closed=closed), begun
+            )
+            if not plan.unseated:
+                break
+        if gang.version != version or kept != ledger.reservations.kept.by_pod or progress.seats:
+            return
+        if plan.unseated:
+            size, fitting = (
+                self._roster.terms(gang).size,
+                len(plan.seats) or most_that_fit(cluster, asked),
+            )
+            fit = size - len(pods) + min(fitting, len(pods) - 1)
+            where = f" within one {asked.within}" * bool(asked.within)
+            progress.refusal = Refusal(
+                "gang_short", f"gang {gang.name}: {fit} of {size} members fit{where}"
+            )
+            if not begun:
+                return
+        unseen = [
+            p
+            for p in pods
+            if p.uid not in progress.visits
+            and (p.uid in progress.absent or (p.gang and p.gang.opaque))
+        ]
+        leads = bool(progress.visits) or now - self._asked < _LEADING_SECONDS
+        if (unseen and not begun) or not leads:
+            if unseen:
+                progress.refusal = _waits(
+                    gang, f"kube-scheduler has offered no node to {unseen[0].name}"
+                )
+            self._wake(progress, unseen or pods[:1], pause=1 if leads else 3)
+            return
+        self._hold(
+            progress, [pod for pod in pods if pod.uid in plan.seats], plan, revision, begun, asked
+        )
+        if progress.seats and not plan.unseated:
+            progress.refusal = None
+
+    def _hold(
+        self,
+        progress: _Progress,
+        pods: list[Pod],
+        plan: GangPlan,
+        revision: int,
+        begun: bool,
+        asked: Gang,
+    ) -> None:
+        """The cluster may have changed while the plan was made. Seats on such nodes are found again."""
+        ledger, cluster = self._ledger, self._store.cluster
+        changed = set(cluster.changed_since(revision))
+        stale = {
+            p.uid
+            for p in pods
+            if (node := plan.seats[p.uid].node) in changed or node not in cluster.nodes
+        }
+        for pod in sorted(pods, key=lambda pod: pod.uid in stale):
+            seat: Placement | None = plan.seats[pod.uid]
+            if seat and pod.uid in stale:
+                engine, demand = engine_for_gang(ledger, pods), pod.needs.demand
+                seat = engine.place(demand, cluster.rows_for(demand, cluster.rows([seat.node])))
+                if not (seat or asked.neighbours):
+                    seat = engine.place(demand, cluster.rows_for(demand, plan.rows))
+            if seat is None or pod.uid in ledger.holds:
+                self._release(progress)
+                return
+            progress.seats[pod.uid] = hold = ledger.hold(pod, seat)
+            ledger.renew(hold, lasting=True)
+            visit = progress.visits.get(pod.uid)
+            if not (begun or (visit and visit.offers(cluster.rows([seat.node])[0]))):
+                progress.unconfirmed.add(pod.uid)
+        progress.expires = time.monotonic() + _PATIENCE_SECONDS
+        progress.woken.clear()
+        self._wake(progress, [p for p in pods if p.uid in (progress.unconfirmed or progress.seats)])
+
+    def _confirm(
+        self, pod: Pod, gang: Members, progress: _Progress, seat: Hold
+    ) -> Placement | Refusal:
+        progress.expires = time.monotonic() + _PATIENCE_SECONDS
+        if pod.uid in progress.unconfirmed:
+            progress.unconfirmed.remove(pod.uid)
+            if not progress.unconfirmed:
+                progress.woken.clear()
+                self._roster.on_change()
+        if progress.unconfirmed:
+            return _waits(
+                gang, "all members have seats, and kube-scheduler has yet to offer some theirs"
+            )
+        del progress.seats[pod.uid]
+        self._ledger.renew(seat, pod)
+        return seat.placement
+
+    def _note(self, pod: Pod, gang: Members, rows: Ints, refused_seat: str | None = None) -> None:
+        cluster, progress = self._store.cluster, self._gangs.setdefault(gang.name, _Progress())
+        others = np.ones(len(cluster.names), np.bool_)
+        others[rows] = False
+        vetoed = cluster.rows_for(pod.needs.demand, cluster.rows()[others[cluster.rows()]])
+        vetoed = vetoed[self._store.engine.fit(pod.needs.demand, vetoed).passing]
+        if refused_seat:
+            vetoed = np.append(vetoed, cluster.rows([refused_seat]))
+        progress.visits[pod.uid] = _Visit(_bits(rows), vetoed, time.monotonic())
+        progress.absent.discard(pod.uid)
+        progress.judged = None
+        self._roster.on_change()
+
+    def _still_stand(self, progress: _Progress, wanted: set[str]) -> bool:
+        if time.monotonic() > progress.expires:
+            for uid in progress.unconfirmed or progress.seats:
+                progress.absent.add(uid)
+                progress.visits.pop(uid, None)
+            return False
+        nodes, holds = self._store.cluster.nodes, self._ledger.holds
+        return all(
+            uid in wanted and holds.get(uid) is seat and seat.placement.node in nodes
+            for uid, seat in progress.seats.items()
+        )
+
+    def _release(self, progress: _Progress) -> None:
+        for uid, seat in progress.seats.items():
+            if self._ledger.holds.get(uid) is seat and seat.stage is Stage.HELD:
+                self._ledger.release(uid)
+        progress.seats, progress.unconfirmed, progress.judged = {}, set(), None
+
+    def _wake(self, progress: _Progress, pods: list[Pod], pause: float = 1) -> None:
+        """A pod that kube-scheduler has not tried yet will come by itself."""
+        now = time.monotonic()
+        for pod in pods:
+            tried = pod.unschedulable or pod.uid in progress.visits
+            if tried and now - progress.woken.get(pod.uid, -math.inf) > pause * _WAKE_SECONDS:
+                progress.woken[pod.uid], self.to_wake[pod.uid] = now, pod
+
+
+def _waits(gang: Members, why: str) -> Refusal:
+    return Refusal("gang_waiting", f"gang {gang.name} waits: {why}", resolvable=False)
+
+
+def _bits(rows: Ints) -> bytes:
+    return np.packbits(np.bincount(rows) > 0).tobytes()
