@@ -47,6 +47,7 @@ class Config(BaseModel):
     pack_cpu_nodes: bool = False
     reserve_after_seconds: float | None = Field(default=None, ge=0)
     reserve_max_percent: float = Field(default=10, gt=0, le=100)
+    dra_allocate: bool = False
     failing_node_seconds: float = Field(default=60, ge=0, le=3600)
 
     @field_validator("policy")

@@ -36,7 +36,7 @@ class WholeGpus(Dialect):
         return resource in MODEL_LABELS
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return not gpu.indexed
+        return gpu.apart or not gpu.indexed
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
         return ()

@@ -28,6 +28,7 @@ ZONES = "snugfit.io/numa-zones"
 RESERVED_NODE = "snugfit.io/reserved-node"
 _LONGEST_NAME = 300
 _MOST_CLAIMS = 16
+_MOST_RESOURCE_CLAIMS = 257
 
 READ_ANNOTATIONS = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
 _REJECTIONS = ("UnexpectedAdmissionError", "TopologyAffinityError", "SMTAlignmentError")
@@ -93,6 +94,8 @@ class Pod:
     reserved: str = ""
     """The value of RESERVED_NODE, while the pod has no node."""
     gang: Membership | None = None
+    resource_claims: tuple[str, ...] = ()
+    """Their names. One that has not been made from its template yet is empty."""
 
     @property
     def full_name(self) -> str:
@@ -151,6 +154,7 @@ def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> 
         number(spec, "activeDeadlineSeconds"),
         "" if node else text(annotations, RESERVED_NODE)[:_LONGEST_NAME],
         None if daemon else read_membership(metadata, spec, namespace),
+        _resource_claims(spec, status),
     )
 
 
@@ -230,6 +234,20 @@ def _volume_claims(pod: str, spec: Json) -> tuple[str, ...]:
         for volume in objects(spec, "volumes")
     )
     return tuple(filter(None, names))[:_MOST_CLAIMS]
+
+
+def _resource_claims(spec: Json, status: Json) -> tuple[str, ...]:
+    if not (stated := objects(spec, "resourceClaims")):
+        return ()
+    made = {
+        text(s, "name"): text(s, "resourceClaimName")
+        for s in objects(status, "resourceClaimStatuses")
+    }
+    names = (
+        (text(c, "resourceClaimName"), text(c, "name")) for c in stated[:_MOST_RESOURCE_CLAIMS]
+    )
+    # A status without a name says that the template needs no claim.
+    return tuple(own or made.get(key, "") for own, key in names if own or made.get(key) != "")
 
 
 def _rejection(status: Json) -> str:

@@ -31,7 +31,7 @@ POD_FIELDS: type = _having(
     ),
     status=str
     | _having(
-        "phase reason resize startTime nominatedNodeName conditions",
+        "resourceClaimStatuses phase reason resize startTime nominatedNodeName conditions",
         containerStatuses=_STATUSES,
         initContainerStatuses=_STATUSES,
     ),

@@ -68,7 +68,7 @@ class Verbs:
         self.seating = Seating(store)
 
     def filter(self, asked: Candidates) -> Filtered:
-        pod = asked.pod
+        pod = self._ledger.resolved(asked.pod)
         self._retrier.forget(pod.uid)
 
         # 1. Refuse outright what cannot be judged.
@@ -104,7 +104,7 @@ class Verbs:
         return Filtered(passing, refused)
 
     def prioritize(self, asked: Candidates) -> Ints:
-        pod, cluster = asked.pod, self._engine.cluster
+        pod, cluster = self._ledger.resolved(asked.pod), self._engine.cluster
         scores = np.zeros(len(asked.names), np.int64)
         if self._store.followers.roster.of(pod):
             seat = self.seating.seat_of(pod)

@@ -7,6 +7,7 @@ from extender.dialects.dialect import GPUS, Grants, PodView, join_indexes
 from extender.errors import Invalid
 from extender.objects.pod import ZONES, Needs, Pod, extras_of
 from extender.state.usage import Usage
+from policies.model.demand import CLAIMED
 from policies.model.node import Node
 from policies.model.placement import Placement, Tenant
 
@@ -14,7 +15,7 @@ from policies.model.placement import Placement, Tenant
 def write_assignment(pod: Pod, placement: Placement, node: Node, now: float) -> dict[str, str]:
     written = {}
     gpu = pod.needs.demand.gpu
-    if gpu and node.indexes(gpu):
+    if gpu and node.indexes(gpu) and gpu.resource != CLAIMED:
         written = dialects.serving(gpu, node).write(pod.needs.requests, gpu, placement, node, now)
         written[GPUS] = join_indexes(placement.devices)
     if placement.zones or ZONES in pod.needs.annotations:
@@ -25,6 +26,9 @@ def write_assignment(pod: Pod, placement: Placement, node: Node, now: float) -> 
 def read_tenant(pod: Pod, node: Node | None, usage: Usage) -> Tenant:
     """A bound pod always counts. If it may hold devices that cannot be read, the tenant says why."""
     needs, demand = pod.needs, pod.needs.demand
+    if demand.gpu and demand.gpu.resource == CLAIMED:  # Its claims say what it holds.
+        demand = replace(demand, gpu=None)
+        needs = replace(needs, demand=demand)
     grants: Grants = ()
     unreadable = needs.invalid_gpu
     try:

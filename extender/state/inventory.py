@@ -15,7 +15,7 @@ from extender.state.coverage import Coverage
 from extender.state.ratios import Ratios
 from policies.capacity.cluster import Cluster
 from policies.model.demand import Amounts
-from policies.model.node import Node, Topology
+from policies.model.node import Device, Node, Topology
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -35,6 +35,8 @@ class Inventory:
         self.nodes: dict[str, NodeObject] = {}
         self.katalyst: dict[str, KatalystReport] = {}
         self.kubelet: dict[str, KubeletReport] = {}
+        self.claimable: dict[str, tuple[Device, ...]] = {}
+        """By node: the GPUs that its DRA drivers publish."""
         self.earmarked: dict[str, Mapping[str, Earmark]] = {}
         self.warnings: dict[str, tuple[str, ...]] = {}
         """By node: what was ignored because it could not be read."""
@@ -51,6 +53,9 @@ class Inventory:
         if node and node.earmarks:
             self.earmarked[name] = node.earmarks
         return self._store(self.nodes, name, node)
+
+    def set_claimable(self, name: str, devices: tuple[Device, ...] | None) -> bool:
+        return self._store(self.claimable, name, devices)
 
     def set_katalyst(self, name: str, report: KatalystReport | None) -> bool:
         return self._store(self.katalyst, name, report)
@@ -131,6 +136,10 @@ class Inventory:
             reclaimed_memory_bytes=katalyst.reclaimed_memory_bytes,
             unreadable_zones=katalyst.unreadable or kubelet.unreadable,
         )
+        if (
+            name in self.claimable and not node.devices
+        ):  # A device plugin would offer the same GPUs.
+            node = replace(node, devices=self.claimable[name])
         if node != known:
             self.cluster.set_node(node)
 

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Protocol
 
 from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
@@ -57,6 +58,16 @@ class Hold:
     """Of its node, just after the hold was made."""
 
 
+class _Claims(Protocol):
+    """What the ledger asks of `extender.state.claims`."""
+
+    def pod_changed(self, before: Pod | None, after: Pod | None) -> None: ...
+    def resolved(self, pod: Pod) -> Pod: ...
+    def with_devices(self, pod: Pod, tenant: Tenant) -> Tenant: ...
+    def serves(self, node: str) -> bool: ...
+    def recount(self, node: str) -> None: ...
+
+
 class Ledger:
     """The record of every pod that takes room, and the only thing that changes the cluster's tenants.
 
@@ -76,6 +87,7 @@ class Ledger:
         self.cluster = engine.cluster
         self.pods: dict[str, Pod] = {}
         self.holds: dict[str, Hold] = {}
+        self.claims: _Claims | None = None
         self.reservations = Reservations(engine, inventory, self.pods)
         self.followers = followers or Followers(engine, clock)
         self._inventory = inventory
@@ -102,7 +114,9 @@ class Ledger:
             return False  # Older than what is known: a pod never returns, or becomes unbound.
         if known and known.node and known.node == pod.node:
             pod = self._as_first_bound(known, pod)
-        self.pods[pod.uid] = pod
+        self.pods[pod.uid] = pod = self.resolved(pod)
+        if self.claims and pod.resource_claims:
+            self.claims.pod_changed(known, pod)
         self.followers.pod_changed(known, pod)
         self.reservations.observe(pod.uid, pod)
 
@@ -110,7 +124,9 @@ class Ledger:
             hold = self.holds.pop(pod.uid, None)
             if hold and hold.stage is not Stage.HELD and not hold.foreign:
                 self.followers.own_binding_seen()
-            return self._count(pod) or known != pod
+            changed = self._count(pod)
+            self._recount_claims(pod.node)
+            return changed or known != pod
         if known and known.node:
             self._uncount(pod.uid)
         return known != pod
@@ -119,6 +135,8 @@ class Ledger:
         """The pod is deleted or has finished."""
         known = self.pods.pop(uid, None)
         self.followers.pod_changed(known, None)
+        if self.claims and known and known.resource_claims:
+            self.claims.pod_changed(known, None)
         if known and known.node and (tenant := self.cluster.tenant(uid)):
             self.followers.learner.left(tenant)
         self.holds.pop(uid, None)
@@ -137,6 +155,10 @@ class Ledger:
             self.holds[pod.uid] = Hold(pod, tenant.placement, math.inf, Stage.WRITTEN, foreign=True)
             self.cluster.add(pod.uid, tenant)
 
+    def resolved(self, pod: Pod) -> Pod:
+        """Returns the pod with the demand that its resource claims now make."""
+        return self.claims.resolved(pod) if self.claims and pod.resource_claims else pod
+
     def may_be_on(self, uid: str, node: str) -> bool:
         """The pod is bound there, or a Binding has been sent whose failure is not certain."""
         hold, known = self.holds.get(uid), self.pods.get(uid)
@@ -149,14 +171,13 @@ class Ledger:
 
     def recount(self, name: str, everyone: bool = False) -> None:
         """Read a node's tenants again. Device ids, zones and usage all depend on other objects."""
-        for uid in [uid for uid in self.cluster.tenants(name) if uid not in self.holds]:
-            needs = self.pods[uid].needs
-            if everyone or needs.demand.gpu or needs.invalid_gpu or needs.demand.zones.numa_binding:
-                self._count(self.pods[uid])
+        for pod in self._bound_to(name):
+            demand, odd = pod.needs.demand, pod.needs.invalid_gpu or pod.resource_claims
+            if everyone or odd or demand.gpu or demand.zones.numa_binding:
+                self._count(pod)
 
     def pinned_on(self, name: str) -> list[tuple[str, Amounts]]:
-        bound = [self.pods[uid] for uid in self.cluster.tenants(name) if uid not in self.holds]
-        bound.sort(key=lambda pod: pod.started)
+        bound = sorted(self._bound_to(name), key=lambda pod: pod.started)
         return [(pod.uid, pod.needs.demand.zones.pinned_total) for pod in bound]
 
     # What the verbs decide.
@@ -242,8 +263,9 @@ class Ledger:
             self.release(uid)
 
     def release(self, uid: str) -> None:
-        if self.holds.pop(uid, None):
+        if hold := self.holds.pop(uid, None):
             self.cluster.remove(uid)
+            self._recount_claims(hold.placement.node)
             self.reservations.held_or_released(uid)
 
     def expire(self) -> int:
@@ -254,6 +276,14 @@ class Ledger:
         held = {hold.placement.node for hold in self.holds.values()}
         self._only_held = {node: span for node, span in self._only_held.items() if node in held}
         return len(expired)
+
+    def _bound_to(self, name: str) -> list[Pod]:
+        uids = self.cluster.tenants(name)
+        return [self.pods[uid] for uid in uids if uid in self.pods and uid not in self.holds]
+
+    def _recount_claims(self, node: str) -> None:
+        if self.claims and self.claims.serves(node):
+            self.claims.recount(node)
 
     def _stands(self, hold: Hold, node: str) -> bool:
         """Only later holds, each judged beside it, have changed its node since it was judged."""
@@ -284,6 +314,8 @@ class Ledger:
         # Until its kubelet says when it started, a pod that has just been held starts now.
         started = known.started if known and pod.started == pod.created else pod.started
         tenant = replace(tenant, started=started or None, signs=pod.signs)
+        if self.claims and self.claims.serves(pod.node):
+            tenant = self.claims.with_devices(pod, tenant)
         if changed := tenant != known:
             self.cluster.add(pod.uid, tenant)
         # Even if its hold was the same tenant: only a bound pod can appear in a report.
@@ -294,4 +326,5 @@ class Ledger:
         tenant = self.cluster.remove(uid)
         if tenant:
             self._inventory.tenant_left(tenant.placement.node, uid)
+            self._recount_claims(tenant.placement.node)
         return tenant is not None

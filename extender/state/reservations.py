@@ -20,6 +20,7 @@ from policies import constraints
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Ints
 from policies.engine import Engine, Ranking
+from policies.model.demand import CLAIMED
 from policies.model.placement import Refusal, Tenant
 from policies.trial import Trial
 
@@ -104,7 +105,11 @@ class Reservations:
             if closed is not None:
                 ranking = ranking.without(closed, NODE_RESERVED)
             if len(ranking):
-                break
+                return ranking
+        if demand.gpu and demand.gpu.resource == CLAIMED:
+            # kube-scheduler has found devices where the outline sees none, and it is the judge.
+            needs = replace(pod.needs, demand=replace(demand, gpu=None))
+            return self.rank(replace(pod, needs=needs), rows, avoid)
         return ranking
 
     def engine_for(self, asker: Pod | None) -> Engine:

@@ -15,6 +15,7 @@ from extender.objects.node import read_node
 from extender.objects.pod import read_any_pod
 from extender.objects.pod_fields import POD_FIELDS
 from extender.parsing.fields import Json, mapping, text
+from extender.state.claims import Claims
 from extender.state.followers import Followers
 from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger, Stage
@@ -47,10 +48,17 @@ class Store:
         self.ledger = Ledger(
             self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.followers
         )
+        self.claims = Claims(self.ledger, self.inventory)
         self.ranker = Ranker(self.ledger, config)
         usage = [self._usage_feed()] if config.reclaim else []
         self.budgets = Budgets()
-        optional = (self._config_map_feed(), self._budget_feed(), self._pod_group_feed(), *usage)
+        optional = (
+            self._config_map_feed(),
+            self._budget_feed(),
+            self._pod_group_feed(),
+            *self._dra_feeds(),
+            *usage,
+        )
         self.feeds = (*self._node_feeds(), *optional, self._pod_feed())
 
     def open(self) -> None:
@@ -58,6 +66,7 @@ class Store:
         self.inventory.join_all()  # Before small changes of ratio start to be ignored.
         self.inventory.bound = self.ledger.pinned_on
         self.inventory.join_all()
+        self.claims.open()
         self.followers.learner.start(self.ledger.pods.values())
         self.engine.pools.update()
         self.ledger.reservations.kept.trust(self.followers.census.unbound.values())
@@ -129,6 +138,25 @@ class Store:
             "PodGroup", "podgroups", apis, _full_name, roster.set_pod_group, roster.pod_groups
         )
         return replace(feed, essential=False)
+
+    def _dra_feeds(self) -> list[Feed]:
+        apis = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
+        claims, catalog = self.claims, self.claims.catalog
+        feeds = (
+            _keyed("DeviceClass", "deviceclasses", apis, _name, claims.set_class, catalog.classes),
+            _keyed(
+                "ResourceSlice", "resourceslices", apis, _name, claims.set_slice, catalog.slices
+            ),
+            _keyed(
+                "ResourceClaim",
+                "resourceclaims",
+                apis,
+                _full_name,
+                claims.set_claim,
+                catalog.claims,
+            ),
+        )
+        return [replace(feed, essential=False) for feed in feeds]
 
     def _usage_feed(self) -> Feed:
         apis = ("/apis/metrics.k8s.io/v1beta1",)

@@ -61,7 +61,7 @@ def check(fit: Fit) -> None:
     if gpu.one_gpu_nodes:
         fit.refuse(offers_several(fit.cluster, gpu, fit.rows), _SEVERAL_GPUS)
     fit.refuse(fit.nodes["has_unreadable"], _UNREADABLE_TENANT)
-    if gpu.indexed:
+    if gpu.indexed and not gpu.apart:
         fit.refuse(fit.nodes["has_unindexed"], _MIXED)
     elif not gpu.apart:
         fit.refuse(fit.nodes["has_indexed"] & ~fit.nodes["indexes_all"], _MIXED)

@@ -9,6 +9,8 @@ WHOLE = 1000
 
 CPU = "cpu"
 MEMORY = "memory"
+CLAIMED = "DRA GPUs"
+"""In place of a resource name, for devices that pods claim. kube-scheduler judges whether they fit."""
 Amounts = tuple[tuple[str, int], ...]
 """Amounts by resource, sorted by name: CPU in milli, MEMORY in bytes, anything else in units."""
 

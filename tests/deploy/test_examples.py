@@ -22,5 +22,5 @@ def test_an_example_gets_its_devices_or_zones(tmp_path, path):
     file = snapshot_file(tmp_path, *NODES[path.stem])
     report = json.loads(snugfit("explain", "-f", path, "--snapshot", file, "--json").output)
     (best,) = report["ranking"]
-    assert best["devices"] or best["zones"]
+    assert bool(best["devices"] or best["zones"]) is (path.stem != "whole-gpus")
     assert report["notes"] == []

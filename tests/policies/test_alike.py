@@ -39,7 +39,8 @@ def verdicts(ranking):
     found = [ranking.fit.refusal(position) for position in range(len(ranking.fit.rows))]
     for index, position in enumerate(ranking.positions):
         choices = ranking.fit.zone_choices.get(position)
-        found[position] = (ranking.costs[index], ranking.placement(index), choices)
+        cost = ranking.gpu_costs[index] + ranking.cpu_costs[index]
+        found[position] = (cost, ranking.placement(index), choices)
     return found
 
 

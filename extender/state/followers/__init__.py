@@ -28,7 +28,14 @@ class Followers:
         self.census.replace(before, after)
         if (before and before.gang) or (after and after.gang):
             self.roster.replace(before, after)
-        if after and not before:
+        # A pod's resource claims, and so its GPUs, may be known only after the pod is.
+        claims_late = (
+            after
+            and before
+            and after.needs.demand.gpu
+            and not (before.needs.demand.gpu or before.node)
+        )
+        if after and (not before or claims_late):
             self.learner.arrived(after)
 
     def own_binding_seen(self) -> None:

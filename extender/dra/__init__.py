@@ -1,0 +1,1 @@
+"""Dynamic Resource Allocation: its objects, what they say of GPUs, and how claims are satisfied."""

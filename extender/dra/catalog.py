@@ -1,0 +1,160 @@
+"""All the slices, classes and claims of a cluster, indexed by node and by device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from extender.dra.objects import (
+    Ask,
+    Claim,
+    DeviceClass,
+    DeviceId,
+    DraDevice,
+    Slice,
+    milli,
+    qualified,
+)
+from extender.dra.selectors import Unevaluable, matches
+from extender.parsing.fields import mapping
+
+PoolId = tuple[str, str]
+"""A driver and the name of one of its pools of devices."""
+
+
+@dataclass(slots=True)
+class DevicePool:
+    """The slices of a pool's highest generation."""
+
+    nodes: set[str] = field(default_factory=set)
+    """Includes the empty name if some devices are not local to a node."""
+    devices: dict[str, tuple[str, DraDevice]] = field(default_factory=dict)
+    """By name, each with its node."""
+    counters: dict[tuple[str, str], int] = field(default_factory=dict)
+    fault: str = ""
+    """Why it is incomplete or unreadable."""
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.slices: dict[str, Slice] = {}
+        self.classes: dict[str, DeviceClass] = {}
+        self.claims: dict[str, Claim] = {}
+        self.pools: dict[PoolId, DevicePool] = {}
+        self._slices_of: dict[PoolId, dict[str, Slice]] = {}
+        self._pools_on: dict[str, set[PoolId]] = {}
+        self._claims_in: dict[PoolId, dict[str, Claim]] = {}
+
+    def set_slice(self, name: str, value: Slice | None) -> set[str]:
+        """Returns the nodes whose devices may have changed."""
+        before, nodes = self.slices.pop(name, None), set()
+        if before:
+            del self._slices_of[before.driver, before.pool][name]
+        if value:
+            self.slices[name] = self._slices_of.setdefault((value.driver, value.pool), {})[name] = (
+                value
+            )
+        for pool in {(one.driver, one.pool) for one in (before, value) if one and before != value}:
+            nodes |= self._gather(pool)
+        return nodes
+
+    def set_claim(self, name: str, value: Claim | None) -> Claim | None:
+        """Returns the claim as it was."""
+        before = self.claims.pop(name, None)
+        for pool in _pools_of(before):
+            del self._claims_in[pool][name]
+            if not self._claims_in[pool]:
+                del self._claims_in[pool]
+        if value:
+            self.claims[name] = value
+            for pool in _pools_of(value):
+                self._claims_in.setdefault(pool, {})[name] = value
+        return before
+
+    def pools_on(self, node: str) -> list[PoolId]:
+        return sorted(self._pools_on.get(node, ()))
+
+    def devices_on(self, node: str) -> Iterator[DraDevice]:
+        for pool in self.pools_on(node):
+            yield from (
+                device for where, device in self.pools[pool].devices.values() if where == node
+            )
+
+    def claims_on(self, node: str) -> list[Claim]:
+        """Returns the claims that have been given devices of the node's pools."""
+        found = {
+            name: c
+            for pool in self.pools_on(node)
+            for name, c in self._claims_in.get(pool, {}).items()
+        }
+        return list(found.values())
+
+    def nodes_of(self, claim: Claim | None) -> set[str]:
+        return {
+            node
+            for pool in _pools_of(claim)
+            if pool in self.pools
+            for node in self.pools[pool].nodes
+        } - {""}
+
+    def device(self, identity: DeviceId) -> DraDevice | None:
+        pool = self.pools.get(identity[:2])
+        return pool.devices[identity.name][1] if pool and identity.name in pool.devices else None
+
+    def selects(self, ask: Ask, device: DraDevice) -> bool:
+        """Whether the device is of the right sort and size, whoever holds it. Raises Unevaluable."""
+        wanted = self.classes.get(ask.device_class)
+        if wanted is None or wanted.unreadable:
+            raise Unevaluable(f"the DeviceClass {ask.device_class} is missing or unreadable")
+        sizes = (
+            (device.capacity.get(qualified(name, device.id.driver)), n) for name, n in ask.capacity
+        )
+        return all(matches(e, device) for e in (*wanted.selectors, *ask.selectors)) and all(
+            has and has.milli >= needed for has, needed in sizes
+        )
+
+    def _gather(self, identity: PoolId) -> set[str]:
+        before = self.pools.pop(identity, DevicePool())
+        for node in before.nodes:
+            self._pools_on[node].remove(identity)
+            if not self._pools_on[node]:
+                del self._pools_on[node]
+        if not (slices := [one for _, one in sorted(self._slices_of[identity].items())]):
+            del self._slices_of[identity]
+            return before.nodes
+        latest = max(one.generation for one in slices)
+        slices = [one for one in slices if one.generation == latest]
+        self.pools[identity] = pool = DevicePool({one.node for one in slices})
+        for one in slices:
+            pool.devices |= {device.id.name: (one.node, device) for device in one.devices}
+            pool.counters |= one.counters
+            pool.fault = pool.fault or one.unreadable
+        if len(slices) != slices[0].slice_count:
+            pool.fault = f"it has {len(slices)} of its {slices[0].slice_count} slices"
+        for node in pool.nodes:
+            self._pools_on.setdefault(node, set()).add(identity)
+        return before.nodes | pool.nodes
+
+
+def consumption(ask: Ask, device: DraDevice) -> dict[str, int]:
+    """Returns what one share takes of each capacity of a shareable device."""
+    asked = {qualified(name, device.id.driver): amount for name, amount in ask.capacity}
+    taken = {}
+    for name, capacity in device.capacity.items():
+        policy, amount = capacity.policy, asked.get(name)
+        if amount is None:
+            amount = milli(policy["default"]) if "default" in policy else capacity.milli
+        elif span := mapping(policy, "validRange"):
+            least, step = milli(span.get("min", 0)), milli(span.get("step", 0))
+            amount = least + (
+                -(-max(amount - least, 0) // step) * step if step else max(amount - least, 0)
+            )
+        else:
+            amount = min(
+                (v for v in map(milli, policy.get("validValues") or ()) if v >= amount),
+                default=amount,
+            )
+        taken[name] = amount
+    return taken
+
+
+def _pools_of(claim: Claim | None) -> set[PoolId]:
+    return {result.device[:2] for result in (claim and claim.results) or ()}

@@ -1,0 +1,254 @@
+"""ResourceSlices, DeviceClasses and ResourceClaims, in any version from v1beta1. Amounts are in milli."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from extender.errors import Invalid
+from extender.parsing.fields import Json, mapping, number, objects, shown, text, text_map, texts
+from extender.parsing.quantity import quantity
+from policies.model.demand import CPU
+from policies.model.reach import Taint, Toleration
+
+Attribute = tuple[str, object]
+"""Its type, which is `int`, `bool`, `string` or `version`, and its value."""
+
+
+class DeviceId(NamedTuple):
+    driver: str
+    pool: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    milli: int
+    policy: Json = field(hash=False)
+    """Its requestPolicy."""
+
+
+@dataclass(frozen=True, slots=True)
+class DraDevice:
+    """One device of a slice. The names of attributes and capacities all have their domain."""
+
+    id: DeviceId
+    attributes: Mapping[str, Attribute]
+    capacity: Mapping[str, Capacity]
+    shareable: bool = False
+    taints: tuple[Taint, ...] = ()
+    counters: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """What it draws, by counter set and counter."""
+    has_binding_conditions: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    driver: str
+    pool: str
+    generation: int
+    slice_count: int
+    node: str
+    """Empty if its devices are not local to one node."""
+    devices: tuple[DraDevice, ...] = ()
+    counters: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    unreadable: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceClass:
+    selectors: tuple[str, ...] = ()
+    config: tuple[Json, ...] = ()
+    extended_resource: str = ""
+    unreadable: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """An `exactly` request, or one alternative of a `firstAvailable`."""
+
+    name: str
+    """As a result names it: `request` or `request/alternative`."""
+    device_class: str
+    selectors: tuple[str, ...]
+    count: int | None
+    """None is all that match."""
+    admin: bool = False
+    tolerations: tuple[Toleration, ...] = ()
+    capacity: tuple[tuple[str, int], ...] = ()
+    """By name as written, which may lack the driver's domain."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """One device that a claim has been given."""
+
+    request: str
+    device: DeviceId
+    admin: bool = False
+    consumed: tuple[tuple[str, int], ...] | None = None
+    """Of a shared device. None is all of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    name: str
+    """With its namespace."""
+    uid: str
+    requests: tuple[tuple[Ask, ...], ...] = ()
+    """Each with its alternatives, in order."""
+    constraints: tuple[Json, ...] = ()
+    config: tuple[Json, ...] = ()
+    results: tuple[Result, ...] | None = None
+    """None while it is not allocated."""
+    reserved_for: tuple[str, ...] = ()
+    """The UIDs of its pods."""
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    finalizers: tuple[str, ...] = ()
+    terminating: bool = False
+    unreadable: str = ""
+    version: str = field(default="", compare=False)
+
+
+def qualified(name: str, driver: str) -> str:
+    return name if "/" in name else f"{driver}/{name}"
+
+
+def read_slice(raw: Json) -> Slice:
+    spec = mapping(raw, "spec")
+    pool = mapping(spec, "pool")
+    driver, name = text(spec, "driver"), text(pool, "name")
+    outline = (
+        driver,
+        name,
+        number(pool, "generation"),
+        number(pool, "resourceSliceCount"),
+        text(spec, "nodeName"),
+    )
+    try:
+        devices = tuple(_device(entry, driver, name) for entry in objects(spec, "devices"))
+        return Slice(*outline, devices, _counters(objects(spec, "sharedCounters"), "name"))
+    except Invalid as error:
+        return Slice(*outline, unreadable=str(error))
+
+
+def read_class(raw: Json) -> DeviceClass:
+    try:
+        spec = mapping(raw, "spec")
+        return DeviceClass(
+            _selectors(spec), tuple(objects(spec, "config")), text(spec, "extendedResourceName")
+        )
+    except Invalid as error:
+        return DeviceClass(unreadable=str(error))
+
+
+def read_claim(raw: Json) -> Claim:
+    metadata, status = mapping(raw, "metadata"), mapping(raw, "status")
+    name = f"{text(metadata, 'namespace') or 'default'}/{text(metadata, 'name')}"
+    requests: tuple[tuple[Ask, ...], ...] = ()
+    wanted, results, unreadable = {}, None, ""
+    try:
+        if status.get("allocation") is not None:
+            results = tuple(
+                map(_result, objects(mapping(status["allocation"], "devices"), "results"))
+            )
+        wanted = mapping(mapping(raw, "spec"), "devices")
+        requests = tuple(map(_request, objects(wanted, "requests")))
+    except Invalid as error:
+        unreadable = str(error)
+    return Claim(
+        name,
+        text(metadata, "uid") or name,
+        requests,
+        tuple(objects(wanted, "constraints")),
+        tuple(objects(wanted, "config")),
+        results,
+        tuple(text(user, "uid") for user in objects(status, "reservedFor")),
+        {k: v for k, v in text_map(metadata, "annotations").items() if k.startswith("snugfit.io/")},
+        tuple(texts(metadata, "finalizers")),
+        bool(metadata.get("deletionTimestamp")),
+        unreadable,
+        text(metadata, "resourceVersion"),
+    )
+
+
+def milli(value: object) -> int:
+    return quantity(value, CPU)
+
+
+def _device(entry: Json, driver: str, pool: str) -> DraDevice:
+    raw = mapping(entry, "basic") or entry
+    attributes, capacity = mapping(raw, "attributes"), mapping(raw, "capacity")
+    return DraDevice(
+        DeviceId(driver, pool, text(entry, "name")),
+        {
+            qualified(key, driver): next(iter(mapping(attributes, key).items()), ("", None))
+            for key in attributes
+        },
+        {
+            qualified(key, driver): Capacity(milli(one.get("value")), mapping(one, "requestPolicy"))
+            for key in capacity
+            for one in [mapping(capacity, key)]
+        },
+        raw.get("allowMultipleAllocations") is True,
+        tuple(
+            taint
+            for taint in map(_taint, objects(raw, "taints"))
+            if taint.effect in ("NoSchedule", "NoExecute")
+        ),
+        _counters(objects(raw, "consumesCounters"), "counterSet"),
+        bool(raw.get("bindingConditions") or raw.get("bindingFailureConditions")),
+    )
+
+
+def _taint(raw: Json) -> Taint:
+    return Taint(text(raw, "key"), text(raw, "value"), text(raw, "effect"))
+
+
+def _counters(sets: list[Json], key: str) -> dict[tuple[str, str], int]:
+    return {
+        (text(one, key), name): milli(mapping(counters, name).get("value"))
+        for one in sets
+        for counters in [mapping(one, "counters")]
+        for name in counters
+    }
+
+
+def _selectors(raw: Json) -> tuple[str, ...]:
+    return tuple(
+        text(mapping(selector, "cel"), "expression") for selector in objects(raw, "selectors")
+    )
+
+
+def _request(raw: Json) -> tuple[Ask, ...]:
+    name = text(raw, "name")
+    alternatives = (
+        _ask(f"{name}/{text(one, 'name')}", one) for one in objects(raw, "firstAvailable")
+    )
+    return tuple(alternatives) or (_ask(name, mapping(raw, "exactly") or raw),)
+
+
+def _ask(name: str, raw: Json) -> Ask:
+    if (mode := text(raw, "allocationMode")) not in ("", "ExactCount", "All"):
+        raise Invalid(f"the allocationMode {shown(mode)} is unknown")
+    return Ask(
+        name,
+        text(raw, "deviceClassName"),
+        _selectors(raw),
+        None if mode == "All" else max(number(raw, "count"), 1),
+        raw.get("adminAccess") is True,
+        tuple(
+            Toleration(_taint(t), text(t, "operator") == "Exists")
+            for t in objects(raw, "tolerations")
+        ),
+        _amounts(mapping(mapping(raw, "capacity"), "requests")),
+    )
+
+
+def _result(raw: Json) -> Result:
+    device = DeviceId(text(raw, "driver"), text(raw, "pool"), text(raw, "device"))
+    consumed = _amounts(mapping(raw, "consumedCapacity")) if raw.get("shareID") else None
+    return Result(text(raw, "request"), device, raw.get("adminAccess") is True, consumed)
+
+
+def _amounts(raw: Json) -> tuple[tuple[str, int], ...]:
+    return tuple(sorted((name, milli(value)) for name, value in raw.items()))

@@ -1,0 +1,230 @@
+"""DRA's GPUs and claims in the engine's terms: physical devices, and shares of them.
+
+This is what ranks nodes and counts GPUs. It is only an outline: it knows no attribute but the model,
+and no MIG geometry. The allocator is exact.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from extender.dra.catalog import Catalog, consumption
+from extender.dra.objects import Ask, Claim, DeviceId, DraDevice, qualified
+from extender.dra.selectors import Unevaluable
+from policies.model.demand import CLAIMED, WHOLE, GpuDemand, GpuRequest, Selector
+from policies.model.node import MAX_DEVICES, Device, Offer
+from policies.model.placement import Share
+
+_ACCELERATORS = re.compile(r"(gpu|tpu|gaudi|neuron)\.")
+"""The names of their drivers start like this. Other drivers' devices are left to kube-scheduler."""
+_MIB = 1000 << 20
+_SLICES = re.compile(r"([1-9])g\.")
+_MOST_SORTS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Gpus:
+    """One node's physical GPUs."""
+
+    devices: tuple[Device, ...]
+    parts: Mapping[DeviceId, tuple[DraDevice, Share]]
+    """Each device that a slice lists, with the GPU that it is, or is a part of."""
+
+
+def is_gpu(driver: str) -> bool:
+    return bool(_ACCELERATORS.match(driver))
+
+
+def model_of(device: DraDevice) -> str:
+    product, profile = (_text(device, name) for name in ("productName", "profile"))
+    product = product or _text(device, "model") or device.id.driver
+    return f"{product} MIG {profile}" if profile else product
+
+
+def gpus_on(catalog: Catalog, node: str) -> Gpus:
+    groups: dict[object, list[DraDevice]] = {}
+    for device in catalog.devices_on(node):
+        if is_gpu(device.id.driver):
+            # Partitions of one GPU draw on its set of counters.
+            sets = sorted({name for name, _ in device.counters})
+            groups.setdefault(
+                (*device.id[:2], "counters", sets[0]) if sets else device.id, []
+            ).append(device)
+    extended = {
+        name: c.extended_resource for name, c in catalog.classes.items() if c.extended_resource
+    }
+    devices = []
+    parts: dict[DeviceId, tuple[DraDevice, Share]] = {}
+    for index, group in enumerate(list(groups.values())[:MAX_DEVICES]):
+        sizes = [_compute(catalog, device) for device in group]
+        whole = group[sizes.index(max(sizes))]
+        memory = _memory_mib(whole) if whole.shareable else 0
+        offers = {Offer(CLAIMED, model_of(device)) for device in group}
+        offers |= {
+            Offer(extended[name], model_of(whole))
+            for name in extended
+            if _serves(catalog, name, whole)
+        }
+        slices = None if whole.counters else _SLICES.match(_text(whole, "profile"))
+        part = int(slices[1]) / (4 if "A30" in model_of(whole) else 7) if slices else 1.0
+        closed = "tainted" if all(device.taints for device in group) else ""
+        devices.append(
+            Device(frozenset(offers), memory=memory, id=whole.id.name, closed=closed, part=part)
+        )
+        parts |= {
+            d.id: (d, Share(index, size, memory)) for d, size in zip(group, sizes, strict=True)
+        }
+    return Gpus(tuple(devices), parts)
+
+
+def held_shares(gpus: Gpus, claims: Iterable[Claim]) -> list[Share]:
+    """Returns what allocated claims hold of a node's GPUs. Admin access holds nothing."""
+    shares = []
+    for result in (result for claim in claims for result in claim.results or ()):
+        if result.device in gpus.parts and not result.admin:
+            device, share = gpus.parts[result.device]
+            if result.consumed is not None:
+                taken = {
+                    qualified(name, device.id.driver): amount for name, amount in result.consumed
+                }
+                share = _share_of(device, share, taken)
+            shares.append(share)
+    return shares
+
+
+def holding(shares: Sequence[Share]) -> GpuDemand:
+    """Returns the demand of a tenant that holds these shares, one request for each."""
+    requests = tuple(GpuRequest(1, share.compute_milli, share.memory) for share in shares)
+    return GpuDemand(CLAIMED, requests, apart=True)
+
+
+class Outlines:
+    """Turns claims into demands, by trying their requests on one device of each sort."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.by_node: dict[str, Gpus] = {}
+        self._catalog = catalog
+        self._sorts: dict[object, tuple[DraDevice, Share, int]] | None = None
+        self._requests: dict[Ask, tuple[list[GpuRequest], frozenset[str]] | str] = {}
+
+    def forget(self) -> None:
+        """Call when a slice or a class has changed."""
+        self._sorts = None
+        self._requests.clear()
+
+    def demand(self, claims: Iterable[Claim]) -> GpuDemand | None:
+        """Of `firstAvailable`, the first alternative that the cluster has devices for stands for all."""
+        requests: list[GpuRequest] = []
+        models: set[str] = set()
+        for claim in claims:
+            if claim.unreadable:
+                raise Unevaluable(claim.unreadable)
+            for alternatives in claim.requests:
+                found = (self._outline(ask) for ask in alternatives if not ask.admin)
+                own, accepted = next(
+                    (outline for outline in found if outline[0]), ([], frozenset())
+                )
+                requests += own
+                models |= accepted
+        if sum(request.count for request in requests) > MAX_DEVICES:
+            raise Unevaluable(f"it asks for more than {MAX_DEVICES} devices")
+        return (
+            GpuDemand(CLAIMED, tuple(requests), Selector(frozenset(models)), apart=True)
+            if requests
+            else None
+        )
+
+    def _outline(self, ask: Ask) -> tuple[list[GpuRequest], frozenset[str]]:
+        if ask not in self._requests:
+            if len(self._requests) >= _MOST_SORTS:
+                self._requests.clear()
+            try:
+                self._requests[ask] = self._try(ask)
+            except Unevaluable as error:
+                self._requests[ask] = str(error)
+        if isinstance(known := self._requests[ask], str):
+            raise Unevaluable(known)
+        return known
+
+    def _try(self, ask: Ask) -> tuple[list[GpuRequest], frozenset[str]]:
+        accepted = [sort for sort in self._each_sort() if self._catalog.selects(ask, sort[0])]
+        if not accepted:
+            return [], frozenset()
+        shares = [
+            _share_of(d, share, consumption(ask, d)) if d.shareable else share
+            for d, share, _ in accepted
+        ]
+        least = min(shares, key=lambda share: (share.compute_milli, share.memory))
+        count = ask.count or min(fewest for _, _, fewest in accepted)
+        if least.compute_milli >= WHOLE:
+            requests = [GpuRequest(count, WHOLE, memory_percent=100)]
+        else:  # Several partitions may be of one GPU.
+            requests = [GpuRequest(1, least.compute_milli, least.memory)] * min(
+                count, MAX_DEVICES + 1
+            )
+        return requests, frozenset(model_of(device) for device, _, _ in accepted)
+
+    def _each_sort(self) -> Iterable[tuple[DraDevice, Share, int]]:
+        """Returns a device of each model and name, with the fewest of its model that a node has."""
+        if self._sorts is None:
+            self._sorts = {}
+            for gpus in self.by_node.values():
+                counts = Counter(model_of(device) for device, _ in gpus.parts.values())
+                for device, share in gpus.parts.values():
+                    model = model_of(device)
+                    key = (
+                        model,
+                        device.id.name,
+                        share,
+                        device.shareable,
+                        _memory_mib(device),
+                        counts[model],
+                    )
+                    if len(self._sorts) < _MOST_SORTS:
+                        self._sorts.setdefault(key, (device, share, counts[model]))
+        return self._sorts.values()
+
+
+def _text(device: DraDevice, name: str) -> str:
+    return str(device.attributes.get(qualified(name, device.id.driver), ("", ""))[1])
+
+
+def _memory_mib(device: DraDevice) -> int:
+    memory = device.capacity.get(qualified("memory", device.id.driver))
+    return memory.milli // _MIB if memory else 0
+
+
+def _compute(catalog: Catalog, device: DraDevice) -> int:
+    """A partition's part of its GPU is the mean of its parts of the GPU's counters of memory."""
+    totals = catalog.pools[device.id[:2]].counters
+    sets = {name for name, _ in device.counters}
+    own = [key for key in totals if key[0] in sets and totals[key]]
+    measured = [
+        key for key in own if "memory" in key[1].lower() and "slice" in key[1].lower()
+    ] or own
+    parts = [device.counters.get(key, 0) / totals[key] for key in measured]
+    return max(min(int(WHOLE * sum(parts) / len(parts)), WHOLE), 1) if parts else WHOLE
+
+
+def _share_of(device: DraDevice, whole: Share, taken: Mapping[str, int]) -> Share:
+    """Memory is memory. The largest part of any other capacity stands for compute."""
+    memory = qualified("memory", device.id.driver)
+    parts = [
+        taken.get(name, 0) / c.milli
+        for name, c in device.capacity.items()
+        if c.milli and name != memory
+    ]
+    if not whole.memory:
+        parts += (
+            [taken.get(memory, 0) / device.capacity[memory].milli] if _memory_mib(device) else []
+        )
+    compute = int(whole.compute_milli * min(max(parts, default=0), 1))
+    return Share(whole.device, compute, min(taken.get(memory, 0) // _MIB, whole.memory))
+
+
+def _serves(catalog: Catalog, device_class: str, device: DraDevice) -> bool:
+    try:
+        return catalog.selects(Ask("", device_class, (), 1), device)
+    except Unevaluable:
+        return False

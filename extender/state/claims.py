@@ -1,0 +1,180 @@
+"""Joins DRA's objects to the ledger: nodes get their GPUs, pods their demands, and claims are counted.
+
+A claim's allocation is the truth about who holds what. It counts as part of the first of its pods
+that is on the node, or else as a tenant of its own, since it can outlive a pod or come before one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from extender.dra.catalog import Catalog
+from extender.dra.objects import Claim, read_claim, read_class, read_slice
+from extender.dra.outline import Outlines, gpus_on, held_shares, holding, is_gpu
+from extender.dra.selectors import Unevaluable
+from extender.objects.pod import Pod
+from extender.parsing.fields import Json
+from extender.state.inventory import Inventory
+from extender.state.ledger import Ledger
+from policies.model.demand import CLAIMED, Demand
+from policies.model.placement import Placement, Tenant
+
+_LOOSE = "claim "
+"""Starts the key of a tenant that is only a claim."""
+
+
+class Claims:
+    def __init__(self, ledger: Ledger, inventory: Inventory) -> None:
+        self.catalog = Catalog()
+        self.outlines = Outlines(self.catalog)
+        self._ledger, self._inventory = ledger, inventory
+        self._pods_of: dict[str, set[str]] = {}
+        """By claim: the UIDs of the pods that name it."""
+        ledger.claims = self
+
+    # What the API server says. Each returns whether anything changed.
+
+    def set_slice(self, name: str, raw: Json | None) -> bool:
+        nodes = self.catalog.set_slice(name, None if raw is None else read_slice(raw))
+        self._read_nodes(nodes - {""})
+        return bool(nodes)
+
+    def set_class(self, name: str, raw: Json | None) -> bool:
+        before = self.catalog.classes.pop(name, None)
+        if raw is not None:
+            self.catalog.classes[name] = read_class(raw)
+        if changed := before != self.catalog.classes.get(name):
+            self._read_nodes(set(self.outlines.by_node))
+        return changed
+
+    def set_claim(self, name: str, raw: Json | None) -> bool:
+        claim = None if raw is None else read_claim(raw)
+        before = self.catalog.set_claim(name, claim)
+        if before != claim:
+            for uid in list(self._pods_of.get(name, ())):
+                self._ledger.observe(self._ledger.pods[uid])
+            for node in self.catalog.nodes_of(before) | self.catalog.nodes_of(claim):
+                self.recount(node)
+        return before != claim
+
+    def open(self) -> None:
+        """Call once every feed has been listed, since the lists come in any order."""
+        for uid in {uid for uids in self._pods_of.values() for uid in uids}:
+            self._ledger.observe(self._ledger.pods[uid])
+        for node in self.outlines.by_node:
+            self.recount(node)
+
+    # What the ledger asks.
+
+    def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
+        for name in _names(before):
+            self._pods_of[name].discard(before.uid if before else "")
+            if not self._pods_of[name]:
+                del self._pods_of[name]
+        for name in _names(after):
+            self._pods_of.setdefault(name, set()).add(after.uid if after else "")
+
+    def resolved(self, pod: Pod) -> Pod:
+        """Returns the pod with the GPUs that its claims have yet to get, or that they got for it."""
+        stated = pod.needs.demand.gpu
+        if stated and stated.resource != CLAIMED:
+            return pod
+        own = [
+            c
+            for c in self.of(pod)
+            if c.results is None or (pod.node and pod.uid in c.reserved_for[:1])
+        ]
+        try:
+            gpu = self.outlines.demand(own)
+        except Unevaluable:
+            gpu = None
+        if gpu == stated:
+            return pod
+        return replace(pod, needs=replace(pod.needs, demand=replace(pod.needs.demand, gpu=gpu)))
+
+    def with_devices(self, pod: Pod, tenant: Tenant) -> Tenant:
+        """Returns a bound pod's tenant with the devices that its claims have been given."""
+        if gpus := self.outlines.by_node.get(pod.node):
+            own = [
+                c
+                for c in self.catalog.claims_on(pod.node)
+                if self._user(c, pod.node, pod.uid) == pod.uid
+            ]
+            if shares := held_shares(gpus, own):
+                placement = replace(tenant.placement, grants=tuple((share,) for share in shares))
+                return replace(
+                    tenant, demand=replace(tenant.demand, gpu=holding(shares)), placement=placement
+                )
+        return tenant
+
+    def recount(self, node: str) -> None:
+        """Call when a node's allocations have changed, or the pods that they may be part of."""
+        cluster, gpus = self._ledger.cluster, self.outlines.by_node.get(node)
+        loose = {}
+        for claim in self.catalog.claims_on(node):
+            if gpus and not self._user(claim, node) and (shares := held_shares(gpus, [claim])):
+                where = Placement(node, tuple((share,) for share in shares))
+                loose[f"{_LOOSE}{claim.uid} {node}"] = Tenant(
+                    f"{_LOOSE}{claim.name}", Demand(gpu=holding(shares)), where
+                )
+        for key in [
+            key for key in cluster.tenants(node) if key.startswith(_LOOSE) and key not in loose
+        ]:
+            cluster.remove(key)
+        for key, tenant in loose.items():
+            if cluster.tenant(key) != tenant:
+                cluster.add(key, tenant)
+        self._ledger.recount(node)
+
+    def serves(self, node: str) -> bool:
+        return node in self.outlines.by_node
+
+    # What reports ask.
+
+    def of(self, pod: Pod) -> list[Claim]:
+        return [self.catalog.claims[name] for name in _names(pod) if name in self.catalog.claims]
+
+    def unranked(self, pod: Pod) -> str:
+        """Returns why snugfit cannot rank nodes by the pod's claims, if it cannot."""
+        if missing := [
+            name
+            for name in pod.resource_claims
+            if f"{pod.namespace}/{name}" not in self.catalog.claims
+        ]:
+            return (
+                f"its claim {missing[0]} does not exist"
+                if missing[0]
+                else "a claim has not been made for it yet"
+            )
+        try:
+            self.outlines.demand(claim for claim in self.of(pod) if claim.results is None)
+        except Unevaluable as error:
+            return str(error)
+        return ""
+
+    def faults(self, node: str) -> Iterator[tuple[str, str]]:
+        """Yields what is wrong on a node, with the pool or the claim at fault."""
+        for pool in self.catalog.pools_on(node):
+            if fault := self.catalog.pools[pool].fault:
+                yield f"pool {pool[1]} of {pool[0]}", fault
+        for claim in self.catalog.claims_on(node):
+            for device in (result.device for result in claim.results or ()):
+                if is_gpu(device.driver) and not self.catalog.device(device):
+                    yield f"claim {claim.name}", f"holds {device.name}, which no slice lists"
+
+    def _user(self, claim: Claim, node: str, arriving: str = "") -> str:
+        """Returns the first of the claim's pods that takes room on the node."""
+        tenants = self._ledger.cluster.tenants(node)
+        return next((uid for uid in claim.reserved_for if uid in tenants or uid == arriving), "")
+
+    def _read_nodes(self, nodes: set[str]) -> None:
+        self.outlines.forget()
+        for node in nodes:
+            self.outlines.by_node.pop(node, None)
+            if (gpus := gpus_on(self.catalog, node)).devices:
+                self.outlines.by_node[node] = gpus
+            self._inventory.set_claimable(node, gpus.devices or None)
+            self.recount(node)
+
+
+def _names(pod: Pod | None) -> set[str]:
+    return {f"{pod.namespace}/{name}" for name in pod.resource_claims if name} if pod else set()
