@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from extender.errors import UserError, first_problem
-from extender.objects.koordinator import RatioModel
+from extender.objects.reporters.koordinator import RatioModel
 from extender.parsing.fields import shown
 from extender.parsing.files import read_documents
 from policies.scoring import DEFAULT_POLICY, POLICIES

@@ -1,7 +1,7 @@
 """The kube-scheduler profile under which snugfit's choice of node wins."""
 
 from extender.dialects import hami
-from extender.objects import katalyst
+from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json
 
 DEFAULT_URL = "http://127.0.0.1:8888"

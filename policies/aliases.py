@@ -16,6 +16,15 @@ from typing import Any
 
 ALIASES = {
     # A released module, and the module that it is now.
+    "extender.objects.katalyst": "extender.objects.reporters.katalyst",
+    "extender.objects.kubelet": "extender.objects.reporters.kubelet",
+    "extender.objects.koordinator": "extender.objects.reporters.koordinator",
+    "extender.objects.topology": "extender.objects.reporters.topology",
+    "policies.constraints.kubelet": "policies.constraints.zoning.kubelet",
+    "policies.constraints.zones": "policies.constraints.zoning.zones",
+    "extender.state.inventory": "extender.state.nodes.inventory",
+    "extender.state.coverage": "extender.state.nodes.coverage",
+    "extender.state.ratios": "extender.state.nodes.ratios",
     "extender.files": "extender.parsing.files",
     "extender.kube.sync": "extender.state.sync",
     "extender.objects.claim": "extender.objects.earmark",
@@ -38,7 +47,7 @@ ALIASES = {
     "policies.alike": "policies.compiled.alike",
     "policies.clearing": "policies.planning.clearing",
     "policies.cluster": "policies.capacity.cluster",
-    "policies.constraints.binding": "policies.constraints.numa",
+    "policies.constraints.binding": "policies.constraints.zoning.numa",
     "policies.defrag": "policies.planning",
     "policies.defrag.board": "policies.planning.board",
     "policies.defrag.for_pod": "policies.planning.for_pod",
@@ -82,7 +91,7 @@ ALIASES = {
     "extender.objects.node:Taint.read": "extender.objects.node:read_taint",
     "extender.objects.pod:Pod.sought": "affinity_labels",
     "extender.state.followers.census:Census.is_sought": "is_selected",
-    "extender.state.inventory:Inventory.claimed": "earmarked",
+    "extender.state.nodes.inventory:Inventory.claimed": "earmarked",
     "extender.state.ledger:Ledger.census": "followers.census",
     "extender.state.ledger:Ledger.learning": "followers.learner.learning",
     "extender.state.ledger:Ledger.sole_binder": "followers.leadership.sole_binder",

@@ -9,7 +9,7 @@ from bench.commands import options
 from bench.traces import augment as add
 from bench.traces import openb
 from extender.commands.options import FILE, example
-from extender.objects.koordinator import HIGHEST_RATIO, LOWEST_RATIO
+from extender.objects.reporters.koordinator import HIGHEST_RATIO, LOWEST_RATIO
 from policies.model.node import MAX_ZONES
 
 _PERCENT = options.Number(0, 100)

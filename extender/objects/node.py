@@ -7,8 +7,8 @@ from extender import dialects
 from extender.dialects import hami
 from extender.dialects.dialect import NodeView
 from extender.errors import Invalid
-from extender.objects import koordinator
 from extender.objects.earmark import Earmark, read_earmarks
+from extender.objects.reporters import koordinator
 from extender.parsing.fields import Json, integer, mapping, objects, text, text_map
 from extender.parsing.quantity import quantities
 from extender.parsing.requests import amounts

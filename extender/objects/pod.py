@@ -11,10 +11,10 @@ import orjson
 from extender import dialects
 from extender.dialects.dialect import PodView, read_indexes
 from extender.errors import Invalid
-from extender.objects import katalyst
 from extender.objects.affinity import Label, affinity_labels
 from extender.objects.eligibility import read_reach
 from extender.objects.gang import Membership, read_membership
+from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
 from extender.parsing.requests import Requests, extract, read_requests
 from policies.model.demand import CPU, MEMORY, Amounts, Demand, GpuDemand

@@ -14,7 +14,7 @@ from extender.reports.status import counted_figures, zone_figures
 from extender.state.store import Store
 from policies.capacity.room import Room
 from policies.constraints.shortfall import distance, shortfalls
-from policies.constraints.zone_rules import missing_from
+from policies.constraints.zoning.zone_rules import missing_from
 from policies.engine import Ranking
 from policies.model.demand import Demand
 from policies.model.placement import Refusal

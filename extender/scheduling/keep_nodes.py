@@ -15,7 +15,7 @@ from extender.state.followers.roster import Members
 from extender.state.gangs import describe_gang
 from extender.state.kept import Kept
 from extender.state.store import Store
-from policies.constraints.work import OutOfWork
+from policies.constraints.zoning.work import OutOfWork
 from policies.model.demand import Demand
 from policies.planning.gang import Gang
 from policies.planning.gather import gather

@@ -8,7 +8,7 @@ from extender.objects.pod import Pod
 from extender.scheduling.calls import Victims
 from extender.scheduling.gangs.preempting import worth_clearing
 from extender.state.store import Store
-from policies.constraints.work import OutOfWork
+from policies.constraints.zoning.work import OutOfWork
 from policies.planning.clearing import Clearing, Keys
 from policies.planning.neighbours import TooEntangled
 from policies.trial import Trial

@@ -19,7 +19,7 @@ from extender.parsing.fields import Json
 from extender.state.store import Store
 from policies.capacity.cluster import UNKNOWN
 from policies.compiled.kernel import Ints
-from policies.constraints import zones
+from policies.constraints.zoning import zones
 from policies.model.demand import NO_ZONES, Demand
 from policies.workload.pod_counts import pod_counts
 from policies.workload.shapes import SHAPE, Shapes, acceptance, shape_fields

@@ -13,8 +13,8 @@ from extender.dra.outline import Outlines, gpus_on, held_shares, holding, is_gpu
 from extender.dra.selectors import Unevaluable
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
-from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger
+from extender.state.nodes.inventory import Inventory
 from policies.model.demand import CLAIMED, Demand
 from policies.model.placement import Placement, Tenant
 

@@ -15,7 +15,7 @@ from typing import Protocol
 from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
 from extender.state.followers import Followers
-from extender.state.inventory import Inventory
+from extender.state.nodes.inventory import Inventory
 from extender.state.reservations import Reservations
 from extender.state.usage import Usage
 from policies.engine import Engine

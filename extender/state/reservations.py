@@ -14,8 +14,8 @@ import numpy as np
 
 from extender.objects.earmark import RESERVED, Earmark
 from extender.objects.pod import Pod
-from extender.state.inventory import Inventory
 from extender.state.kept import NODE_RESERVED, KeptNodes
+from extender.state.nodes.inventory import Inventory
 from policies import constraints
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Ints

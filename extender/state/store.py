@@ -8,19 +8,19 @@ from typing import TypeVar
 
 from extender.config import Config
 from extender.kube.feed import Feed
-from extender.objects import katalyst, kubelet
 from extender.objects.budget import Budgets
-from extender.objects.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.objects.node import read_node
 from extender.objects.pod import read_any_pod
 from extender.objects.pod_fields import POD_FIELDS
+from extender.objects.reporters import katalyst, kubelet
+from extender.objects.reporters.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.parsing.fields import Json, mapping, text
 from extender.state.claims import Claims
 from extender.state.followers import Followers
-from extender.state.inventory import Inventory
 from extender.state.ledger import Ledger, Stage
+from extender.state.nodes.inventory import Inventory
+from extender.state.nodes.ratios import Ratios
 from extender.state.ranker import Ranker
-from extender.state.ratios import Ratios
 from extender.state.usage import Usage
 from policies.capacity.cluster import Cluster
 from policies.capacity.estimation import Estimator

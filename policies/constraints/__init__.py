@@ -2,9 +2,10 @@
 
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools, Ints
-from policies.constraints import devices, host, known, zones
+from policies.constraints import devices, host, known
 from policies.constraints.fit import Fit
 from policies.constraints.options import Options, find_options
+from policies.constraints.zoning import zones
 from policies.model.demand import Demand
 from policies.model.placement import Refusal
 

@@ -12,7 +12,6 @@ from policies.capacity.zone_room import ZoneRoom, bound_need
 from policies.constraints.devices import acceptable, largest_request, shunned
 from policies.constraints.fit import ZoneChoice
 from policies.constraints.host import cores, mebibytes
-from policies.constraints.numa import aligned, describe, fewest_zones
 from policies.constraints.rules import (
     LACKS_COMPUTE,
     LACKS_MEMORY,
@@ -22,8 +21,9 @@ from policies.constraints.rules import (
     is_in_zones,
     lacks_by_load,
 )
-from policies.constraints.zone_rules import MOST_ZONE_SETS, missing_from
-from policies.constraints.zones import GAVE_UP, judge
+from policies.constraints.zoning.numa import aligned, describe, fewest_zones
+from policies.constraints.zoning.zone_rules import MOST_ZONE_SETS, missing_from
+from policies.constraints.zoning.zones import GAVE_UP, judge
 from policies.model.demand import MEMORY, Demand, GpuDemand, GpuRequest, ZoneDemand
 from policies.model.node import Alignment, Device
 from policies.model.placement import Refusal

@@ -12,7 +12,7 @@ import numpy as np
 
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools, Floats, Ints
-from policies.constraints.work import OutOfWork
+from policies.constraints.zoning.work import OutOfWork
 from policies.engine import Engine
 from policies.model.demand import NO_ZONES, Demand
 from policies.model.placement import Placement, Tenant

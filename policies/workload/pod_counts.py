@@ -5,7 +5,7 @@ import numpy as np
 from policies.capacity.table import Table
 from policies.compiled.kernel import Bools, Floats, Ints, Record, Records, kernel
 from policies.constraints.rules import is_in_zones, times_on_device, times_on_host
-from policies.constraints.zone_rules import (
+from policies.constraints.zoning.zone_rules import (
     MOST_ZONE_SETS,
     NEVER,
     needs_zone,

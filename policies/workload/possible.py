@@ -7,7 +7,7 @@ from policies.compiled.kernel import Bools, Ints, Records, kernel
 from policies.constraints.devices import REQUEST, offers_several, request_records
 from policies.constraints.rules import lacks
 from policies.constraints.search import is_hopeless
-from policies.constraints.zone_rules import NEVER, holds, needs_zone, zone_span
+from policies.constraints.zoning.zone_rules import NEVER, holds, needs_zone, zone_span
 from policies.model.demand import Demand
 from policies.workload.shapes import SHAPE, acceptance, shape_fields
 

@@ -5,7 +5,7 @@ import numpy as np
 from policies.capacity.table import idle_milli
 from policies.compiled.kernel import Bools, Floats, Ints, Record, Records, kernel
 from policies.constraints.rules import ANY_ZONE, is_in_zones, lacks, memory_needed
-from policies.constraints.zone_rules import (
+from policies.constraints.zoning.zone_rules import (
     MOST_ZONE_SETS,
     NEVER,
     needs_zone,

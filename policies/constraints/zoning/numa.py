@@ -8,8 +8,8 @@ from itertools import accumulate, chain, combinations, islice
 from policies.capacity.zone_room import FreeZone, ZoneRoom, amount, bound_need
 from policies.constraints.fit import ZoneChoice
 from policies.constraints.host import cores, mebibytes
-from policies.constraints.work import CONTAINER_STEPS, Work
-from policies.constraints.zone_rules import holds
+from policies.constraints.zoning.work import CONTAINER_STEPS, Work
+from policies.constraints.zoning.zone_rules import holds
 from policies.model.demand import CPU, MEMORY, Amounts, ZoneDemand
 from policies.model.node import Alignment
 from policies.model.placement import Refusal

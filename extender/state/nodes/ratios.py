@@ -3,8 +3,8 @@
 import logging
 
 from extender.errors import Invalid
-from extender.objects.koordinator import CONFIG_MAP, CpuInfo, RatioModel, read_config_map
 from extender.objects.node import NodeObject
+from extender.objects.reporters.koordinator import CONFIG_MAP, CpuInfo, RatioModel, read_config_map
 from extender.parsing.fields import Json
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from itertools import combinations
 
 from policies.capacity.zone_room import ZoneRoom, spread
 from policies.constraints.fit import ZoneChoice
-from policies.constraints.numa import aligned, describe, fewest_zones
-from policies.constraints.work import CONTAINER_STEPS, Work
-from policies.constraints.zone_rules import holds
+from policies.constraints.zoning.numa import aligned, describe, fewest_zones
+from policies.constraints.zoning.work import CONTAINER_STEPS, Work
+from policies.constraints.zoning.zone_rules import holds
 from policies.model.demand import CPU, MEMORY, Pinned, ZoneDemand
 from policies.model.node import Alignment
 from policies.model.placement import Refusal

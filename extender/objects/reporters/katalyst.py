@@ -6,8 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from extender.errors import Invalid
-from extender.objects.topology import MAX_LISTED_ID, check_zones, read_policy, with_allocations
-from extender.objects.topology import Allocation as Allocation
+from extender.objects.reporters.topology import (
+    MAX_LISTED_ID,
+    check_zones,
+    read_policy,
+    with_allocations,
+)
+from extender.objects.reporters.topology import Allocation as Allocation
 from extender.parsing.fields import Json, embedded, integer, mapping, objects, shown, text
 from extender.parsing.quantity import quantities
 from extender.parsing.requests import Requests, amounts, outline

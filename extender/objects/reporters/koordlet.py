@@ -11,7 +11,7 @@ from dataclasses import replace
 import orjson
 
 from extender.errors import Invalid
-from extender.objects.topology import MAX_LISTED_ID, Allocation, check_zones
+from extender.objects.reporters.topology import MAX_LISTED_ID, Allocation, check_zones
 from extender.parsing.fields import Json, embedded, integer, objects, text, text_map
 from policies.model.demand import CPU, MEMORY
 from policies.model.node import Alignment, Zone

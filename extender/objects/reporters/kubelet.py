@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from extender.errors import Invalid
-from extender.objects import koordlet
-from extender.objects.koordinator import CpuInfo, read_cpu_info
-from extender.objects.topology import MAX_LISTED_ID, Allocation, check_zones, read_policy
+from extender.objects.reporters import koordlet
+from extender.objects.reporters.koordinator import CpuInfo, read_cpu_info
+from extender.objects.reporters.topology import MAX_LISTED_ID, Allocation, check_zones, read_policy
 from extender.parsing.fields import Json, integer, mapping, objects, shown, text, text_map, texts
 from extender.parsing.quantity import quantity
 from policies.model.node import Alignment, Topology, Zone

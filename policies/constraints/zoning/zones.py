@@ -8,9 +8,9 @@ from policies.capacity.zone_room import ZoneRoom
 from policies.compiled.kernel import Ints
 from policies.constraints.fit import Fit, ZoneChoice
 from policies.constraints.host import cores, mebibytes
-from policies.constraints.kubelet import admit, admit_in
-from policies.constraints.numa import bind_to_zones
-from policies.constraints.work import OutOfWork, Work
+from policies.constraints.zoning.kubelet import admit, admit_in
+from policies.constraints.zoning.numa import bind_to_zones
+from policies.constraints.zoning.work import OutOfWork, Work
 from policies.model.demand import Demand, ZoneDemand
 from policies.model.node import Alignment
 from policies.model.placement import Refusal

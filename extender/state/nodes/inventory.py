@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from extender.errors import Invalid
 from extender.objects.earmark import Earmark
-from extender.objects.katalyst import KatalystReport
-from extender.objects.kubelet import KubeletReport
 from extender.objects.node import NodeObject
-from extender.objects.topology import with_allocations
-from extender.state.coverage import Coverage
-from extender.state.ratios import Ratios
+from extender.objects.reporters.katalyst import KatalystReport
+from extender.objects.reporters.kubelet import KubeletReport
+from extender.objects.reporters.topology import with_allocations
+from extender.state.nodes.coverage import Coverage
+from extender.state.nodes.ratios import Ratios
 from policies.capacity.cluster import Cluster
 from policies.model.demand import Amounts
 from policies.model.node import Device, Node, Topology

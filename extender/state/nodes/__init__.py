@@ -1,0 +1,1 @@
+"""Joins the several objects that describe a node."""
