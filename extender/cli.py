@@ -5,6 +5,7 @@ import click
 from extender.commands.defrag import defrag
 from extender.commands.explain import explain
 from extender.commands.options import Commands, example
+from extender.commands.record import record
 from extender.commands.scheduler_config import print_scheduler_config
 from extender.commands.serve import serve
 from extender.commands.status import status
@@ -12,7 +13,7 @@ from extender.commands.status import status
 
 @click.group(
     cls=Commands,
-    commands=[serve, print_scheduler_config, status, explain, defrag],
+    commands=[serve, print_scheduler_config, status, explain, defrag, record],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=example("snugfit status"),
 )

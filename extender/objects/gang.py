@@ -25,6 +25,7 @@ _WAYS = (
     ("annotations", f"{_KOORDINATOR}name", f"{_KOORDINATOR}min-available"),
     ("labels", f"{_KUEUE}name", f"{_KUEUE}total-count"),
 )
+ANNOTATIONS = (WITHIN, NEAR, f"{_KOORDINATOR}name", *(size for *_, size in _WAYS if size))
 _LONGEST = 320
 _RELATED = ("affinity", "topologySpreadConstraints", "nodeSelector", "tolerations")
 

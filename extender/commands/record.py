@@ -1,0 +1,47 @@
+"""`snugfit record`."""
+
+import logging
+import os
+import secrets
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from extender.commands import options
+from extender.kube.api import COMMAND_RETRIES, Api
+from extender.recording import recorder
+from extender.recording.aliases import Aliases
+from extender.recording.file import Writer
+
+
+@click.command(epilog=options.example("snugfit record --out week.jsonl --replace-names"))
+@click.option(
+    "--out", type=options.FILE, required=True, help="The recording. One that exists is continued."
+)
+@click.option(
+    "--replace-names",
+    is_flag=True,
+    help="Replace names and labels. Their key is kept in OUT.key, which is not for sharing.",
+)
+@options.kubeconfig
+@options.context
+def record(out: Path, replace_names: bool, kubeconfig: Path | None, context: str | None) -> None:
+    """Record a cluster's arrivals, placements, departures and node changes. Nothing is changed."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+    async def run() -> None:
+        async with Api(kubeconfig, context, COMMAND_RETRIES) as api:
+            click.echo(api.destination(), err=True)
+            aliases = Aliases(_secret(out.with_name(f"{out.name}.key"))) if replace_names else None
+            with closing(Writer(out, aliases.name("names") if aliases else "")) as writer:
+                await recorder.record(api, writer, aliases, lambda line: click.echo(line, err=True))
+
+    options.run_until_signalled(run())
+
+
+def _secret(path: Path) -> bytes:
+    if not path.exists():
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(secrets.token_hex(32))
+    return path.read_bytes().strip()

@@ -1,0 +1,71 @@
+"""Replaces the names in an excerpt, always alike, so that selectors and owners still match."""
+
+import hmac
+import re
+from typing import Any
+
+from extender.objects import gang
+from extender.objects.reporters.katalyst import MAIN_CONTAINER
+from extender.parsing.fields import Json
+
+_PUBLIC_KEYS = re.compile(
+    r"([-a-z0-9.]+\.)?(kubernetes\.io|k8s\.io|x-k8s\.io|karpenter\.sh|nvidia\.com|amd\.com|snugfit\.io"
+    r"|alibabacloud\.com|aliyun\.accelerator|google\.com|amazonaws\.com|azure\.com|koordinator\.sh)/.*"
+    r"|metadata\.name"
+)
+_PUBLIC_VALUES = re.compile(
+    r"(nvidia\.com/(gpu|mig)[.-](?!clique)|amd\.com/gpu\.).*|alibabacloud\.com/gpu-card-model"
+    r"|aliyun\.accelerator/.*|(node\.)?kubernetes\.io/(instance-type|os|arch)"
+)
+"""The labels that describe hardware."""
+_NAMES = ("name", "namespace", "namespaces", "uid", "nodeName", "schedulerName")
+_LABEL_KEYS = ("topologyKey", "matchLabelKeys", "mismatchLabelKeys")
+_LABEL_MAPS = ("labels", "nodeSelector", "matchLabels")
+_AMOUNTS = ("resources", "overhead", "capacity", "allocatable")
+
+
+class Aliases:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def __call__(self, excerpt: Json) -> Json:
+        replaced = {}
+        for field, value in excerpt.items():
+            if field in _NAMES or field in _LABEL_KEYS:
+                rename = self.name if field in _NAMES else self._key
+                value = list(map(rename, value)) if isinstance(value, list) else rename(value)
+            elif field in _LABEL_MAPS:
+                value = {self._key(key): self._value(key, text) for key, text in value.items()}
+            elif field == "annotations":
+                value = {key: self._annotation(key, text) for key, text in value.items()}
+            elif field == "key":  # of a taint, a toleration or a requirement
+                value = self._key(value)
+            elif field == "value":
+                value = self._value(excerpt.get("key", ""), value)
+            elif field == "values":
+                value = [self._value(excerpt.get("key", ""), text) for text in value]
+            elif field not in _AMOUNTS:
+                value = self._within(value)
+            replaced[field] = value
+        return replaced
+
+    def name(self, name: str) -> str:
+        return name and "x" + hmac.new(self._secret, name.encode(), "sha256").hexdigest()[:12]
+
+    def _within(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._within, value))
+        return self(value) if isinstance(value, dict) else value
+
+    def _key(self, key: str) -> str:
+        return key if _PUBLIC_KEYS.fullmatch(key) else self.name(key)
+
+    def _value(self, key: str, value: str) -> str:
+        """Short numbers stay, since a selector may compare them."""
+        plain = value in ("true", "false") or (value.isdecimal() and len(value) < 7)
+        return value if plain or _PUBLIC_VALUES.fullmatch(key) else self.name(value)
+
+    def _annotation(self, key: str, value: str) -> str:
+        if key in (gang.WITHIN, gang.NEAR):
+            return self._key(value)
+        return self.name(value) if key == MAIN_CONTAINER or key.endswith("/name") else value

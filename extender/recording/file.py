@@ -1,0 +1,116 @@
+"""The file of a recording: a line of JSON for each event, after a line that names the format."""
+
+import fcntl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from extender.errors import UserError
+from extender.parsing.fields import Json
+
+FORMAT, VERSION = "snugfit-recording", 1
+MAX_LINE_BYTES = 8 << 20
+
+
+class Header(msgspec.Struct):
+    format: str
+    version: int
+    names: str = ""
+    """If names are replaced: a mark of the secret that does it."""
+
+
+class Event(msgspec.Struct, omit_defaults=True):
+    time: float
+    """Unix seconds."""
+    kind: Literal["Pod", "Node", "Start", "Listed", "Alive"]
+    """A recorder writes Start, then what differs from the file, and then Listed. Between the last
+    event and a Start, nobody watched. Alive shows that a quiet cluster was still being watched."""
+    key: str = ""
+    """A pod's UID, or a node's name."""
+    object: Json | None = None
+    """None if the pod has finished or gone, or the node has."""
+
+
+def read_events(path: Path) -> Iterator[Event]:
+    """A last line that was cut short is passed over."""
+    return (event for event, _ in _entries(path) if isinstance(event, Event))
+
+
+class Writer:
+    """Appends to a recording, which no other recorder can have open."""
+
+    def __init__(self, path: Path, names: str) -> None:
+        self.latest: dict[tuple[str, str], int] = {}
+        """By kind and key: a hash of each object as the file last has it."""
+        self._file = path.open("ab")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"{path}: another recorder is writing to it") from None
+        whole = 0
+        for entry, end in _entries(path) if path.stat().st_size else ():
+            whole = end
+            if isinstance(entry, Event):
+                self._is_news(entry)
+            elif entry.names != names:
+                how = (
+                    "replaced, with the key file that was made beside it" if entry.names else "kept"
+                )
+                raise UserError(
+                    f"{path}: it was begun with names {how}; do the same, or choose another file"
+                )
+        self._file.truncate(whole)
+        if not whole:
+            self._append(Header(FORMAT, VERSION, names))
+
+    def write(self, event: Event) -> bool:
+        """Returns whether the event said anything new, and so was written."""
+        if news := self._is_news(event):
+            self._append(event)
+        return news
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _is_news(self, event: Event) -> bool:
+        if not event.key:
+            return True
+        before = self.latest.pop(key := (event.kind, event.key), None)
+        if event.object is not None:
+            self.latest[key] = hash(msgspec.json.encode(event.object, order="sorted"))
+        return before != self.latest.get(key)
+
+    def _append(self, entry: Header | Event) -> None:
+        self._file.write(msgspec.json.encode(entry) + b"\n")
+        self._file.flush()
+
+
+def _entries(path: Path) -> Iterator[tuple[Header | Event, int]]:
+    """Yields each whole line's entry, and the offset of its end."""
+    with path.open("rb") as file:
+        header = _header(path, file.readline(MAX_LINE_BYTES))
+        yield header, file.tell()
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 2):
+            if len(line) >= MAX_LINE_BYTES:
+                raise UserError(f"{path}, line {number}: longer than {MAX_LINE_BYTES >> 20} MiB")
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    yield msgspec.json.decode(line, type=Event), file.tell()
+                except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+                    raise UserError(f"{path}, line {number}: {error}") from None
+
+
+def _header(path: Path, line: bytes) -> Header:
+    try:
+        header = msgspec.json.decode(line.decode("utf-8-sig"), type=Header)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+        header = None
+    if not (header and header.format == FORMAT and line.endswith(b"\n")):
+        raise UserError(f"{path}: not a recording made by `snugfit record`")
+    if header.version != VERSION:
+        raise UserError(
+            f"{path}: its format is version {header.version}; this snugfit reads {VERSION}"
+        )
+    return header
