@@ -14,6 +14,7 @@ PLURALS = {
     "CustomNodeResource": "customnoderesources",
     "NodeResourceTopology": "noderesourcetopologies",
     "PodMetrics": "pods",
+    "PodGroup": "podgroups",
 }
 
 

@@ -1,24 +1,81 @@
 """Gangs under the real scheduler."""
 
-from tests.fleet import asking, operator_node
+import pytest
+
+from bench.faults.proxy import open_proxy
+from tests.e2e.cluster import until
+from tests.gangs import WAYS, gang, member, pod_group, racks
+from tests.manifests import pod_affinity
 
 
-def member(gang, number, size=4, count=8, **spec):
-    raw = asking(f"{gang}-{number}", count, **spec)
-    raw["metadata"]["labels"] = {"snugfit.io/gang": gang}
-    raw["metadata"]["annotations"]["snugfit.io/gang-size"] = str(size)
-    return raw
+async def nodes_of(cluster, name, size=4):
+    return {await cluster.node_of(f"{name}-{number}") for number in range(size)}
 
 
-async def test_two_gangs_created_in_turns_run_one_after_the_other(cluster):
-    await cluster.create(*(operator_node(f"n{number}") for number in range(6)))
+async def test_of_two_gangs_created_in_turns_one_runs_and_the_other_runs_next(cluster):
+    await cluster.create(*racks(6), *(pod_group(f"scheduler-plugins-{name}", 4) for name in "ab"))
     await cluster.start()
-    for number in range(4):
-        for gang in "ab":
-            await cluster.create(member(gang, number))
-    assert len({await cluster.node_of(f"a-{number}") for number in range(4)}) == 4
-    assert await cluster.settled("b") == []
-    assert await cluster.metric("snugfit_holds") == 0
-    for number in range(4):
-        await cluster.delete(f"a-{number}")
-    assert len({await cluster.node_of(f"b-{number}") for number in range(4)}) == 4
+    for way in WAYS:
+        names = [f"{way}-{name}" for name in "ab"]
+        for number in range(4):
+            for name in names:
+                await cluster.create(member(name, number, way=way))
+        for name in names:
+            assert len(await nodes_of(cluster, name)) == 4
+            assert len(await cluster.settled(way)) == 4
+            await cluster.until_metric("snugfit_holds", 0)
+            for number in range(4):
+                await cluster.delete(f"{name}-{number}")
+
+
+@pytest.mark.longest
+async def test_a_gang_is_finished_first_after_snugfit_is_killed_between_binds(cluster):
+    await cluster.create(*racks(6))
+    async with open_proxy(cluster.plane) as proxy:
+        bindings = []
+
+        def all_but_the_first_binding_are_lost(request):
+            if request.path.endswith("/binding"):
+                bindings.append(request.path)
+            return 3600 if request.path.endswith("/binding") and len(bindings) > 1 else 0
+
+        proxy.delay = all_but_the_first_binding_are_lost
+        await cluster.start(kubeconfig=proxy.kubeconfig)
+        await cluster.create(*gang("a"))
+
+        async def bound():
+            return [n for n in range(4) if (await cluster.pod(f"a-{n}"))["spec"].get("nodeName")]
+
+        assert len(await until(bound)) == 1
+        cluster.snugfit.kill()
+        proxy.delay = lambda _: 0
+        await cluster.create(*gang("b"))
+        await cluster.snugfit.start()
+        assert len(await nodes_of(cluster, "a")) == 4
+        assert await cluster.settled("b") == []
+
+
+async def test_racks_anti_affinity_and_a_member_that_the_scheduler_refuses(cluster):
+    await cluster.create(*racks(2, 3, 5))
+    await cluster.start()
+    selector = {"matchLabels": {"job": "apart"}}
+    apart = pod_affinity(
+        "podAntiAffinity", "requiredDuringSchedulingIgnoredDuringExecution", selector
+    )
+    stuck = gang("stuck", 2)
+    stuck[1]["spec"]["volumes"] = [{"name": "v", "persistentVolumeClaim": {"claimName": "missing"}}]
+    await cluster.create(
+        *stuck, *gang("apart", 3, count=1, within="rack", affinity=apart), member("bad", 0, "x")
+    )
+    assert len({node[:2] for node in await nodes_of(cluster, "apart", 3)}) == 1
+    assert len(await nodes_of(cluster, "apart", 3)) == 3
+    await cluster.refusal_of("bad-0", "gang-size must be an integer")
+    assert await cluster.settled("stuck") == []
+    await cluster.until_metric("snugfit_holds", 0)
+
+
+async def test_of_racks_with_two_three_and_five_nodes_a_gang_of_three_takes_the_second(cluster):
+    await cluster.create(*racks(2, 3, 5))
+    await cluster.start()
+    await cluster.create(*gang("g", 3, within="rack"))
+    assert await nodes_of(cluster, "g", 3) == {"r1-0", "r1-1", "r1-2"}

@@ -1,0 +1,252 @@
+"""Gangs, with the test in kube-scheduler's part. tests/e2e has them under the real one."""
+
+import time
+
+import pytest
+
+from extender.objects.pod import RESERVED_NODE
+from extender.reports.status import status
+from extender.scheduling.gangs.usher import plan_round
+from extender.scheduling.keep_nodes import Keeper
+from tests.fleet import asking, ranked
+from tests.gangs import WAYS, gang, member, pod_group, racks
+from tests.manifests import ago, pod, pod_affinity, update, with_uid
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class Scheduler:
+    def __init__(self, client):
+        self.client, self.store = client, client.service.store
+
+    async def ask(self, raw, but=()):
+        """Returns the nodes that pass, or the reason why none does."""
+        names = [name for name in self.store.cluster.nodes if name not in but]
+        reply = await (
+            await self.client.post("/filter", json={"Pod": with_uid(raw), "NodeNames": names})
+        ).json()
+        await self.plan()
+        return reply["NodeNames"] or min(
+            {**reply["FailedNodes"], **reply["FailedAndUnresolvableNodes"]}.values()
+        )
+
+    async def plan(self):
+        await plan_round(self.store, self.client.service.verbs.seating)
+
+    async def run(self, pods, rounds=4, but=()):
+        """Tries each waiting pod a few times. Returns the nodes of those that are then bound."""
+        for raw in [raw for _ in range(rounds) for raw in pods]:
+            if "nodeName" not in raw["spec"] and isinstance(
+                passed := await self.ask(raw, but), list
+            ):
+                raw["spec"]["nodeName"] = passed[0]
+                update(self.store, raw)
+        return sorted(raw["spec"]["nodeName"] for raw in pods if "nodeName" in raw["spec"])
+
+    async def victims(self, raw, **by_node):
+        proposed = {
+            node.replace("_", "-"): {"Pods": [{"UID": uid}]} for node, uid in by_node.items()
+        }
+        reply = await self.client.post(
+            "/preempt", json={"Pod": with_uid(raw), "NodeNameToMetaVictims": proposed}
+        )
+        return sorted((await reply.json())["NodeNameToMetaVictims"])
+
+
+@pytest.fixture
+def start(serve):
+    async def started(*objects, **config):
+        return Scheduler(await serve(*objects, **config))
+
+    return started
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_of_two_gangs_one_runs_and_the_other_holds_nothing(start, way):
+    pods = [member(name, number, way=way) for number in range(4) for name in "ab"]
+    scheduler = await start(*racks(6), pod_group("a", 4), pod_group("b", 4), *pods)
+    await scheduler.run(pods)
+    assert ["nodeName" in raw["spec"] for raw in pods] == [True, False] * 4
+    assert not scheduler.store.ledger.holds
+    assert await scheduler.ask(pods[1]) == "gang default/b: 2 of 4 members fit"
+
+
+async def test_priority_comes_before_age_and_those_that_cannot_start_block_nobody(start):
+    gated = gang("gated", 2, priority=9)
+    gated[0]["spec"]["schedulingGates"] = [{"name": "quota"}]
+    old, urgent = gang("old", 2), gang("urgent", 2, priority=1)
+    for raw in old:
+        raw["metadata"]["creationTimestamp"] = ago(100)
+    pods = [*gang("huge", 3, priority=9), gang("half", 2, priority=9)[0], *gated, *old, *urgent]
+    await (await start(*racks(2), *pods)).run(pods)
+    assert [raw for raw in pods if "nodeName" in raw["spec"]] == urgent
+
+
+@pytest.mark.parametrize(
+    ("size", "topology", "used"),
+    [
+        (3, {"within": "rack"}, ["r1"] * 3),
+        (6, {"within": "rack"}, []),
+        (3, {"near": "rack"}, ["r1"] * 3),
+        (7, {"near": "rack"}, ["r0"] * 2 + ["r2"] * 5),
+    ],
+)
+async def test_a_gang_takes_the_tightest_racks(start, size, topology, used):
+    pods = gang("g", size, **topology)
+    assert [node[:2] for node in await (await start(*racks(2, 3, 5), *pods)).run(pods)] == used
+
+
+async def test_single_pods_spare_whole_racks_while_gangs_are_in_the_mix(start):
+    scheduler = await start(*racks(4, 4, 1, 4), *gang("g", 4, within="rack"))
+    assert ranked(scheduler.store, asking("single", 8))[0] == "r2-0"
+
+
+async def test_members_may_differ_and_further_pods_are_ordinary(start):
+    launcher = member("g", "launcher", 3) | {"spec": pod("launcher")["spec"]}
+    pods = [launcher, *(member("g", n, 3, count=4) for n in range(3))]
+    scheduler = await start(*racks(1), *pods[:3])
+    assert len(await scheduler.run(pods[:3])) == 3
+    assert "nvidia.com/gpu free" in await scheduler.ask(pods[3])
+
+
+@pytest.mark.parametrize(
+    "apart",
+    [
+        {"affinity": pod_affinity("podAntiAffinity", REQUIRED, {"matchLabels": {"job": "g"}})},
+        {"containers": [asking("x")["spec"]["containers"][0] | {"ports": [{"hostPort": 80}]}]},
+    ],
+)
+@pytest.mark.parametrize("nodes", [2, 3])
+async def test_members_that_repel_each_other_get_a_node_each_or_none(start, apart, nodes):
+    pods = gang("g", 3, count=1, **apart)
+    assert len(set(await (await start(*racks(nodes), *pods)).run(pods))) == (3 if nodes == 3 else 0)
+
+
+@pytest.mark.parametrize("nodes", [2, 3])
+async def test_a_seat_that_the_scheduler_refuses_is_planned_again_before_any_member_passes(
+    start, nodes
+):
+    pods = gang("g", 2)
+    scheduler = await start(*racks(nodes), *pods)
+    await scheduler.ask(pods[0])
+    refused = scheduler.store.ledger.holds["g-1"].placement.node
+    placed = await scheduler.run(pods, but=[refused])
+    assert (len(placed), refused in placed) == (2 if nodes == 3 else 0, False)
+    assert not scheduler.store.ledger.holds
+
+
+async def test_seats_go_back_when_a_member_is_deleted_or_never_comes(start, monkeypatch):
+    pods = gang("g", 2)
+    scheduler = await start(*racks(2), *pods)
+    await scheduler.ask(pods[0])
+    assert len(scheduler.store.ledger.holds) == 2
+    later = time.monotonic() + 30
+    with monkeypatch.context() as patch:
+        patch.setattr("extender.scheduling.gangs.seating.time.monotonic", lambda: later)
+        await scheduler.plan()
+    assert not scheduler.store.ledger.holds
+    assert "offered no node to g-1" in await scheduler.ask(pods[0])
+    await scheduler.ask(pods[1])
+    assert len(scheduler.store.ledger.holds) == 2
+    scheduler.store.ledger.forget("g-1")
+    await scheduler.plan()
+    assert not scheduler.store.ledger.holds
+
+
+async def test_a_seat_on_a_node_that_goes_is_planned_again(start):
+    pods = gang("g", 2)
+    scheduler = await start(*racks(3), *pods)
+    await scheduler.ask(pods[0])
+    scheduler.store.inventory.set_node(
+        gone := scheduler.store.ledger.holds["g-1"].placement.node, None
+    )
+    placed = await scheduler.run(pods)
+    assert (len(placed), gone in placed) == (2, False)
+
+
+async def test_a_partly_bound_gang_comes_before_other_pods_and_stays_in_its_rack(start):
+    pods = gang("g", 2, within="rack")
+    pods[0]["spec"]["nodeName"] = "r0-0"
+    scheduler = await start(*racks(2, 1), *pods)
+    assert await scheduler.ask(asking("single", 8, priority=5)) == ["r1-0"]
+    assert await scheduler.run(pods, rounds=1) == ["r0-0", "r0-1"]
+
+
+async def test_a_gang_that_stays_partial_is_reported(start):
+    pods = gang("g", 2)
+    pods[0]["spec"]["nodeName"] = "r0-0"
+    scheduler = await start(*racks(2), asking("t", 3, on="r0-1"), *pods)
+    (report,) = status(scheduler.store)["gangs"]
+    assert (
+        report["detail"]
+        == "1 of 2 members fit. g-1 comes nearest on r0-1, which lacks 3 free nvidia.com/gpu."
+    )
+    assert (
+        'snugfit_gangs{state="partial"} 1.0'
+        in await (await scheduler.client.get("/metrics")).text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("pods", "cause"),
+    [
+        ([member("g", 0, "0")], "gang-size must be an integer from 1 to 4096, not '0'"),
+        ([member("g", 0, "2.5")], "gang-size must be an integer"),
+        ([member("g", 0, None)], "without the annotation snugfit.io/gang-size"),
+        ([member("g", 0, 2), member("g", 1, 3)], "disagree about its size: 2 and 3"),
+        ([member("g", 0, way="scheduler-plugins")], "there is no PodGroup default/g"),
+        ([member("g", 0, 1, within="row")], "no node has the label 'row'"),
+        ([member("g", 0, 2)], "has 1 of its 2 members"),
+    ],
+)
+async def test_a_bad_gang_waits_with_the_cause_and_affects_nobody_else(start, pods, cause):
+    scheduler = await start(*racks(2), *pods)
+    assert cause in await scheduler.ask(pods[0])
+    assert len(await scheduler.ask(asking("single", 8))) == 2
+
+
+async def test_a_gang_of_the_schedulers_own_is_left_to_it(start):
+    raw = member("g", 0, schedulingGroup={"podGroupName": "g"})
+    assert await (await start(*racks(1), raw)).ask(raw) == ["r0-0"]
+
+
+@pytest.mark.parametrize(("second", "evicts"), [(0, ["r0-0"]), (9, [])])
+async def test_nobody_is_evicted_unless_the_whole_gang_would_then_fit(start, second, evicts):
+    pods = gang("g", 2, priority=5)
+    tenants = [asking("a", 8, on="r0-0"), asking("b", 8, on="r0-1", priority=second)]
+    assert await (await start(*racks(2), *tenants, *pods)).victims(pods[0], r0_0="a") == evicts
+
+
+async def test_no_more_is_evicted_than_the_gang_lacks(start):
+    pods = gang("g", 2, priority=5)
+    scheduler = await start(*racks(3), asking("a", 8, on="r0-0"), asking("b", 8, on="r0-1"), *pods)
+    assert await scheduler.victims(pods[0], r0_0="a") == ["r0-0"]
+    assert await scheduler.victims(pods[1], r0_1="b") == []
+
+
+async def test_victims_that_break_no_gang_are_preferred(start):
+    tenants = [member("g", 0, 1, on="r0-0"), asking("single", 8, on="r0-1")]
+    scheduler = await start(*racks(2), *tenants)
+    assert await scheduler.victims(asking("p", 8, priority=5), r0_0="g-0", r0_1="single") == [
+        "r0-1"
+    ]
+
+
+async def test_room_is_gathered_for_one_starving_gang_at_a_time(start):
+    pods = [*gang("a", 2), *gang("b", 2)]
+    for number, raw in enumerate(pods):
+        raw["metadata"]["creationTimestamp"] = ago(900 - number)
+        raw["status"] = {"conditions": [{"reason": "Unschedulable"}]}
+    tenants = [asking(f"t{n}", 1 + n, on=f"r0-{n}") for n in (1, 2)]
+    scheduler = await start(*racks(3), *tenants, *pods, reserve_after_seconds=60)
+    keeper, by_name = Keeper(scheduler.store), {raw["metadata"]["name"]: raw for raw in pods}
+    for _ in range(3):
+        for changed, kept in keeper.review():
+            by_name[changed.name]["metadata"]["annotations"][RESERVED_NODE] = kept and str(kept)
+            update(scheduler.store, by_name[changed.name])
+    kept = scheduler.store.ledger.reservations.kept.current()
+    assert sorted((one.pod.name[0], one.node) for one in kept) == [("a", "r0-0"), ("a", "r0-1")]
+    assert ranked(scheduler.store, asking("small")) == ["r0-2"]
+    scheduler.store.ledger.forget("t1")
+    assert await scheduler.run(pods[::-1]) == ["r0-0", "r0-1"]
+    assert all("nodeName" in raw["spec"] for raw in pods[:2])
