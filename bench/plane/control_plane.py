@@ -30,8 +30,10 @@ class ControlPlane:
     apiserver: Process
     kubeconfig: Path
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, feature_gates: Sequence[str] = ()) -> None:
         self.folder = folder
+        self.feature_gates = feature_gates
+        """The gates that are on in the API server, the schedulers and the controller managers."""
         self.port = free_port()
         self.token = secrets.token_hex(16)
         self.spare_token = secrets.token_hex(16)
@@ -165,6 +167,9 @@ class ControlPlane:
     async def _start(
         self, program: str, flags: Json, ready: Callable[[], Awaitable[object]]
     ) -> Process:
+        if self.feature_gates and program.startswith("kube-"):
+            gates = ",".join(f"{gate}=true" for gate in self.feature_gates)
+            flags = flags | {"feature-gates": gates}
         command = [self._bin / program, *(f"--{name}={value}" for name, value in flags.items())]
         process = Process(command, self.write(f"{program}.log", ""), ready)
         self.processes.append(process)
@@ -173,10 +178,10 @@ class ControlPlane:
 
 
 @contextmanager
-def unbooted() -> Iterator[ControlPlane]:
+def unbooted(feature_gates: Sequence[str] = ()) -> Iterator[ControlPlane]:
     """Yields a folder and a list of processes, which is all that a run against a stub needs."""
     with tempfile.TemporaryDirectory(prefix="snugfit-") as folder:
-        plane = ControlPlane(Path(folder))
+        plane = ControlPlane(Path(folder), feature_gates)
         try:
             yield plane
         finally:
@@ -184,8 +189,8 @@ def unbooted() -> Iterator[ControlPlane]:
 
 
 @asynccontextmanager
-async def control_plane() -> AsyncIterator[ControlPlane]:
-    with unbooted() as plane:
+async def control_plane(feature_gates: Sequence[str] = ()) -> AsyncIterator[ControlPlane]:
+    with unbooted(feature_gates) as plane:
         await plane.boot()
         async with Api(plane.kubeconfig) as plane.api:
             yield plane
