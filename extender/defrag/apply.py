@@ -65,8 +65,8 @@ class Applier:
             for number in range(len(plan.moves)):
                 if not await self._step(number):
                     break
-            if plan.waiting and plan.seat:
-                await self._seat(plan.waiting)
+            for pod, _ in plan.seated:
+                await self._seat(pod)
         finally:
             for node, annotation in list(self._earmarked):
                 with suppress(ApiError):  # It expires anyway.
@@ -101,9 +101,11 @@ class Applier:
         # A watched store changes at every await, so it is read first.
         pod = pods[move.key]
         its_gpus = chosen_gpus(store, pod, move.to)
-        if plan.waiting and plan.seat:
-            gpus = chosen_gpus(store, plan.waiting, plan.seat)
-            await self._earmark(RESERVED, plan.waiting.uid, plan.seat, gpus)
+        # A node has one such earmark, so of a gang's members on it only the largest has room kept.
+        by_size = sorted(plan.seated, key=lambda pair: pair[0].needs.demand.gpu_milli)
+        kept = {seat.node: (own.uid, seat, chosen_gpus(store, own, seat)) for own, seat in by_size}
+        for uid, seat, gpus in kept.values():
+            await self._earmark(RESERVED, uid, seat, gpus)
         await self._earmark(EXPECTED, pod.owner, move.to, its_gpus)
         await asyncio.sleep(_NOTICE_SECONDS)
 

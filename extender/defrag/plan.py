@@ -9,12 +9,15 @@ from extender.errors import UserError
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
+from extender.state.followers.roster import Members
+from extender.state.gangs import describe_gang, engine_for_gang
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store
 from policies.analysis.report import Analyser
-from policies.model.placement import Placement
+from policies.model.placement import Placement, Tenant
 from policies.planning.board import Board, Move
 from policies.planning.emptying import empty_one
+from policies.planning.for_gang import make_room_for_gang
 from policies.planning.for_pod import make_room
 from policies.planning.recover import recover
 
@@ -31,6 +34,12 @@ class Plan:
     report: Json
     emptied: str = ""
     """The node that the moves are to empty, if that is their purpose."""
+    mates: Sequence[tuple[Pod, Placement]] = ()
+    """The other members of the waiting pod's gang, with their seats."""
+
+    @property
+    def seated(self) -> list[tuple[Pod, Placement]]:
+        return [(self.waiting, self.seat), *self.mates] if self.waiting and self.seat else []
 
 
 def default_schedulers(store: Store, waiting: Pod | None) -> set[str]:
@@ -62,9 +71,15 @@ def make_plan(
     if waiting and waiting.node:
         raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
     movability = Movability(store, snapshot, schedulers, restraints)
-    rules, seat, exhaustive = movability.rules(waiting), None, True
-    engine = store.ledger.reservations.engine_for(waiting)
-    if waiting:
+    gang, members = _gang_of(store, waiting)
+    rules, seat, exhaustive = movability.rules(waiting, members), None, True
+    engine, mates = store.ledger.reservations.engine_for(waiting), []
+    if gang and waiting:
+        asked = describe_gang(store.ledger, gang, members)
+        found = make_room_for_gang(engine_for_gang(store.ledger, members), rules, asked, max_moves)
+        moves, seat, exhaustive = found.moves, found.seats.get(waiting.uid), False
+        mates = [(pod, found.seats[pod.uid]) for pod in members if seat and pod.uid != waiting.uid]
+    elif waiting:
         room = make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
         moves, seat, exhaustive = room.moves, room.placement, room.exhaustive
     else:
@@ -98,7 +113,11 @@ def make_plan(
             "pod": waiting.full_name,
             "node": seat and seat.node,
             "exhaustive": exhaustive,
-            "not_evaluated": movability.unevaluated(waiting),
+            "not_evaluated": tuple(
+                dict.fromkeys(f for pod in (waiting, *members) for f in movability.unevaluated(pod))
+            ),
+            "gang": gang and gang.name,
+            "members": [{"pod": pod.full_name, "node": where.node} for pod, where in mates],
         },
         "max_moves": max_moves,
         "fragmentation": {"before": asdict(before), "after": asdict(judge.fragmentation())},
@@ -107,7 +126,23 @@ def make_plan(
             name: rules.allowances[name] for m in rules.mobility.values() for name in m.budgets
         },
     }
-    return Plan(moves, waiting, seat, {m.key: pods[m.key].owner for m in moves}, schedulers, report)
+    owners = {move.key: pods[move.key].owner for move in moves}
+    return Plan(moves, waiting, seat, owners, schedulers, report, mates=mates)
+
+
+def _gang_of(store: Store, waiting: Pod | None) -> tuple[Members | None, list[Pod]]:
+    """Returns the pod's gang, if that has yet to start, and the members that need room."""
+    roster = store.followers.roster
+    if not (waiting and (gang := roster.of(waiting))):
+        return None, []
+    if objection := roster.objection(gang):
+        raise UserError(f"{waiting.full_name}: {objection.message}")
+    members = roster.needed(gang)
+    if all(pod.uid != waiting.uid for pod in members):
+        raise UserError(
+            f"{waiting.full_name} is beyond its gang's size; name {members[0].full_name}"
+        )
+    return gang, members
 
 
 def plan_emptying(
@@ -138,8 +173,15 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
     if plan.waiting and not waiting:
         raise UserError(f"{plan.waiting.full_name} is gone")
     movability = Movability(store, snapshot, plan.schedulers)
-    rules = movability.rules(waiting)
-    board = Board(store.ledger.reservations.engine_for(waiting), rules)
+    if gone := [pod.full_name for pod, _ in plan.mates if pod.uid not in store.ledger.pods]:
+        raise UserError(f"{gone[0]} is gone")
+    members = [pod for pod, _ in plan.seated]
+    engine = (
+        engine_for_gang(store.ledger, members)
+        if plan.mates
+        else store.ledger.reservations.engine_for(waiting)
+    )
+    board = Board(engine, movability.rules(waiting, members))
 
     def is_busy(node: str) -> bool:
         return not all(is_daemon(store, key) for key in board.cluster.tenants(node))
@@ -159,5 +201,7 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
             raise UserError(f"{move.to.node} no longer has room for {name}, or no longer allows it")
     if plan.emptied and is_busy(plan.emptied):
         raise UserError(f"the moves would no longer empty {plan.emptied}")
-    if waiting and plan.seat and not board.takes(waiting.uid, waiting.needs.demand, plan.seat):
-        raise UserError(f"the moves would no longer make room for {waiting.full_name}")
+    for pod, seat in plan.seated:
+        if not board.takes(pod.uid, pod.needs.demand, seat):
+            raise UserError(f"the moves would no longer make room for {pod.full_name}")
+        board.seat(pod.uid, Tenant(pod.full_name, pod.needs.demand, seat), seat)

@@ -1,7 +1,7 @@
 """Which pods may move, and where to."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -80,7 +80,7 @@ class Movability:
             for pod in pods
         )
 
-    def rules(self, waiting: Pod | None) -> Rules:
+    def rules(self, waiting: Pod | None, mates: Sequence[Pod] = ()) -> Rules:
         store, mobility = self._store, {}
         spare = {
             name: Counter({"pods": _NO_POD_LIMIT, **node.allocatable})
@@ -93,8 +93,7 @@ class Movability:
                     self.pinned.setdefault(reason, []).append(pod.full_name)
                 else:
                     mobility[pod.uid] = self._mobility(pod)
-        if waiting:
-            mobility[waiting.uid] = self._mobility(waiting)
+        mobility |= {pod.uid: self._mobility(pod) for pod in (waiting, *mates) if pod}
         allowances = {name: budget.allowed for name, budget in store.budgets.by_name.items()}
         return Rules(mobility, spare, allowances, self._welcome)
 
@@ -205,6 +204,8 @@ class Movability:
             yield "it is system-critical"
         if pod.terminating:
             yield "it is terminating"
+        if pod.gang:
+            yield "it is a member of a gang"
         if stated.get(MOVABLE, "true") != "true":
             yield f"it opts out with {MOVABLE}"
         yield from (

@@ -32,6 +32,7 @@ def no_plan(report: Json) -> str:
     budgets = [why for why in report["staying"] if "budget" in why]
     budgets += [f"the disruption budget {k} allows {n}" for k, n in report["budgets"].items()]
     line = f"No plan of up to {report['max_moves']} moves lets {wanted['pod']} fit"
+    line += " with its gang" * bool(wanted.get("gang"))
     return "; ".join([line, *cut_short, *budgets[:3]])
 
 
@@ -51,6 +52,8 @@ def _outcome(report: Json) -> Iterator[str]:
     elif wanted:
         when = f"after {len(moves)} move(s)" if moves else "already"
         yield f"{wanted['pod']} fits on {wanted['node']} {when}."
+        for mate in wanted.get("members", ()):
+            yield f"{mate['pod']}, of the same gang, fits on {mate['node']}."
     elif not moves:
         yield "No move would recover any GPU worth a restart."
     if wanted and wanted["not_evaluated"]:

@@ -107,7 +107,10 @@ class Watcher:
         # A controller's like pods are one case, for which the oldest speaks.
         first: dict[Hashable, Pod] = {}
         for pod in waiting:
-            first.setdefault((pod.owner or pod.uid, pod.priority, pod.needs.demand), pod)
+            gang = self._store.followers.roster.of(pod)
+            first.setdefault(
+                gang.name if gang else (pod.owner or pod.uid, pod.priority, pod.needs.demand), pod
+            )
         self._cases = {key: self._cases.get(key) or _Case(FOR_POD) for key in first}
         for key, pod in first.items():
             search = partial(self._plan_for, pod.uid)

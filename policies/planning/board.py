@@ -165,6 +165,15 @@ class Board:
         self.undo(mark)
         return False
 
+    def remaining_rules(self) -> Rules:
+        """Returns the rules for a further plan, which starts from the board as it is."""
+        spare = {
+            name: {resource: int(left[row]) for resource, left in self._spare.items()}
+            for row, name in enumerate(self.cluster.names)
+        }
+        mobility = {key: own for key, own in self.rules.mobility.items() if key not in self.seats}
+        return Rules(mobility, spare, dict(self._allowances), self.rules.welcome)
+
     def moves(self) -> list[Move]:
         return [Move(k, self.lifted[k], seat) for k, seat in self.seats.items() if k in self.lifted]
 

@@ -3,7 +3,9 @@
 import pytest
 
 from bench.faults.proxy import open_proxy
+from bench.plane.process import PYTHON_MODULE
 from tests.e2e.cluster import until
+from tests.fleet import asking, replica
 from tests.gangs import WAYS, gang, member, pod_group, racks
 from tests.manifests import pod_affinity
 
@@ -79,3 +81,31 @@ async def test_of_racks_with_two_three_and_five_nodes_a_gang_of_three_takes_the_
     await cluster.start()
     await cluster.create(*gang("g", 3, within="rack"))
     assert await nodes_of(cluster, "g", 3) == {"r1-0", "r1-1", "r1-2"}
+
+
+async def test_defrag_makes_room_for_a_whole_gang(cluster):
+    await cluster.create(*racks(3), asking("fixed", 4, on="r0-2"))
+    await cluster.create(*(replica(asking(f"t{n}", on=f"r0-{n}"), f"t{n}") for n in range(2)))
+    await cluster.start()
+    await cluster.create(*gang("g", 2))
+    words = ("defrag", "--for", "g-0", "--apply", "--kubeconfig", cluster.plane.kubeconfig)
+    command = await asyncio.create_subprocess_exec(*PYTHON_MODULE, "extender", *words)
+    left = {"t0", "t1"}
+
+    async def replaced_all():
+        """Plays the kubelet and the controller."""
+        for name in list(left):
+            if (raw := await cluster.pod(name)) is None or raw["metadata"].get("deletionTimestamp"):
+                left.remove(name)
+                if raw:
+                    await cluster.delete(name)
+                await cluster.create(replica(asking(f"{name}-new"), name))
+        return not left
+
+    try:
+        await until(replaced_all, 120)
+        assert await command.wait() == 0
+    finally:
+        if command.returncode is None:
+            command.kill()
+    assert await nodes_of(cluster, "g", 2) == {"r0-0", "r0-1"}

@@ -15,8 +15,10 @@ from policies.workload.survival import BINS, age_bin
 
 EXTENSION_COST = 100.0
 """For a node of eight GPUs that would be empty all through the pod's life, if it were not for it."""
-IDLE_COST = 10.0
+IDLE_COST = 4.0
 """For eight GPUs that the pod leaves idle on its node."""
+_BLIND_IDLE_COST = 10.0
+"""The same until run times have been learned, when there is nothing else to go by."""
 _USUAL_GPUS = 8
 _ACROSS_KINDS = 0.01
 
@@ -36,8 +38,9 @@ def busy_time_costs(
     extensions = _extensions(
         lifetimes.stays, rows, lifetimes.chances, horizons, weights / weights.sum(), lifetimes.now
     )
+    idle_cost = IDLE_COST if lifetimes.has_evidence else _BLIND_IDLE_COST
     left = (idle_by_row(table, rows) - demand.gpu_milli) / WHOLE
-    costs: Floats = EXTENSION_COST * extensions * nodes["device_count"][rows] + IDLE_COST * left
+    costs: Floats = EXTENSION_COST * extensions * nodes["device_count"][rows] + idle_cost * left
     costs *= nodes["part"][rows] * ~nodes["time_sliced"][rows] / _USUAL_GPUS
     return _within_kinds(costs, table.devices["kind"][rows, 0].astype(np.int64))
 

@@ -1,0 +1,64 @@
+"""Few moves that let a whole gang fit: the fewest for each member in turn, in the best of a few domains."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from policies.capacity.table import idle_by_row
+from policies.engine import Engine
+from policies.model.placement import Placement, Tenant
+from policies.planning.board import Board, Move, Rules
+from policies.planning.for_pod import make_room
+from policies.planning.gang import Gang, Member, domain_rows, finish, plan_gang
+
+_MOST_DOMAINS = 8
+"""Those with most idle GPU."""
+
+
+@dataclass(frozen=True, slots=True)
+class GangSolution:
+    moves: list[Move]
+    seats: dict[str, Placement]
+    """Every member's, or none if no plan was found."""
+
+
+def make_room_for_gang(engine: Engine, rules: Rules, gang: Gang, max_moves: int) -> GangSolution:
+    """The rules must list every member."""
+    if not (plan := finish(plan_gang(engine, gang))).unseated:
+        return GangSolution([], plan.seats)
+    members = sorted(
+        gang.members, key=lambda m: (m.demand.gpu_milli, m.demand.cpu_milli), reverse=True
+    )
+    best = GangSolution([], {})
+    for nodes in _domains(engine, gang):
+        most = len(best.moves) - 1 if best.seats else max_moves
+        best = _within(Board(engine, rules), members, nodes, most) or best
+    return best
+
+
+def _domains(engine: Engine, gang: Gang) -> Iterator[frozenset[str]]:
+    cluster, rows = engine.cluster, engine.cluster.rows()
+    if not gang.within:
+        yield frozenset(cluster.nodes)
+        return
+    rows = rows[domain_rows(cluster, gang.within, gang.placed)[rows]]
+    codes = cluster.labels.column(gang.within)[0][rows]
+    idle = np.bincount(codes, idle_by_row(cluster.table, rows))
+    for domain in np.argsort(-idle, kind="stable")[:_MOST_DOMAINS]:
+        yield frozenset(cluster.names[row] for row in rows[codes == domain].tolist())
+
+
+def _within(
+    board: Board, members: list[Member], nodes: frozenset[str], most: int
+) -> GangSolution | None:
+    for member in members:
+        own = board.rules.mobility[member.key]
+        own = replace(own, nodes=nodes if own.nodes is None else own.nodes & nodes)
+        rules = board.remaining_rules()
+        rules = replace(rules, mobility={**rules.mobility, member.key: own})
+        room = make_room(board.engine, rules, member.key, member.demand, most - len(board.lifted))
+        if room.placement is None or not all(map(board.play, room.moves)):
+            return None
+        board.seat(member.key, Tenant(member.key, member.demand, room.placement), room.placement)
+    return GangSolution(board.moves(), {member.key: board.seats[member.key] for member in members})
