@@ -67,3 +67,43 @@ def claiming(name, *claims, **more):
     """A pod with these claims, or else with the claim of its own name."""
     named = [{"name": f"c{n}", "resourceClaimName": c} for n, c in enumerate(claims or [name])]
     return pod(name, resourceClaims=named, **more)
+
+
+def shared(index, gib=80, policy=None, **fields):
+    """A GPU whose memory is consumable capacity."""
+    device = gpu(index, gib, allowMultipleAllocations=True, **fields)
+    device["capacity"]["memory"] |= {"requestPolicy": policy} if policy else {}
+    return device
+
+
+A100_PLACEMENTS = {
+    "1g.5gb": (1, range(7)),
+    "2g.10gb": (2, (0, 2, 4)),
+    "3g.20gb": (4, (0, 4)),
+    "4g.20gb": (4, (0,)),
+}
+"""By profile: how many memory slices it takes, and where it may start."""
+
+
+def partitionable(node, index=0, profiles=A100_PLACEMENTS, slices=1):
+    """The slice of one A100 40GB under dynamic MIG: the whole GPU, and each possible instance."""
+
+    def counters(start, size):
+        return {f"memory-slice-{n}": {"value": "1"} for n in range(start, start + size)}
+
+    def drawing(start, size):
+        return [{"counterSet": f"gpu-{index}", "counters": counters(start, size)}]
+
+    devices = [gpu(index, 40, consumesCounters=drawing(0, 8))]
+    for profile, (size, starts) in profiles.items():
+        for start in starts:
+            device = gpu(index, 5 * size, consumesCounters=drawing(start, size))
+            device["name"] += f"-mig-{profile.replace('.', '')}-{start}"
+            device["attributes"] |= {"type": {"string": "mig"}, "profile": {"string": profile}}
+            devices.append(device)
+    sets = [{"name": f"gpu-{index}", "counters": counters(0, 8)}]
+    return resource_slice(node, devices, f"{node}-{index}", slices, sharedCounters=sets)
+
+
+def mig_claim(name, profile, count=1):
+    return claim(name, count, [f"device.attributes['{DRIVER}'].profile == '{profile}'"], of="mig")

@@ -30,7 +30,8 @@ class DevicePool:
     """By name, each with its node."""
     counters: dict[tuple[str, str], int] = field(default_factory=dict)
     fault: str = ""
-    """Why it is incomplete or unreadable."""
+    """Why it is incomplete or invalid."""
+    invalid: bool = False
 
 
 class Catalog:
@@ -101,15 +102,18 @@ class Catalog:
 
     def selects(self, ask: Ask, device: DraDevice) -> bool:
         """Whether the device is of the right sort and size, whoever holds it. Raises Unevaluable."""
-        wanted = self.classes.get(ask.device_class)
-        if wanted is None or wanted.unreadable:
-            raise Unevaluable(f"the DeviceClass {ask.device_class} is missing or unreadable")
-        sizes = (
-            (device.capacity.get(qualified(name, device.id.driver)), n) for name, n in ask.capacity
-        )
-        return all(matches(e, device) for e in (*wanted.selectors, *ask.selectors)) and all(
-            has and has.milli >= needed for has, needed in sizes
-        )
+        expressions = (*self.device_class(ask).selectors, *ask.selectors)
+        return all(matches(e, device) for e in expressions) and _large_enough(ask, device)
+
+    def device_class(self, ask: Ask) -> DeviceClass:
+        """Raises Unevaluable."""
+        if (wanted := self.classes.get(ask.device_class)) is None:
+            raise Unevaluable(f"the DeviceClass {ask.device_class} does not exist")
+        if wanted.unreadable:
+            raise Unevaluable(
+                f"the DeviceClass {ask.device_class} is unreadable: {wanted.unreadable}"
+            )
+        return wanted
 
     def _gather(self, identity: PoolId) -> set[str]:
         before = self.pools.pop(identity, DevicePool())
@@ -127,7 +131,10 @@ class Catalog:
             pool.devices |= {device.id.name: (one.node, device) for device in one.devices}
             pool.counters |= one.counters
             pool.fault = pool.fault or one.unreadable
-        if len(slices) != slices[0].slice_count:
+        if len(pool.devices) < sum(len(one.devices) for one in slices):
+            pool.fault = "it lists a device twice"
+        pool.invalid = bool(pool.fault)
+        if len(slices) != slices[0].slice_count and not pool.invalid:
             pool.fault = f"it has {len(slices)} of its {slices[0].slice_count} slices"
         for node in pool.nodes:
             self._pools_on.setdefault(node, set()).add(identity)
@@ -154,6 +161,23 @@ def consumption(ask: Ask, device: DraDevice) -> dict[str, int]:
             )
         taken[name] = amount
     return taken
+
+
+def _large_enough(ask: Ask, device: DraDevice) -> bool:
+    """Whether the device has each capacity that is asked for, and its policies allow the amounts."""
+    if not (ask.capacity or device.shareable):
+        return True
+    if not {name for name, _ in ask.capacity} <= {c.name for c in device.capacity.values()}:
+        return False
+    for name, amount in consumption(ask, device).items():
+        capacity = device.capacity[name]
+        values = [milli(value) for value in capacity.policy.get("validValues") or ()]
+        most = mapping(capacity.policy, "validRange").get("max")
+        if amount > capacity.milli or (most and amount > milli(most)):
+            return False
+        if values and amount not in values:
+            return False
+    return True
 
 
 def _pools_of(claim: Claim | None) -> set[PoolId]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from extender.errors import Invalid
 from extender.parsing.fields import Json, mapping, number, objects, shown, text, text_map, texts
-from extender.parsing.quantity import quantity
+from extender.parsing.quantity import LARGEST, quantity
 from policies.model.demand import CPU
 from policies.model.reach import Taint, Toleration
 
@@ -25,6 +25,8 @@ class Capacity:
     milli: int
     policy: Json = field(hash=False)
     """Its requestPolicy."""
+    name: str = ""
+    """As its slice spells it, which is how requests and results must."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,13 +147,17 @@ def read_claim(raw: Json) -> Claim:
     metadata, status = mapping(raw, "metadata"), mapping(raw, "status")
     name = f"{text(metadata, 'namespace') or 'default'}/{text(metadata, 'name')}"
     requests: tuple[tuple[Ask, ...], ...] = ()
-    wanted, results, unreadable = {}, None, ""
+    constraints: tuple[Json, ...] = ()
+    config, results, unreadable = constraints, None, ""
     try:
         if status.get("allocation") is not None:
             results = tuple(
                 map(_result, objects(mapping(status["allocation"], "devices"), "results"))
             )
         wanted = mapping(mapping(raw, "spec"), "devices")
+        for rule in objects(wanted, "constraints"):
+            texts(rule, "requests"), text(rule, "matchAttribute"), text(rule, "distinctAttribute")
+        constraints, config = (tuple(objects(wanted, key)) for key in ("constraints", "config"))
         requests = tuple(map(_request, objects(wanted, "requests")))
     except Invalid as error:
         unreadable = str(error)
@@ -159,8 +165,8 @@ def read_claim(raw: Json) -> Claim:
         name,
         text(metadata, "uid") or name,
         requests,
-        tuple(objects(wanted, "constraints")),
-        tuple(objects(wanted, "config")),
+        constraints,
+        config,
         results,
         tuple(text(user, "uid") for user in objects(status, "reservedFor")),
         {k: v for k, v in text_map(metadata, "annotations").items() if k.startswith("snugfit.io/")},
@@ -172,7 +178,9 @@ def read_claim(raw: Json) -> Claim:
 
 
 def milli(value: object) -> int:
-    return quantity(value, CPU)
+    if (amount := quantity(value, CPU)) < LARGEST:
+        return amount
+    return 1000 * quantity(value, "an amount")  # In milli, 4 TiB would be cut short.
 
 
 def _device(entry: Json, driver: str, pool: str) -> DraDevice:
@@ -185,7 +193,7 @@ def _device(entry: Json, driver: str, pool: str) -> DraDevice:
             for key in attributes
         },
         {
-            qualified(key, driver): Capacity(milli(one.get("value")), mapping(one, "requestPolicy"))
+            qualified(key, driver): Capacity(milli(one.get("value")), _policy(one), key)
             for key in capacity
             for one in [mapping(capacity, key)]
         },
@@ -198,6 +206,17 @@ def _device(entry: Json, driver: str, pool: str) -> DraDevice:
         _counters(objects(raw, "consumesCounters"), "counterSet"),
         bool(raw.get("bindingConditions") or raw.get("bindingFailureConditions")),
     )
+
+
+def _policy(capacity: Json) -> Json:
+    """Raises Invalid now for an amount that could not be read later."""
+    policy = mapping(capacity, "requestPolicy")
+    values = policy.get("validValues") or []
+    if not isinstance(values, list):
+        raise Invalid(f"validValues must be a list, not {shown(values)}")
+    for amount in (policy.get("default", 0), *mapping(policy, "validRange").values(), *values):
+        milli(amount)
+    return policy
 
 
 def _taint(raw: Json) -> Taint:
