@@ -8,6 +8,7 @@ PATHS = {
     "DeviceClass": f"/apis/{API}/deviceclasses",
     "ResourceSlice": f"/apis/{API}/resourceslices",
     "ResourceClaim": f"/apis/{API}/namespaces/default/resourceclaims",
+    "ResourceClaimTemplate": f"/apis/{API}/namespaces/default/resourceclaimtemplates",
 }
 
 
@@ -107,3 +108,12 @@ def partitionable(node, index=0, profiles=A100_PLACEMENTS, slices=1):
 
 def mig_claim(name, profile, count=1):
     return claim(name, count, [f"device.attributes['{DRIVER}'].profile == '{profile}'"], of="mig")
+
+
+def template(name, wanted):
+    """A ResourceClaimTemplate for claims like `wanted`."""
+    return _object("ResourceClaimTemplate", name, {"spec": wanted["spec"]}, namespace="default")
+
+
+def templated(name, of, **more):
+    return pod(name, resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": of}], **more)

@@ -6,6 +6,7 @@ import click
 
 from extender.commands import options
 from extender.config import load_config
+from extender.dra.templates import claims_for
 from extender.errors import Invalid, UserError
 from extender.objects.eligibility import read_eligibility
 from extender.objects.pod import read_pod
@@ -14,7 +15,7 @@ from extender.parsing.fields import Json, mapping
 from extender.reports import explain as report
 from extender.reports.explain_text import explain_text
 from extender.reports.obstacles import misplaced_annotations, obstacles, scheduler_message
-from extender.state.snapshot import find_pod, open_cluster, read_snapshot
+from extender.state.snapshot import Snapshot, find_pod, open_cluster, read_snapshot
 
 
 @click.command(
@@ -46,9 +47,16 @@ def explain(
     if not (name or filename):
         raise click.UsageError("name a pod, or give -f FILE")
     try:
-        manifest, notes = _from_manifest(filename, name, namespace) if filename else (None, [])
+        beside = read_snapshot(filename) if filename else {}
+        manifest, notes = (
+            _from_manifest(filename, beside, name, namespace) if filename else (None, [])
+        )
         store, objects = open_cluster(load_config(config_file), kubeconfig, snapshot, context)
         raw = manifest or find_pod(objects.get("Pod", []), name or "", namespace)
+        if manifest and (claims := claims_for(manifest, beside, objects, namespace)):
+            for claim in claims:
+                store.claims.set_claim("{namespace}/{name}".format_map(claim["metadata"]), claim)
+            objects = {**objects, "ResourceClaim": [*objects.get("ResourceClaim", ()), *claims]}
         pod = read_pod(raw, accelerators=store.config.accelerators)
         eligibility, said = read_eligibility(mapping(raw, "spec")), scheduler_message(raw)
         causes = [] if pod.node else list(obstacles(raw, objects))
@@ -56,8 +64,10 @@ def explain(
         raise UserError(f"{filename or name}: {error}") from None
     if pod.node and not manifest:
         store.ledger.forget(pod.uid)
+        store.claims.release(pod)
     elif manifest and not pod.needs.invalid:
-        store.engine.observe(pod.needs.demand)  # As the server would, on seeing it created.
+        # As the server would, on seeing it created.
+        store.engine.observe(store.ledger.resolved(pod).needs.demand)
     found = report.explain(store, pod, eligibility, causes, said)
     found["notes"] += notes
     if as_json:
@@ -66,9 +76,11 @@ def explain(
         click.echo(explain_text(found, everything))
 
 
-def _from_manifest(path: Path, name: str | None, namespace: str | None) -> tuple[Json, list[str]]:
+def _from_manifest(
+    path: Path, objects: Snapshot, name: str | None, namespace: str | None
+) -> tuple[Json, list[str]]:
     """Returns the pod that the manifest would create, and notes on the manifest."""
-    everything = (raw for kind in read_snapshot(path).values() for raw in kind)
+    everything = (raw for kind in objects.values() for raw in kind)
     workloads = [(pod, raw) for raw in everything if (pod := pod_of(raw))]
     chosen = _choose(path, [pod for pod, _ in workloads], name, namespace)
     workload = next(raw for pod, raw in workloads if pod is chosen)

@@ -32,6 +32,25 @@ class DevicePool:
     fault: str = ""
     """Why it is incomplete or invalid."""
     invalid: bool = False
+    generation: int = 0
+    slice_count: int = 0
+    """How many slices it should have."""
+    slices: int = 0
+    by_node: dict[str, list[DraDevice]] = field(default_factory=dict)
+
+    def add(self, one: Slice) -> None:
+        self.slices += 1
+        self.nodes.add(one.node)
+        self.by_node.setdefault(one.node, []).extend(one.devices)
+        self.counters |= one.counters
+        expected = len(self.devices) + len(one.devices)
+        self.devices |= {device.id.name: (one.node, device) for device in one.devices}
+        if self.invalid:
+            return
+        self.fault = one.unreadable or "it lists a device twice" * (len(self.devices) < expected)
+        self.invalid = bool(self.fault)
+        if self.slices != self.slice_count and not self.invalid:
+            self.fault = f"it has {self.slices} of its {self.slice_count} slices"
 
 
 class Catalog:
@@ -53,6 +72,10 @@ class Catalog:
             self.slices[name] = self._slices_of.setdefault((value.driver, value.pool), {})[name] = (
                 value
             )
+        if value and not before and self._extends(value):
+            self.pools[value.driver, value.pool].add(value)
+            self._pools_on.setdefault(value.node, set()).add((value.driver, value.pool))
+            return {value.node}
         for pool in {(one.driver, one.pool) for one in (before, value) if one and before != value}:
             nodes |= self._gather(pool)
         return nodes
@@ -75,9 +98,7 @@ class Catalog:
 
     def devices_on(self, node: str) -> Iterator[DraDevice]:
         for pool in self.pools_on(node):
-            yield from (
-                device for where, device in self.pools[pool].devices.values() if where == node
-            )
+            yield from self.pools[pool].by_node[node]
 
     def claims_on(self, node: str) -> list[Claim]:
         """Returns the claims that have been given devices of the node's pools."""
@@ -89,12 +110,13 @@ class Catalog:
         return list(found.values())
 
     def nodes_of(self, claim: Claim | None) -> set[str]:
-        return {
-            node
-            for pool in _pools_of(claim)
-            if pool in self.pools
-            for node in self.pools[pool].nodes
-        } - {""}
+        """Returns the nodes of the claim's devices. One that no slice lists is on its pool's."""
+        nodes = set()
+        for result in (claim and claim.results) or ():
+            if pool := self.pools.get(result.device[:2]):
+                listed = pool.devices.get(result.device.name)
+                nodes |= {listed[0]} if listed else pool.nodes
+        return nodes - {""}
 
     def device(self, identity: DeviceId) -> DraDevice | None:
         pool = self.pools.get(identity[:2])
@@ -115,6 +137,11 @@ class Catalog:
             )
         return wanted
 
+    def _extends(self, new: Slice) -> bool:
+        """Whether it only adds to its pool, so that a pool of many slices need not be read again."""
+        pool = self.pools.get((new.driver, new.pool))
+        return bool(pool and pool.generation == new.generation and (new.node or not new.counters))
+
     def _gather(self, identity: PoolId) -> set[str]:
         before = self.pools.pop(identity, DevicePool())
         for node in before.nodes:
@@ -126,16 +153,11 @@ class Catalog:
             return before.nodes
         latest = max(one.generation for one in slices)
         slices = [one for one in slices if one.generation == latest]
-        self.pools[identity] = pool = DevicePool({one.node for one in slices})
+        self.pools[identity] = pool = DevicePool(
+            generation=latest, slice_count=slices[0].slice_count
+        )
         for one in slices:
-            pool.devices |= {device.id.name: (one.node, device) for device in one.devices}
-            pool.counters |= one.counters
-            pool.fault = pool.fault or one.unreadable
-        if len(pool.devices) < sum(len(one.devices) for one in slices):
-            pool.fault = "it lists a device twice"
-        pool.invalid = bool(pool.fault)
-        if len(slices) != slices[0].slice_count and not pool.invalid:
-            pool.fault = f"it has {len(slices)} of its {slices[0].slice_count} slices"
+            pool.add(one)
         for node in pool.nodes:
             self._pools_on.setdefault(node, set()).add(identity)
         return before.nodes | pool.nodes

@@ -188,10 +188,7 @@ def _device(entry: Json, driver: str, pool: str) -> DraDevice:
     attributes, capacity = mapping(raw, "attributes"), mapping(raw, "capacity")
     return DraDevice(
         DeviceId(driver, pool, text(entry, "name")),
-        {
-            qualified(key, driver): next(iter(mapping(attributes, key).items()), ("", None))
-            for key in attributes
-        },
+        {qualified(key, driver): _attribute(mapping(attributes, key)) for key in attributes},
         {
             qualified(key, driver): Capacity(milli(one.get("value")), _policy(one), key)
             for key in capacity
@@ -206,6 +203,11 @@ def _device(entry: Json, driver: str, pool: str) -> DraDevice:
         _counters(objects(raw, "consumesCounters"), "counterSet"),
         bool(raw.get("bindingConditions") or raw.get("bindingFailureConditions")),
     )
+
+
+def _attribute(raw: Json) -> Attribute:
+    kind, value = next(iter(raw.items()), ("", None))
+    return kind, tuple(map(str, value)) if isinstance(value, list | dict) else value
 
 
 def _policy(capacity: Json) -> Json:

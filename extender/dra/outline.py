@@ -37,9 +37,9 @@ def is_gpu(driver: str) -> bool:
 
 
 def model_of(device: DraDevice) -> str:
-    product, profile = (_text(device, name) for name in ("productName", "profile"))
-    product = product or _text(device, "model") or device.id.driver
-    return f"{product} MIG {profile}" if profile else product
+    """Spelled as NVIDIA's node labels are, so that a model has one name under DRA and the plugin."""
+    profile = _text(device, "profile")
+    return f"{_product(device)}-MIG-{profile}" if profile else _product(device)
 
 
 def gpus_on(catalog: Catalog, node: str) -> Gpus:
@@ -61,6 +61,7 @@ def gpus_on(catalog: Catalog, node: str) -> Gpus:
         whole = group[sizes.index(max(sizes))]
         memory = _memory_mib(whole) if whole.shareable else 0
         offers = {Offer(CLAIMED, model_of(device)) for device in group}
+        offers |= {Offer(CLAIMED, _product(whole))} if whole.counters else set()
         offers |= {
             Offer(extended[name], model_of(whole))
             for name in extended
@@ -148,6 +149,7 @@ class Outlines:
         return known
 
     def _try(self, ask: Ask) -> tuple[list[GpuRequest], frozenset[str]]:
+        self._catalog.device_class(ask)
         accepted = [sort for sort in self._each_sort() if self._catalog.selects(ask, sort[0])]
         if not accepted:
             return [], frozenset()
@@ -190,6 +192,13 @@ def _text(device: DraDevice, name: str) -> str:
     return str(device.attributes.get(qualified(name, device.id.driver), ("", ""))[1])
 
 
+def _product(device: DraDevice) -> str:
+    return (
+        "-".join((_text(device, "productName") or _text(device, "model")).split())
+        or device.id.driver
+    )
+
+
 def _memory_mib(device: DraDevice) -> int:
     memory = device.capacity.get(qualified("memory", device.id.driver))
     return memory.milli // _MIB if memory else 0
@@ -227,4 +236,4 @@ def _serves(catalog: Catalog, device_class: str, device: DraDevice) -> bool:
     try:
         return catalog.selects(Ask("", device_class, (), 1), device)
     except Unevaluable:
-        return False
+        return True  # kube-scheduler is the judge.

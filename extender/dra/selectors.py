@@ -1,19 +1,33 @@
 """Evaluates the CEL expressions by which classes and claims select devices."""
 
 import re
-from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any
+import time
+from functools import lru_cache
 
-from cel_expr_python import cel
-from cel_expr_python.ext import ext_bindings, ext_optional, ext_strings
-
-from extender.dra.objects import DraDevice, milli
+from extender.dra.cel_library import environment, version
+from extender.dra.objects import DraDevice
 from extender.errors import Invalid
 from extender.parsing.fields import shown
 
-_MOST_VERDICTS = 16_384
-_QUOTED = re.compile(r"""["']([-a-z0-9.]+)["']""")
+_LONGEST = 10_240
+"""The API server's own limit."""
+_MOST_VERDICTS = 4096
+_MOST_WORK = 50_000_000
+_MOST_ITERATIONS = 10_000
+"""The library stops an evaluation here."""
+_SLOW_SECONDS, _MOST_SLOW = 0.002, 8
+_COSTLY = "costs too much"
+
+_GAP = r"(?:\s|//[^\n]*+\n)*+"
+_MACROS = r"all|exists|exists_one|map|filter"
+_BINDER = re.compile(rf"\b(bind|optMap|optFlatMap|{_MACROS}){_GAP}(?:\({_GAP})++(\w+)")
+_MULTIPLIER = re.compile(rf"\b(?:replace|join|format){_GAP}\(")
+_DOMAIN = re.compile(r"""\[\s*["']([-a-z0-9.]+)["']\s*\]""")
+_ASKS_FOR_DOMAIN = re.compile(r"\bin\s+device\.(?:attributes|capacity)\s*+(?![\[.])")
+_INDIRECT = re.compile(
+    rf"""\b(?:size|{_MACROS})\b|[+\\{{]|(?<!\bin)[\w\])]\[(?!["'][-\w./]*["']\]|device\.driver\])"""
+)
+"""Finds the ways in which an expression can read an attribute without naming it."""
 
 
 class Unevaluable(Invalid):
@@ -34,10 +48,17 @@ class _Selector:
     def __init__(self, expression: str) -> None:
         self._expression, self._fault = expression, ""
         self._verdicts: dict[object, bool | str] = {}
+        self._slowness = 0
+        if len(expression) > _LONGEST or _costs_too_much(expression):
+            self._fault = _COSTLY
+            return
+        self._reads_all = bool(_INDIRECT.search(expression))
+        self._domains = [] if _ASKS_FOR_DOMAIN.search(expression) else _DOMAIN.findall(expression)
         try:
-            self._program = _environment().compile(expression)
-        except RuntimeError as error:
-            self._fault = f"does not compile: {str(error).splitlines()[0][:200]}"
+            self._program = environment().compile(expression)
+        except (RuntimeError, TypeError) as error:  # TypeError is for text that is not Unicode.
+            cause = re.sub(r"^.*?<input>:", "at ", str(error).splitlines()[0])
+            self._fault = f"does not compile: {cause[:200]}"
 
     def verdict(self, device: DraDevice) -> bool | str:
         if self._fault:
@@ -49,33 +70,42 @@ class _Selector:
             if len(self._verdicts) >= _MOST_VERDICTS:
                 self._verdicts.clear()
             self._verdicts[key] = self._evaluate(device)
-        return self._verdicts[key]
+        return self._fault or self._verdicts[key]
 
     def _names(self, qualified: str) -> bool:
-        return qualified.partition("/")[2] in self._expression
+        return self._reads_all or qualified.partition("/")[2] in self._expression
 
     def _evaluate(self, device: DraDevice) -> bool | str:
-        attributes = {
-            k: _version(str(v)) if kind == "version" else v
-            for k, (kind, v) in device.attributes.items()
-        }
-        value = {
-            "driver": device.id.driver,
-            "allowMultipleAllocations": device.shareable,
-            "attributes": self._by_domain(attributes),
-            "capacity": self._by_domain({k: v.milli / 1000 for k, v in device.capacity.items()}),
-        }
+        started = time.thread_time()
         try:
+            attributes = {
+                k: version(str(v)) if kind == "version" else v
+                for k, (kind, v) in device.attributes.items()
+                if self._names(k)
+            }
+            capacity: dict[str, object] = {k: v.milli / 1000 for k, v in device.capacity.items()}
+            value = {
+                "driver": device.id.driver,
+                "allowMultipleAllocations": device.shareable,
+                "attributes": self._by_domain(attributes, device),
+                "capacity": self._by_domain(capacity, device),
+            }
             result = self._program.eval(data={"device": value}).value()
-        except RuntimeError as error:
+        except (RuntimeError, Invalid) as error:
             result = error
+        # One slow evaluation may be the garbage collector's doing, so it takes several.
+        slow = time.thread_time() - started > _SLOW_SECONDS
+        self._slowness = max(self._slowness + (1 if slow else -1), 0)
+        if self._slowness >= _MOST_SLOW or "budget exceeded" in str(result):
+            self._fault = _COSTLY
         return result if isinstance(result, bool) else f"fails on a device: {str(result)[:200]}"
 
-    def _by_domain(self, values: dict[str, object]) -> dict[str, dict[str, object]]:
+    def _by_domain(
+        self, values: dict[str, object], device: DraDevice
+    ) -> dict[str, dict[str, object]]:
         """An unknown domain is empty, not missing."""
-        grouped: dict[str, dict[str, object]] = {
-            name: {} for name in _QUOTED.findall(self._expression)
-        }
+        own = [device.id.driver] * ("[device.driver]" in self._expression)
+        grouped: dict[str, dict[str, object]] = {name: {} for name in (*self._domains, *own)}
         for key, value in values.items():
             domain, _, name = key.partition("/")
             grouped.setdefault(domain, {})[name] = value
@@ -85,43 +115,18 @@ class _Selector:
 _selector = lru_cache(maxsize=1024)(_Selector)
 
 
-def _version(written: str) -> bytes:
-    """Returns a semantic version as bytes that sort as versions do."""
-    core, _, early = written.partition("+")[0].partition("-")
-    parts = [
-        part.zfill(20) if part.isdecimal() else f"~{part}" for part in early.split(".") if part
-    ]
-    return " ".join([*(part.zfill(20) for part in core.split(".")), *(parts or ["\x7f"])]).encode()
+def _costs_too_much(expression: str) -> bool:
+    """Bounds from the text how large a value can grow, since the library limits only iterations.
 
-
-@cache
-def _environment() -> Any:
-    """A quantity is a double here, and a version is bytes."""
-    kinds = cel.Type
-    functions: dict[str, list[Any]] = {}
-
-    def declare(
-        name: str,
-        result: Any,
-        arguments: list[Any],
-        call: Callable[..., object],
-        member: bool = True,
-    ) -> None:
-        overloads = functions.setdefault(name, [])
-        overloads.append(cel.Overload(f"{name}_{len(overloads)}", result, arguments, member, call))
-
-    declare("quantity", kinds.DOUBLE, [kinds.STRING], lambda text: milli(text) / 1000, member=False)
-    declare("semver", kinds.BYTES, [kinds.STRING], _version, member=False)
-    for kind in (kinds.DOUBLE, kinds.BYTES):
-        declare("compareTo", kinds.INT, [kind, kind], lambda a, b: (a > b) - (a < b))
-        declare("isGreaterThan", kinds.BOOL, [kind, kind], lambda a, b: a > b)
-        declare("isLessThan", kinds.BOOL, [kind, kind], lambda a, b: a < b)
-    return cel.NewEnv(
-        variables={"device": kinds.Map(kinds.STRING, kinds.DYN)},
-        extensions=[
-            ext_bindings.ExtBindings(),
-            ext_optional.ExtOptional(),
-            ext_strings.ExtStrings(),
-        ],
-        functions=[cel.FunctionDecl(name, overloads) for name, overloads in functions.items()],
-    )
+    Each use of a variable can copy its value, and `replace` or `join` can square a size.
+    """
+    size, iterations = len(expression), 1
+    for binder in _BINDER.finditer(expression):
+        size *= max(len(re.findall(rf"\b{binder[2]}\b", expression[binder.end() :])), 1)
+        if binder[1] != "bind":
+            iterations = min(iterations * len(expression), _MOST_ITERATIONS)
+        if size > _MOST_WORK:
+            return True
+    for _ in _MULTIPLIER.findall(expression):
+        size = min(size * size, _MOST_WORK + 1)
+    return size * iterations > _MOST_WORK

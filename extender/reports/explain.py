@@ -1,6 +1,6 @@
 """Why each node refuses a pod, which comes nearest, and how the others rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from extender.objects.eligibility import Eligibility
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.reports.cards import named_devices
+from extender.reports.claims import ClaimVerdicts
 from extender.reports.gangs import gang_report
 from extender.reports.shapes import describe_shape
 from extender.reports.status import counted_figures, zone_figures
@@ -35,6 +36,7 @@ def explain(
 
     `causes` are its obstacles, and `said` is what kube-scheduler last said about it.
     """
+    pod, claims = store.ledger.resolved(pod), ClaimVerdicts(store, pod)
     cluster, demand = store.cluster, pod.needs.demand
     invalid = pod.needs.invalid and Refusal("invalid_pod", pod.needs.invalid, resolvable=False)
     refused: dict[Refusal, list[str]] = {}
@@ -44,6 +46,7 @@ def explain(
             refusal := invalid
             or eligibility.refusal(node)
             or _uncounted(cluster.room(name), demand)
+            or claims.refusal(name)
         ):
             refused.setdefault(refusal, []).append(name)
         else:
@@ -71,6 +74,7 @@ def explain(
     gang = gang_report(store, members) if members and pod.uid in members.unbound else None
     if gang:
         causes = [*causes, f"It is a member of the gang {gang['gang']}. {gang['detail']}"]
+    evaluated = ["DynamicResources"] * claims.complete
     return {
         "pod": pod.full_name,
         "gang": gang,
@@ -80,12 +84,18 @@ def explain(
             *causes,
             *[f"kube-scheduler says: {said}"] * bool(said and len(ranking) and not causes),
         ],
-        "notes": [*_notes(store, pod, bool(len(ranking))), *_sharing_notes(store, ranking)],
+        "notes": [
+            *_notes(store, pod, bool(len(ranking))),
+            *claims.notes(),
+            *_sharing_notes(store, ranking),
+        ],
         "refused": groups,
         "nearest_miss": misses[0][1] if misses and not invalid else None,
-        "ranking": _ranking(ranking),
-        "not_evaluated": list(NEVER_EVALUATED),
-        "not_evaluated_but_used": list(eligibility.unevaluated),
+        "ranking": _ranking(ranking, claims.devices),
+        "not_evaluated": [name for name in NEVER_EVALUATED if name not in evaluated],
+        "not_evaluated_but_used": [
+            name for name in eligibility.unevaluated if name not in evaluated
+        ],
     }
 
 
@@ -143,7 +153,7 @@ def _nearness(miss: Json) -> float:
     return float(miss["distance"])
 
 
-def _ranking(ranking: Ranking) -> list[Json]:
+def _ranking(ranking: Ranking, claimed: Mapping[str, list[str]]) -> list[Json]:
     scores = ranking.scores().tolist() if len(ranking) else []
     nodes = ranking.fit.cluster.nodes
     timed, others = (
@@ -158,6 +168,7 @@ def _ranking(ranking: Ranking) -> list[Json]:
             "time_cost": round(float(timed[index]), 3),
             "other_cost": round(float(others[index]), 3),
             "devices": named_devices(nodes[placement.node], ranking.fit.demand, placement),
+            "claimed_devices": claimed.get(placement.node, []),
             "zones": list(placement.zones),
         }
         for index in ranking.best_first().tolist()

@@ -45,7 +45,10 @@ def explain_text(report: Json, everything: bool) -> str:
                 (
                     *(entry["node"], entry["score"]),
                     *(f"{entry[f'{name}_cost']:.2f}" for name in ("gpu", "cpu", "time", "other")),
-                    *(listed(entry["devices"]), listed(entry["zones"])),
+                    *(
+                        listed(entry.get("claimed_devices") or entry["devices"]),
+                        listed(entry["zones"]),
+                    ),
                 )
                 for entry in ranking[: None if everything else _RANKED]
             ],

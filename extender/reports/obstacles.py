@@ -20,6 +20,11 @@ def obstacles(raw: Json, snapshot: Snapshot) -> Iterator[str]:
             name = text(mapping(volume, "persistentVolumeClaim"), "claimName")
             if name and name not in present:
                 yield f"Its volume claim {name} does not exist in namespace {namespace}."
+    if (claims := snapshot.get("ResourceClaim")) is not None:
+        present = {text(c["metadata"], "name") for c in claims if _namespace(c) == namespace}
+        for name in (text(entry, "resourceClaimName") for entry in objects(spec, "resourceClaims")):
+            if name and name not in present:
+                yield f"Its resource claim {name} does not exist in namespace {namespace}."
 
 
 def scheduler_message(raw: Json) -> str:

@@ -1,4 +1,4 @@
-"""What is wrong on a node."""
+"""What is wrong on a node, or with a pod that waits."""
 
 import time
 from collections.abc import Iterator
@@ -16,6 +16,9 @@ CODES = (
     "unhealthy_devices",
     "failing_node",
     "contradictory_labels",
+    "incomplete_pool",
+    "unknown_device",
+    "unevaluable_claim",
 )
 
 
@@ -31,7 +34,13 @@ def problems_of(store: Store, room: Room) -> list[Problem]:
         "contradictory_labels": inventory.nodes[node.name].conflicts,
     }
     own = (Problem(code, "the node", detail) for code in details for detail in details[code])
-    return [*room.problems, *own]
+    return [*room.problems, *own, *store.claims.faults(node.name)]
+
+
+def pod_problems(store: Store) -> list[Problem]:
+    """Returns what is wrong with pods that have no node yet."""
+    found = sorted((pod.full_name, why) for pod, why in store.claims.unevaluable())
+    return [Problem("unevaluable_claim", name, f"it is not ranked: {why}") for name, why in found]
 
 
 def unhealthy_gpus(room: Room) -> float:

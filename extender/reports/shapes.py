@@ -1,7 +1,11 @@
 """A demand in a few words."""
 
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
 from policies.constraints.host import cores
-from policies.model.demand import WHOLE, Demand, GpuRequest
+from policies.model.demand import CLAIMED, WHOLE, Demand, GpuRequest
 from policies.model.reach import Reach, Requirement
 
 _LONGEST = 60
@@ -15,7 +19,12 @@ def describe_shape(demand: Demand) -> str:
     if gpu := demand.gpu:
         models = f" ({'|'.join(sorted(gpu.models.include))})" if gpu.models.include else ""
         requests = " + ".join(map(_request, gpu.requests))
-        parts.append(f"{gpu.peak_count} {gpu.resource}" if gpu.apart else requests + models)
+        if gpu.resource == CLAIMED:
+            parts.append(
+                f"{_claimed(gpu.requests)} by DRA{models if len(models) <= _LONGEST else ''}"
+            )
+        else:
+            parts.append(f"{gpu.peak_count} {gpu.resource}" if gpu.apart else requests + models)
     if demand.zones.numa_binding:
         parts.append("NUMA-exclusive" if demand.zones.exclusive else "NUMA-bound")
     return ", ".join(parts)
@@ -35,6 +44,13 @@ def _requirement(rule: Requirement) -> str:
     return (
         f"{'!' * (rule.operator == 'DoesNotExist')}{rule.key}{signs.get(rule.operator, '')}{values}"
     )
+
+
+def _claimed(requests: Iterable[GpuRequest]) -> str:
+    counts: Counter[GpuRequest] = Counter()
+    for request in requests:
+        counts[replace(request, count=1)] += request.count
+    return " + ".join(_request(replace(one, count=count)) for one, count in counts.items())
 
 
 def _request(request: GpuRequest) -> str:

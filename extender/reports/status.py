@@ -9,12 +9,13 @@ from extender.objects.node import CORDON
 from extender.parsing.fields import Json
 from extender.reports.cards import Card, named_devices
 from extender.reports.gangs import gang_report
+from extender.reports.problems import pod_problems
 from extender.reports.shapes import describe_reach, describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
 from extender.reports.waiting import reservations, waiting_summary
 from extender.state.store import Store
 from policies.capacity.room import Room
-from policies.model.demand import CPU, MEMORY, WHOLE
+from policies.model.demand import CLAIMED, CPU, MEMORY, WHOLE
 from policies.model.node import Node
 from policies.model.placement import Tenant
 from policies.workload.pod_counts import pod_counts
@@ -31,6 +32,8 @@ def status(store: Store) -> Json:
             nodes.append(node_status(store, survey))
             if survey.problems or any(survey.waste):
                 wanting.append((bool(survey.problems), survey.waste, survey.room.node.name))
+    of_pods = pod_problems(store)
+    totals.problems.update(problem.code for problem in of_pods)
     return {
         "waiting": waiting_summary(store),
         "reservations": reservations(store),
@@ -39,7 +42,10 @@ def status(store: Store) -> Json:
         "worst_nodes": [name for *_, name in sorted(wanting, key=lambda w: w[:2], reverse=True)],
         "stacked_replicas": _stacked_replicas(store),
         "shapes": _common_shapes(store),
-        "problems": [problem for node in nodes for problem in node["problems"]],
+        "problems": [
+            *(problem for node in nodes for problem in node["problems"]),
+            *({"node": "", **asdict(problem)} for problem in of_pods),
+        ],
         "nodes": nodes,
     }
 
@@ -49,8 +55,8 @@ def node_status(store: Store, survey: NodeSurvey) -> Json:
     tenants = store.cluster.tenants(node.name)
     reported = node.topology.reported if node.topology else {}
     by_device: dict[int, list[str]] = {}
-    for tenant in tenants.values():
-        for index in named_devices(node, tenant.demand, tenant.placement):
+    for uid, tenant in tenants.items():
+        for index in _devices(node, tenant, uid in store.ledger.holds):
             by_device.setdefault(index, []).append(tenant.name)
     return {
         "name": node.name,
@@ -135,11 +141,18 @@ def zone_figures(room: Room) -> list[Json]:
     ]
 
 
+def _devices(node: Node, tenant: Tenant, held: bool) -> list[int]:
+    """A claim's allocation says which GPUs it has. Until then they are only the engine's guess."""
+    if tenant.demand.gpu and tenant.demand.gpu.resource == CLAIMED and not held:
+        return sorted(set(tenant.placement.devices))
+    return named_devices(node, tenant.demand, tenant.placement)
+
+
 def _tenant(node: Node, tenant: Tenant, reported: tuple[int, ...], held: bool) -> Json:
     return {
         "name": tenant.name,
         "shape": describe_shape(tenant.demand),
-        "devices": named_devices(node, tenant.demand, tenant.placement),
+        "devices": _devices(node, tenant, held),
         "zones": list(reported or tenant.placement.zones),
         "held": held,
     }

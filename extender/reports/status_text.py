@@ -65,7 +65,10 @@ def status_text(report: Json, everything: bool) -> str:
         else ["Use --node NAME for a node's tenants, or --all for everything."],
         columns(
             ("PROBLEM", "NODE", "DETAIL"),
-            [(p["code"], p["node"], f"{p['subject']}: {p['detail']}") for p in problems[:most]],
+            [
+                (p["code"], p["node"] or "-", f"{p['subject']}: {p['detail']}")
+                for p in problems[:most]
+            ],
         ),
         [f"... and {len(problems) - _LISTED} more problems."] * (problems[:most] != problems),
     )

@@ -15,6 +15,7 @@ from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.state.ledger import Ledger
 from extender.state.nodes.inventory import Inventory
+from policies.capacity.room import Problem
 from policies.model.demand import CLAIMED, Demand
 from policies.model.placement import Placement, Tenant
 
@@ -42,8 +43,10 @@ class Claims:
         before = self.catalog.classes.pop(name, None)
         if raw is not None:
             self.catalog.classes[name] = read_class(raw)
-        if changed := before != self.catalog.classes.get(name):
-            self._read_nodes(set(self.outlines.by_node))
+        after = self.catalog.classes.get(name)
+        if changed := before != after:
+            offers = any(one and one.extended_resource for one in (before, after))
+            self._read_nodes(set(self.outlines.by_node) if offers else set())
         return changed
 
     def set_claim(self, name: str, raw: Json | None) -> bool:
@@ -133,8 +136,25 @@ class Claims:
     def of(self, pod: Pod) -> list[Claim]:
         return [self.catalog.claims[name] for name in _names(pod) if name in self.catalog.claims]
 
+    def release(self, pod: Pod) -> None:
+        """Frees what is allocated for a bound pod alone, to ask where else it could go."""
+        for claim in self.catalog.claims_on(pod.node):
+            if claim.reserved_for == (pod.uid,):
+                self.catalog.set_claim(claim.name, replace(claim, results=None, reserved_for=()))
+        self.recount(pod.node)
+
     def unranked(self, pod: Pod) -> str:
         """Returns why snugfit cannot rank nodes by the pod's claims, if it cannot."""
+        return self.missing(pod) or self._unevaluable(pod)
+
+    def unevaluable(self) -> Iterator[tuple[Pod, str]]:
+        """Yields each waiting pod that has a claim which snugfit cannot evaluate, and why."""
+        for uid in sorted({uid for uids in self._pods_of.values() for uid in uids}):
+            if not (pod := self._ledger.pods[uid]).node and (why := self._unevaluable(pod)):
+                yield pod, why
+
+    def missing(self, pod: Pod) -> str:
+        """Says which of the pod's claims is not there, if one is not."""
         if missing := [
             name
             for name in pod.resource_claims
@@ -145,21 +165,25 @@ class Claims:
                 if missing[0]
                 else "a claim has not been made for it yet"
             )
+        return ""
+
+    def _unevaluable(self, pod: Pod) -> str:
         try:
             self.outlines.demand(claim for claim in self.of(pod) if claim.results is None)
         except Unevaluable as error:
             return str(error)
         return ""
 
-    def faults(self, node: str) -> Iterator[tuple[str, str]]:
-        """Yields what is wrong on a node, with the pool or the claim at fault."""
+    def faults(self, node: str) -> Iterator[Problem]:
+        """Yields what is wrong with a node's pools of devices, and with the claims on them."""
         for pool in self.catalog.pools_on(node):
             if fault := self.catalog.pools[pool].fault:
-                yield f"pool {pool[1]} of {pool[0]}", fault
+                yield Problem("incomplete_pool", f"pool {pool[1]} of {pool[0]}", fault)
         for claim in self.catalog.claims_on(node):
             for device in (result.device for result in claim.results or ()):
                 if is_gpu(device.driver) and not self.catalog.device(device):
-                    yield f"claim {claim.name}", f"holds {device.name}, which no slice lists"
+                    detail = f"it holds {device.name}, which no slice lists"
+                    yield Problem("unknown_device", f"claim {claim.name}", detail)
 
     def _user(self, claim: Claim, node: str, arriving: str = "") -> str:
         """Returns the first of the claim's pods that takes room on the node."""
