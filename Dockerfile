@@ -1,4 +1,5 @@
-FROM python:3.11-slim
+ARG BASE=python:3.11-slim
+FROM ${BASE}
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY policies /src/policies

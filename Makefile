@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+IMAGE_FOLDER ?= build/image
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fast lint compile clean
+.PHONY: demo test test-fast lint compile image clean
 
 demo: $(VENV)/installed-bench  ## the stock scheduler against snugfit, on a real control plane
 	@$(BIN)/snugfit-bench demo $(ARGS)
@@ -17,6 +18,10 @@ test-fast: compile  ## the tests that start no control plane, browser or other p
 compile: $(VENV)/installed-dev  ## once, rather than in every process that the tests start
 	$(BIN)/python -m compileall -q policies extender bench
 	$(BIN)/python -c "from extender.server.warm_up import compile_kernels; compile_kernels()"
+
+image: $(VENV)/installed-dev  ## build the Dockerfile and run it; needs root, buildah, debootstrap and crun
+	deploy/build-image $(IMAGE_FOLDER)
+	IMAGE_FOLDER=$(IMAGE_FOLDER) $(BIN)/pytest tests/e2e/check_image.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

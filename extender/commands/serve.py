@@ -11,7 +11,8 @@ from extender.config import load_config
 from extender.errors import UserError
 from extender.server import run
 from extender.server.address import Address, is_loopback
-from extender.server.tls import mutual_tls
+from extender.server.tls import mutual_tls, server_tls
+from extender.server.webhook import WebhookPort
 
 
 @click.command(epilog=options.example("snugfit serve --kubeconfig ~/.kube/config"))
@@ -39,6 +40,14 @@ from extender.server.tls import mutual_tls
 @click.option(
     "--insecure", is_flag=True, help="Let anyone who can reach --listen bind pods, without TLS."
 )
+@click.option(
+    "--webhook-listen",
+    type=Address.parse,
+    metavar="HOST:PORT",
+    help="A port for the admission webhook that sends new pods to this scheduler.",
+)
+@click.option("--webhook-cert", type=options.FILE, help="The certificate for --webhook-listen.")
+@click.option("--webhook-key", type=options.FILE, help="Its private key.")
 def serve(
     kubeconfig: Path | None,
     listen: Address,
@@ -49,6 +58,9 @@ def serve(
     tls_key: Path | None,
     tls_client_ca: Path | None,
     insecure: bool,
+    webhook_listen: Address | None = None,
+    webhook_cert: Path | None = None,
+    webhook_key: Path | None = None,
 ) -> None:
     """Run the scheduler extender."""
     config = load_config(config_file, policy)
@@ -62,5 +74,12 @@ def serve(
             f"anyone who reaches {listen} could bind pods; "
             "give --tls-cert, --tls-key and --tls-client-ca, or --insecure"
         )
+    webhook = None
+    if webhook_listen and webhook_cert and webhook_key:
+        webhook = WebhookPort(webhook_listen, server_tls(webhook_cert, webhook_key))
+    elif webhook_listen or webhook_cert or webhook_key:
+        raise UserError(
+            "the webhook needs all of --webhook-listen, --webhook-cert and --webhook-key"
+        )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    uvloop.run(run.serve(config, config_file, kubeconfig, listen, ops_listen, tls))
+    uvloop.run(run.serve(config, config_file, kubeconfig, listen, ops_listen, tls, webhook))

@@ -13,6 +13,7 @@ from extender.server.address import Address
 from extender.server.app import make_app
 from extender.server.listener import open_port
 from extender.server.service import Service
+from extender.server.webhook import WebhookPort, webhook_app
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ async def serve(
     listen: Address,
     ops_listen: Address | None,
     tls: ssl.SSLContext | None = None,
+    webhook: WebhookPort | None = None,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -45,6 +47,10 @@ async def serve(
                 stack, make_app(service, verbs=False), ops_listen, 1 / 8, _FINISH_SECONDS
             )
         await open_port(stack, make_app(service, verbs=True), listen, 1 / 2, _FINISH_SECONDS, tls)
+        if webhook:
+            # The API server waits only seconds for its answer, so a shutdown need not wait longer.
+            app = webhook_app(config.scheduler_name, service.doubt)
+            await open_port(stack, app, webhook.address, 1 / 8, 1, webhook.tls)
         log.info("listening on %s with policy %s", listen, config.policy)
         await stop.wait()
     if not running.cancelled():

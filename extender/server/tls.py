@@ -1,4 +1,4 @@
-"""Mutual TLS for the verbs, with certificates that are read again when their files change."""
+"""TLS for the verbs and the webhook, with certificates that are read again when their files change."""
 
 import logging
 import ssl
@@ -10,12 +10,22 @@ log = logging.getLogger(__name__)
 
 
 def mutual_tls(certificate: Path, key: Path, client_ca: Path) -> ssl.SSLContext:
-    files = (certificate, key, client_ca)
+    """Returns a context that lets in only the clients that `client_ca` signed."""
+    return _reloading(certificate, key, client_ca)
+
+
+def server_tls(certificate: Path, key: Path) -> ssl.SSLContext:
+    """Returns a context that lets in any client."""
+    return _reloading(certificate, key)
+
+
+def _reloading(*files: Path) -> ssl.SSLContext:
     try:
         seen = [path.read_bytes() for path in files]
         listening = current = _load(*files)
     except ssl.SSLError as error:
-        raise UserError(f"cannot use {certificate}, {key} and {client_ca}: {error}") from None
+        names = f"{', '.join(map(str, files[:-1]))} and {files[-1]}"
+        raise UserError(f"cannot use {names}: {error}") from None
 
     def on_handshake(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
         nonlocal seen, current
@@ -31,10 +41,10 @@ def mutual_tls(certificate: Path, key: Path, client_ca: Path) -> ssl.SSLContext:
     return listening
 
 
-def _load(certificate: Path, key: Path, client_ca: Path) -> ssl.SSLContext:
+def _load(certificate: Path, key: Path, client_ca: Path | None = None) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=client_ca)
     context.load_cert_chain(certificate, key)
-    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_mode = ssl.CERT_REQUIRED if client_ca else ssl.CERT_NONE
     # A resumed session would outlive the authority that vouched for it.
     context.options |= ssl.OP_NO_TICKET
     context.num_tickets = 0

@@ -16,6 +16,20 @@ resources:
 config: {}
 # For the extender's container, such as PF_GPU_IDX.
 env: []
+# More arguments for `snugfit serve`.
+extraArgs: []
+
+# A webhook sends the new pods of each namespace that has the label
+# snugfit.io/scheduler=<schedulerName> to snugfit. See docs/rollout.md.
+rollout:
+  enabled: false
+  port: 8443  # the API server must be able to reach it on snugfit's pods
+  timeoutSeconds: 2  # after which the pod is admitted unchanged
+
+# Refuses GPU shares, gangs and NUMA-bound pods at admission. Needs Kubernetes 1.30.
+wholeDevicesOnly: false
+# Lets scheduling go on while the extender is down. Set wholeDevicesOnly first: see docs/rollout.md.
+extenderOptional: false
 
 scheduler:
   image:
@@ -23,6 +37,7 @@ scheduler:
     tag: ""  # the cluster's own version
   resources:
     requests: {cpu: 200m, memory: 256Mi}
+  extraArgs: []  # such as --v=4
 
 # Lets snugfit patch nodes, to take the lock that HAMi's agent needs.
 hami:
@@ -56,6 +71,14 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
+# Unless priorityClassName names another class, the chart makes one that outranks any workload.
+priorityClass:
+  create: true
+  value: 1000000000
 priorityClassName: ""
+annotations: {}  # on the Deployments
+podAnnotations: {}
+podLabels: {}
+affinity: {}
 nodeSelector: {}
 tolerations: []

@@ -38,7 +38,35 @@ capabilities: {drop: [ALL]}
 {{- $_ := set (first $config.profiles) "schedulerName" .Values.schedulerName -}}
 {{- $_ := set $config.leaderElection "resourceName" .Values.schedulerName -}}
 {{- $_ := set $config.leaderElection "resourceNamespace" .Release.Namespace -}}
+{{- if .Values.extenderOptional -}}
+{{- $optional := .Files.Get "files/optional-extender.yaml" | fromYaml -}}
+{{- $_ := mergeOverwrite (first $config.profiles) $optional.profile -}}
+{{- $_ := mergeOverwrite (first $config.extenders) $optional.extender -}}
+{{- $scored := list -}}
+{{- range concat $optional.accelerators (.Values.config.accelerators | default list) | uniq -}}
+{{- $scored = append $scored (dict "name" . "weight" 1) -}}
+{{- end -}}
+{{- $_ := set (last (first $config.profiles).pluginConfig).args.scoringStrategy "resources" $scored -}}
+{{- end -}}
 {{- toYaml $config -}}
+{{- end -}}
+
+{{/* `helm upgrade --reuse-values` brings no defaults for values that the installed chart lacks. */}}
+{{- define "snugfit.webhookPort" -}}
+{{- .Values.rollout.port | default 8443 | int -}}
+{{- end -}}
+
+{{/* A PriorityClass's value cannot change, so another value gets another name. */}}
+{{- define "snugfit.priorityClassName" -}}
+{{- if and (.Values.priorityClass).create (not .Values.priorityClassName) -}}
+{{- printf "%s-p%s" (include "snugfit.name" .) (include "snugfit.priority" .) -}}
+{{- else -}}
+{{- .Values.priorityClassName -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "snugfit.priority" -}}
+{{- dig "value" 1000000000 .Values.priorityClass | int -}}
 {{- end -}}
 
 {{- define "snugfit.config" -}}

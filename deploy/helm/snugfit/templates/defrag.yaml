@@ -47,7 +47,7 @@ subjects: {{ toJson $subjects }}
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{ toJson $metadata }}
+metadata: {{ merge (dict "annotations" (.Values.annotations | default dict)) $metadata | toJson }}
 spec:
   # Two at once would each spend the hour's moves.
   replicas: 1
@@ -56,8 +56,11 @@ spec:
     matchLabels: {{ toJson $selector }}
   template:
     metadata:
-      labels: {{ toJson $labels }}
+      labels: {{ merge (dict) $labels (.Values.podLabels | default dict) | toJson }}
       annotations:
+        {{- with omit (.Values.podAnnotations | default dict) "checksum/config" "snugfit.io/movable" }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         checksum/config: {{ include "snugfit.config" . | sha256sum }}
         snugfit.io/movable: "false"
     spec:
@@ -65,6 +68,7 @@ spec:
       priorityClassName: {{ .Values.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson (.Values.affinity | default dict) }}
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true

@@ -1,21 +1,26 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "snugfit.metadata" . | nindent 2 }}
+  annotations: {{ toJson (.Values.annotations | default dict) }}
 spec:
   replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {{- include "snugfit.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "snugfit.labels" . | nindent 8 }}
+      labels: {{ merge (include "snugfit.labels" . | fromYaml) (.Values.podLabels | default dict) | toJson }}
       annotations:
+        {{- with omit (.Values.podAnnotations | default dict) "checksum/config" "kubectl.kubernetes.io/default-container" }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         checksum/config: {{ include (print .Template.BasePath "/configmap.yaml") . | sha256sum }}
         kubectl.kubernetes.io/default-container: snugfit
     spec:
       serviceAccountName: {{ include "snugfit.name" . }}
-      priorityClassName: {{ .Values.priorityClassName | quote }}
+      priorityClassName: {{ include "snugfit.priorityClassName" . | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson (.Values.affinity | default dict) }}
       tolerations: {{ toJson .Values.tolerations }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -37,9 +42,20 @@ spec:
             - --listen=127.0.0.1:8888
             - --ops-listen=:8080
             - --config=/etc/snugfit/snugfit.yaml
+            {{- if (.Values.rollout).enabled }}
+            - --webhook-listen=:{{ include "snugfit.webhookPort" . }}
+            - --webhook-cert=/etc/snugfit-webhook/tls.crt
+            - --webhook-key=/etc/snugfit-webhook/tls.key
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
           env: {{ toJson .Values.env }}
           ports:
             - {name: ops, containerPort: 8080}
+            {{- if (.Values.rollout).enabled }}
+            - {name: webhook, containerPort: {{ include "snugfit.webhookPort" . }}}
+            {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: ops}
             periodSeconds: 2
@@ -56,6 +72,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/snugfit, readOnly: true}
             - {name: scratch, mountPath: /tmp}
+            {{- if (.Values.rollout).enabled }}
+            - {name: webhook, mountPath: /etc/snugfit-webhook, readOnly: true}
+            {{- end }}
         - name: kube-scheduler
           {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
           image: "{{ .Values.scheduler.image.repository }}:{{ .Values.scheduler.image.tag | default $version }}"
@@ -64,6 +83,9 @@ spec:
             - --config=/etc/snugfit/scheduler.yaml
             - --secure-port=10259
             - --authentication-skip-lookup=true
+            {{- range .Values.scheduler.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
           ports:
             - {name: scheduler, containerPort: 10259}
           livenessProbe:
@@ -82,3 +104,7 @@ spec:
           configMap: {name: {{ include "snugfit.name" . }}}
         - name: scratch
           emptyDir: {sizeLimit: 64Mi}
+        {{- if (.Values.rollout).enabled }}
+        - name: webhook
+          secret: {secretName: {{ include "snugfit.name" . }}-webhook}
+        {{- end }}

@@ -1,0 +1,50 @@
+{{- if (.Values.rollout).enabled }}
+{{- $name := printf "%s-webhook" (include "snugfit.name" .) }}
+{{- /* An upgrade keeps the certificate that the running pods already serve. */}}
+{{- $files := (lookup "v1" "Secret" .Release.Namespace $name).data }}
+{{- if not $files }}
+{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
+{{- $authority := genCA "snugfit-webhook-authority" 3650 }}
+{{- $issued := genSignedCert $name nil (list $host) 3650 $authority }}
+{{- $files = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $issued.Cert) "tls.key" (b64enc $issued.Key) }}
+{{- end }}
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/tls
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "snugfit.labels" . | nindent 4 }}
+data: {{ toJson $files }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: {{ $name }}
+  labels: {{- include "snugfit.labels" . | nindent 4 }}
+webhooks:
+  - name: route.snugfit.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: {{ .Values.rollout.timeoutSeconds | default 2 | int }}
+    clientConfig:
+      caBundle: {{ index $files "ca.crt" }}
+      service:
+        name: {{ $name }}
+        namespace: {{ .Release.Namespace | quote }}
+        port: {{ include "snugfit.webhookPort" . }}
+        path: /route
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    namespaceSelector:
+      matchLabels:
+        snugfit.io/scheduler: {{ quote .Values.schedulerName }}
+      matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: NotIn
+          values: {{ list "kube-system" .Release.Namespace | uniq | toJson }}
+    objectSelector:
+      matchExpressions:
+        - {key: snugfit.io/scheduler, operator: NotIn, values: [default-scheduler]}
+{{- end }}

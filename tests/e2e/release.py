@@ -1,0 +1,116 @@
+"""A Helm release on the test's control plane, with local processes in place of its pod."""
+
+import base64
+import re
+import shutil
+from functools import partial
+
+import yaml
+
+from bench.plane.binaries import CONTROL_PLANE, fetch
+from bench.plane.process import PYTHON_MODULE, Process, answers, free_port
+from tests.programs import CHART, helm
+
+NAMESPACE = "/api/v1/namespaces/snugfit"
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/snugfit/leases/snugfit"
+SNUGFIT = (*PYTHON_MODULE, "extender")
+
+# No proxy runs here, so the API server finds the webhook by a name for loopback. It still checks
+# the certificate against the Service's own name.
+_LOOPBACK_SERVICE = """{{- if (.Values.rollout).enabled }}
+apiVersion: v1
+kind: Service
+metadata: {name: snugfit-webhook}
+spec: {type: ExternalName, externalName: localhost}
+{{- end }}
+"""
+
+
+class Release:
+    def __init__(self, plane, folder):
+        self.plane, self.api, self.folder = plane, plane.api, folder
+        self.chart = shutil.copytree(CHART, folder / "chart")
+        (self.chart / "templates/webhook-service.yaml").write_text(_LOOPBACK_SERVICE)
+        self.ports = {port: str(free_port()) for port in ("8888", "8080", "10259")}
+        self.kubeconfig = self.template = None
+
+    def attempt(self, verb, *words):
+        return helm(verb, "snugfit", *words, "-n", "snugfit", "--kubeconfig", self.plane.kubeconfig)
+
+    def helm(self, verb, *words):
+        result = self.attempt(verb, *words)
+        assert result.returncode == 0, result.stderr
+
+    async def label(self, namespace, labels):
+        """Creates the namespace if need be. A label whose value is None is removed."""
+        if not await self.api.get(path := f"/api/v1/namespaces/{namespace}"):
+            await self.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})
+        await self.api.call("PATCH", path, {"metadata": {"labels": labels}})
+
+    async def mount(self):
+        """Supplies what a kubelet would: the token and the volumes' files."""
+        deployment = await self.api.get("/apis/apps/v1/namespaces/snugfit/deployments/snugfit")
+        self.template = deployment["spec"]["template"]
+        account = f"{NAMESPACE}/serviceaccounts/{self.template['spec']['serviceAccountName']}"
+        token = await self.api.call("POST", f"{account}/token", {"spec": {}})
+        self.kubeconfig = self.plane.write_kubeconfig({"token": token["status"]["token"]})
+        for volume in self.template["spec"]["volumes"]:
+            (folder := self.folder / volume["name"]).mkdir(exist_ok=True)
+            if "configMap" in volume:
+                found = await self.api.get(f"{NAMESPACE}/configmaps/{volume['configMap']['name']}")
+                for name, content in found["data"].items():
+                    config = yaml.safe_load(self._with_own_ports(content))
+                    config.get("clientConnection", {})["kubeconfig"] = str(self.kubeconfig)
+                    (folder / name).write_text(yaml.safe_dump(config))
+            elif "secret" in volume:
+                found = await self.api.get(f"{NAMESPACE}/secrets/{volume['secret']['secretName']}")
+                for name, content in found["data"].items():
+                    (folder / name).write_bytes(base64.b64decode(content))
+
+    def container(self, name):
+        (found,) = (c for c in self.template["spec"]["containers"] if c["name"] == name)
+        return found
+
+    def arguments(self, name):
+        return [self._with_own_ports(word) for word in self.container(name)["args"]]
+
+    async def start_snugfit(self, program=SNUGFIT):
+        return await self.start(
+            "snugfit", [*program, *self._local("snugfit"), f"--kubeconfig={self.kubeconfig}"]
+        )
+
+    async def start_scheduler(self):
+        if await self.api.get(LEASE):  # Or it would wait for an earlier test's lease to run out.
+            await self.api.call("DELETE", LEASE)
+        program = fetch(*CONTROL_PLANE) / "kube-scheduler"
+        command = [program, *self._local("kube-scheduler"), "--bind-address=127.0.0.1"]
+        return await self.start("kube-scheduler", command)
+
+    async def start(self, name, command):
+        """Runs a command in place of a container, until its readiness probe passes."""
+        container = self.container(name)
+        probe = container["readinessProbe"]["httpGet"]
+        (port,) = (p["containerPort"] for p in container["ports"] if p["name"] == probe["port"])
+        url = f"{probe['scheme'].lower()}://127.0.0.1:{self.ports[str(port)]}"
+        log = self.plane.write(f"{name}.log", "")
+        process = Process(command, log, partial(answers, url + probe["path"]))
+        process.url = url
+        self.plane.processes.append(process)
+        await process.start()
+        return process
+
+    def _local(self, name):
+        words = self.arguments(name)
+        for mount in self.container(name)["volumeMounts"]:
+            inside, outside = mount["mountPath"], self.folder / mount["name"]
+            if mount.get("readOnly"):
+                words = [word.replace(f"={inside}/", f"={outside}/") for word in words]
+        return words
+
+    def _with_own_ports(self, text):
+        return re.sub(rf"\b({'|'.join(self.ports)})\b", lambda match: self.ports[match[0]], text)
+
+
+def from_source(folder):
+    """The command that runs the snugfit in that folder. Its kernels compile quicker unoptimised."""
+    return ("env", f"PYTHONPATH={folder}", "NUMBA_OPT=0", *SNUGFIT)

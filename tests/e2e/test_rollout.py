@@ -1,0 +1,222 @@
+import signal
+import subprocess
+
+import pytest
+
+from bench.plane.control_plane import stock_profile
+from bench.plane.objects import PODS
+from bench.plane.process import free_port
+from extender.kube.api import ApiError
+from tests.e2e.cluster import until
+from tests.e2e.release import NAMESPACE, Release, from_source
+from tests.fleet import asking, operator_node
+from tests.gangs import WAYS, member
+from tests.manifests import (
+    CGPU,
+    EXCLUSIVE,
+    INDEX,
+    container,
+    gpu_mem,
+    labelled,
+    node,
+    owned,
+    pod,
+    share,
+    vgpu,
+)
+from tests.programs import ROOT
+
+LABEL, STOCK = "snugfit.io/scheduler", "default-scheduler"
+LAST_RELEASE = "2662b91"
+
+
+@pytest.fixture
+async def release(cluster, tmp_path):
+    release = Release(cluster.plane, tmp_path)
+    await release.label("snugfit", {})
+    yield release
+    release.attempt("uninstall")
+    for namespace in ("default", "kube-system", "snugfit"):
+        await release.label(namespace, {LABEL: None})
+    await until(lambda: is_admitted(cluster, pod("p", share(500))))
+
+
+def plain(name, **more):
+    raw = asking(name, **more)
+    del raw["spec"]["schedulerName"]
+    return raw
+
+
+async def admitted(cluster, raw, namespace="default"):
+    """The scheduler that the pod would be stored with."""
+    raw["metadata"]["namespace"] = namespace
+    path = f"/api/v1/namespaces/{namespace}/pods"
+    return (await cluster.api.call("POST", path, raw, {"dryRun": "All"}))["spec"]["schedulerName"]
+
+
+async def is_admitted(cluster, raw):
+    try:
+        return bool(await admitted(cluster, raw))
+    except ApiError as error:
+        if "takes only whole devices" not in str(error):
+            raise
+        return False
+
+
+async def until_sent_to(cluster, scheduler):
+    async def sent():
+        return await admitted(cluster, plain("probe")) == scheduler
+
+    await until(sent)
+
+
+async def scheduled_by(cluster, raw):
+    await cluster.create(raw)
+    await cluster.node_of(name := raw["metadata"]["name"])
+    return (await cluster.pod(name))["spec"]["schedulerName"]
+
+
+async def test_a_namespace_is_rolled_out_survives_an_outage_and_is_rolled_back(cluster, release):
+    await cluster.create(operator_node("n"))
+    await cluster.plane.start_scheduler(stock_profile() | {"profiles": [{"schedulerName": STOCK}]})
+    settings = f"--set=rollout.enabled=true,rollout.port={free_port()},rollout.timeoutSeconds=1"
+    release.helm("install", release.chart, settings)
+    await release.mount()
+    cluster.snugfit = await release.start_snugfit()
+    await release.start_scheduler()
+
+    await release.label("other-team", {LABEL: "another-release"})
+    for namespace in ("kube-system", "snugfit", "default"):
+        await release.label(namespace, {LABEL: "snugfit"})
+    await until_sent_to(cluster, "snugfit")
+    assert await scheduled_by(cluster, plain("routed")) == "snugfit"
+    await cluster.until_metric("snugfit_binds_total", 1)
+    for namespace in ("other-team", "kube-public", "kube-system"):
+        assert await admitted(cluster, plain("p"), namespace) == STOCK
+    assert (
+        await admitted(cluster, release.template | {"metadata": {"name": "p"}}, "snugfit") == STOCK
+    )
+    assert await admitted(cluster, pod("p", schedulerName="volcano")) == "volcano"
+    daemon = owned(plain("p"), "DaemonSet")
+    daemon["metadata"]["ownerReferences"][0]["apiVersion"] = "apps/v1"
+    for raw in (plain("p", on="n"), daemon, labelled(plain("p"), **{LABEL: STOCK})):
+        assert await admitted(cluster, raw) == STOCK
+
+    secret = await cluster.api.get(f"{NAMESPACE}/secrets/snugfit-webhook")
+    release.helm("upgrade", release.chart, settings, "--set=replicas=3")
+    assert (await cluster.api.get(f"{NAMESPACE}/secrets/snugfit-webhook"))["data"] == secret["data"]
+    await until_sent_to(cluster, "snugfit")
+
+    cluster.snugfit.send(signal.SIGSTOP)
+    assert await scheduled_by(cluster, plain("hung")) == STOCK
+    cluster.snugfit.kill()
+    assert await scheduled_by(cluster, plain("down")) == STOCK
+    await cluster.create(asking("named"))
+
+    async def tried():
+        return (await cluster.pod("named"))["status"].get("conditions")
+
+    assert "connection refused" in (await until(tried))[0]["message"]
+    assert not (await cluster.pod("named"))["spec"].get("nodeName")
+    await cluster.snugfit.start()
+    assert await cluster.node_of("named") == "n"
+
+    await until_sent_to(cluster, "snugfit")
+    await cluster.create(plain("waiting", count=8))
+    await cluster.refusal_of("waiting")
+    await release.label("default", {LABEL: None})
+    await until_sent_to(cluster, STOCK)
+    release.helm("uninstall")
+    query = {"fieldSelector": "spec.schedulerName=snugfit,spec.nodeName="}
+    left = await cluster.api.call("GET", PODS, query=query)
+    assert [raw["metadata"]["name"] for raw in left["items"]] == ["waiting"]
+    await cluster.delete("waiting")
+    await cluster.create(operator_node("new"))
+    assert await scheduled_by(cluster, plain("waiting", count=8)) == STOCK
+    assert await cluster.node_of("routed") == "n"
+
+
+async def test_an_optional_extender_lets_only_whole_devices_through(cluster, release):
+    settings = f"--set=wholeDevicesOnly=true,rollout.enabled=true,rollout.port={free_port()}"
+    optional = (release.chart, settings, "--set=extenderOptional=true")
+    await cluster.create(member("early", 0))
+    assert "set wholeDevicesOnly first" in release.attempt("install", *optional).stderr
+    release.helm("install", release.chart, settings)
+    assert "pod default/early-0 has waited" in release.attempt("upgrade", *optional).stderr
+    await cluster.delete("early-0")
+    await release.label("default", {LABEL: "snugfit"})
+    release.helm("upgrade", *optional)
+    both_off = release.attempt("upgrade", release.chart, "--set=wholeDevicesOnly=false")
+    assert "turn extenderOptional off" in both_off.stderr
+
+    # The extender has never run.
+    await release.mount()
+    await release.start_scheduler()
+    await cluster.create(*(operator_node(f"n{i}") for i in range(6)), asking("first", 2, on="n3"))
+    for name in "abc":
+        await cluster.create(asking(name, 2))
+        assert await cluster.node_of(name) == "n3"
+
+    unrouted = member("g", 0)
+    del unrouted["spec"]["schedulerName"]
+    for raw in (
+        *(member("g", 0, way=way) for way in WAYS),
+        unrouted,
+        pod("p", share(500)),
+        pod("p", EXCLUSIVE),
+        *(pod("p", limits=limits) for limits in (vgpu(1000), gpu_mem(2), {CGPU: 1})),
+        pod("p", initContainers=[container("init", limits=vgpu(cores=10))]),
+    ):
+        assert not await is_admitted(cluster, raw), raw
+    assert await is_admitted(cluster, pod("p", share(500), schedulerName="another"))
+    assert await is_admitted(cluster, pod("p", containers=[{"name": "bare", "image": "none"}]))
+    await cluster.create(asking("large", 9))
+    await cluster.refusal_of("large", "Insufficient")
+    joining = {"metadata": {"labels": {"snugfit.io/gang": "g"}}}
+    with pytest.raises(ApiError, match=r"this pod has snugfit\.io/gang"):
+        await cluster.api.call("PATCH", f"{PODS}/large", joining)
+
+    cluster.snugfit = await release.start_snugfit()
+    await cluster.create(asking("checked"))
+    await cluster.until_metric("snugfit_binds_total", 1)
+
+
+async def test_an_upgrade_from_the_last_release_and_back_keeps_running_pods(
+    cluster, release, tmp_path
+):
+    git = ["git", "-C", ROOT, "archive", LAST_RELEASE, "deploy", "extender", "policies"]
+    archive = subprocess.run(git, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip(f"commit {LAST_RELEASE} is not in this checkout's history")
+    (old := tmp_path / "old").mkdir()
+    subprocess.run(["tar", "-xC", old], input=archive.stdout, check=True)
+
+    async def device_of(name, milli):
+        await cluster.create(pod(name, share(milli)))
+        await cluster.node_of(name)
+        await cluster.api.call("PATCH", f"{PODS}/{name}/status", {"status": {"phase": "Running"}})
+        return (await cluster.pod(name))["metadata"]["annotations"][INDEX]
+
+    async def replace_pod(running, *program):
+        for process in running:
+            process.kill()
+        await release.mount()
+        return await release.start_snugfit(*program), await release.start_scheduler()
+
+    await cluster.create(node("n", gpus=2))
+    release.helm("install", old / "deploy/helm/snugfit", "--set=config.hold_seconds=20")
+    running = await replace_pod((), from_source(old))
+    roomier, fuller = await device_of("a", 600), await device_of("b", 700)
+    before = [await cluster.pod(name) for name in "ab"]
+
+    release.helm("upgrade", release.chart, "--reuse-values")
+    running = await replace_pod(running)
+    assert await device_of("c", 400) == roomier != fuller
+    await cluster.create(pod("too-large", share(400)))
+    await cluster.refusal_of("too-large")
+
+    release.helm("rollback")
+    await replace_pod(running, from_source(old))
+    assert await device_of("d", 300) == fuller
+    assert [await cluster.pod(name) for name in "ab"] == before
+    assert not (await cluster.pod("too-large"))["spec"].get("nodeName")
