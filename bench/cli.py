@@ -6,6 +6,7 @@ from bench.commands.augment import augment
 from bench.commands.compare import compare
 from bench.commands.demo import demo
 from bench.commands.faults import faults
+from bench.commands.gain import gain
 from bench.commands.live import live
 from bench.commands.replay import replay
 from bench.commands.speed import speed
@@ -14,7 +15,7 @@ from extender.commands.options import Commands, example
 
 @click.group(
     cls=Commands,
-    commands=[replay, compare, live, demo, augment, faults, speed],
+    commands=[gain, replay, compare, live, demo, augment, faults, speed],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=example("snugfit-bench demo"),
 )

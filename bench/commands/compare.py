@@ -1,6 +1,7 @@
 """`snugfit-bench compare`."""
 
 import os
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ import click
 
 from bench.commands import inputs, job_lists, options
 from bench.compare import grid
-from bench.compare.tables import tables
 from bench.sim import churn, replay
 from bench.sim.jobs.figures import RIVAL
 from bench.sim.jobs.replay import summarize_jobs
 from bench.traces.jobs import read_jobs
+from bench.traces.trace import Trace
 from extender.commands.options import FILE, POLICY, as_json, example, print_json
 from extender.errors import UserError
+from extender.parsing.fields import Json
 from policies.scoring import DEFAULT_POLICY, POLICIES
 
 
@@ -73,7 +75,7 @@ def compare(
 ) -> None:
     """Replay policies × traces × seeds, and write a table, JSON and an HTML report."""
     try:
-        from bench.compare.report import write_report
+        from bench.compare.report import summary, write_report
     except ModuleNotFoundError as error:
         raise options.needs_extra(error) from None
 
@@ -114,10 +116,25 @@ def compare(
         pending = [job for job in planned if not grid.saved(job)]
         with options.progress(f"{len(planned) - len(pending)} runs saved", len(pending)) as advance:
             grid.run(pending, traces, runner, jobs or os.cpu_count() or 1, advance)
-        runs += [run for job in planned if (run := grid.saved(job))]
+        facts = [{} if lists else _facts(trace, load) for trace in traces]
+        runs += [facts[job.trace] | run for job in planned if (run := grid.saved(job))]
     write_report(out, runs)
     if as_json:
         print_json([{key: run[key] for key in run if key != "curve"} for run in runs])
     else:
-        click.echo(f"{tables(runs)[0].markdown()}\nThe report is {out / 'report.html'}")
+        click.echo(f"{summary(runs)}\nThe report is {out / 'report.html'}")
     options.check_audit([violation for run in runs for violation in run["violations"]])
+
+
+def _facts(trace: Trace, load: float | None) -> Json:
+    """Returns what the report says of a run's setting. A saved run may be too old to hold it."""
+    models: dict[str, float] = defaultdict(float)
+    for node in trace.nodes:
+        if node.devices:
+            models[node.devices[0].model or "of no stated model"] += node.gpus
+    cluster = {"nodes": len(trace.nodes), "gpus": trace.capacity_milli / 1000, "models": models}
+    present = {
+        "large_pods": any(pod.is_large for pod in trace.pods),
+        "cpu_pods": any(not pod.demand.gpu for pod in trace.pods),
+    }
+    return {"cluster": cluster, "load_pct": load} | {k: 0 for k in present if not present[k]}

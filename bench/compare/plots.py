@@ -20,6 +20,16 @@ _COLOURS = (
 )
 _CLASS_COLOURS = ("#7f2704", "#e6550d", "#74c476", "#3182bd", "#bcbddc", "#756bb1", "#636363")
 _ZOOM_FROM_PCT = 80
+CLASS_WORDS = {
+    "q1_lack_both": ("too little of both", "the node has neither the GPU nor the CPU for the pod."),
+    "q2_lack_gpu": ("GPU pieces too small", "there is CPU, but the free GPU is too little for it."),
+    "q3_satisfied": ("usable", "the pod fits. Only this class is not fragmentation."),
+    "q4_lack_cpu": ("no CPU left", "the GPU would do, but the node lacks the CPU to go with it."),
+    "xl_satisfied": ("pod wants no GPU", "a CPU-only pod fits, and leaves the GPU idle."),
+    "xr_lack_cpu": ("no GPU wanted, no CPU", "a CPU-only pod would not fit either."),
+    "no_access": ("wrong model or pool", "the pod may not use this node's GPUs."),
+}
+"""By class: its label, and what it means."""
 
 
 def plots(runs: Sequence[Json]) -> dict[str, str]:
@@ -81,14 +91,17 @@ def _classes(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
             fmean(r["fragmentation"]["classes"][name] for r in runs) / 1000
             for runs in by_policy.values()
         ]
-        axes.barh(list(by_policy), gpus, left=left, label=name, color=colour)
+        axes.barh(list(by_policy), gpus, left=left, label=CLASS_WORDS[name][0], color=colour)
         left += gpus
     axes.invert_yaxis()
     axes.set(title="Idle GPU at the end, by class", xlabel="GPUs")
 
 
 def _waits(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
-    sizes = list(_all(by_policy)[0]["wait_seconds"])
+    every = _all(by_policy)
+    sizes = [
+        s for s in every[0]["wait_seconds"] if any(r["wait_seconds"][s]["pods"] for r in every)
+    ]
     width = 0.8 / len(by_policy)
     for number, (policy, runs) in enumerate(by_policy.items()):
         waits = [fmean(run["wait_seconds"][size]["p95"] for run in runs) for size in sizes]

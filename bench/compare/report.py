@@ -6,8 +6,9 @@ from pathlib import Path
 
 import orjson
 
-from bench.compare.plots import plots
-from bench.compare.tables import Table, tables
+from bench.compare.plots import CLASS_WORDS, plots
+from bench.compare.tables import tables
+from bench.compare.verdict import conditions, verdict
 from extender.parsing.fields import Json
 
 FORMAT = 1
@@ -27,13 +28,32 @@ section {{ overflow-x: auto; margin: 2rem 0 }} svg {{ max-width: 100%; height: a
 """
 
 
+def summary(runs: Sequence[Json]) -> str:
+    """Returns the winner, the conditions and the main table, as Markdown."""
+    blocks = ("\n".join(lines).replace("<", "&lt;") for lines in (verdict(runs), conditions(runs)))
+    return "\n\n".join([*blocks, tables(runs)[0].markdown()])
+
+
+def _classes() -> str:
+    terms = "".join(
+        f"<li><strong>{label}</strong> (<code>{name}</code>): {meaning}</li>"
+        for name, (label, meaning) in CLASS_WORDS.items()
+    )
+    return (
+        f"<p>Idle GPU is classed by what a typical pod would find on its node.</p><ul>{terms}</ul>"
+    )
+
+
 def write_report(folder: Path, runs: Sequence[Json]) -> None:
     overall, by_trace = tables(runs)
     drawn = plots(runs)
-    sections = (_html(overall), *drawn.values(), _html(by_trace))
+    opening = [f"<p><strong>{escape(line)}</strong></p>" for line in verdict(runs)]
+    opening += [f"<p>{escape(line)}</p>" for line in conditions(runs)]
+    classes = [_classes()] * ("classes" in drawn)
+    sections = ("".join(opening), overall.html(), *drawn.values(), *classes, by_trace.html())
     files = {
         "results.json": orjson.dumps({"format": FORMAT, "runs": runs}).decode(),
-        "results.md": f"{overall.markdown()}\n{by_trace.markdown()}",
+        "results.md": f"{summary(runs)}\n{by_trace.markdown()}",
         "report.html": _PAGE.format(
             sections="\n".join(f"<section>{s}</section>" for s in sections)
         ),
@@ -41,11 +61,3 @@ def write_report(folder: Path, runs: Sequence[Json]) -> None:
     }
     for name, content in files.items():
         (folder / name).write_text(content, encoding="utf-8")
-
-
-def _html(table: Table) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    body = "\n".join(row("td", cells) for cells in table.rows)
-    return f"<h2>{escape(table.title)}</h2><table>{row('th', table.header)}\n{body}</table>"

@@ -3,28 +3,44 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from html import escape
 from statistics import fmean
 
 from bench.sim.jobs.figures import RIVAL
 from extender.parsing.fields import Json
 
-_FILL = {
+_Column = Callable[[Json], float | None]
+
+
+def _admitted(kind: str) -> _Column:
+    """A run states 100% for a kind of pod of which it had none."""
+    return lambda run: None if run.get(kind) == 0 else run[f"{kind}_admitted_pct"]
+
+
+def _p95_wait(size: str) -> _Column:
+    return lambda run: (
+        run["wait_seconds"][size]["p95"] if run["wait_seconds"][size]["pods"] else None
+    )
+
+
+_FILL: dict[str, _Column] = {
     "allocated %": lambda run: run["allocated_pct"],
     "at 100% load": lambda run: run["allocated_at_100_pct"],
-    "large pods admitted %": lambda run: run["large_pods_admitted_pct"],
-    "CPU-only pods admitted %": lambda run: run["cpu_pods_admitted_pct"],
+    "large pods admitted %": _admitted("large_pods"),
+    "CPU-only pods admitted %": _admitted("cpu_pods"),
 }
-_DEPARTURES = {
+_DEPARTURES: dict[str, _Column] = {
     "allocated %, over time": lambda run: run["allocated_pct"],
-    "p95 wait, large (s)": lambda run: run["wait_seconds"]["large"]["p95"],
-    "p95 wait, 1-3 GPUs (s)": lambda run: run["wait_seconds"]["1-3 GPUs"]["p95"],
-    "p95 wait, share (s)": lambda run: run["wait_seconds"]["share"]["p95"],
+    "p95 wait, large (s)": _p95_wait("large"),
+    "p95 wait, 1-3 GPUs (s)": _p95_wait("1-3 GPUs"),
+    "p95 wait, share (s)": _p95_wait("share"),
 }
 _JOBS = {
     "idle on busy nodes %": "idle_on_busy_nodes_pct",
     "busy node-hours": "busy_node_hours",
     "mean wait, 8 GPUs (s)": "mean_wait_8_gpu_seconds",
 }
+_GANGS = {"mean wait, gangs (s)": "mean_wait_gang_seconds"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +54,13 @@ class Table:
         escaped = ([cell.replace("|", r"\|").replace("<", "&lt;") for cell in row] for row in lines)
         return f"{self.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in escaped)
 
+    def html(self) -> str:
+        def row(tag: str, cells: list[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        body = "\n".join(row("td", cells) for cells in self.rows)
+        return f"<h2>{escape(self.title)}</h2><table>{row('th', self.header)}\n{body}</table>"
+
 
 def grouped(runs: Sequence[Json], key: str) -> dict[str, list[Json]]:
     groups = defaultdict(list)
@@ -49,16 +72,14 @@ def grouped(runs: Sequence[Json], key: str) -> dict[str, list[Json]]:
 def tables(runs: Sequence[Json]) -> list[Table]:
     if "setup" in runs[0]:
         return _job_tables(runs)
-    columns: dict[str, Callable[[Json], float]] = (
-        _DEPARTURES if "wait_seconds" in runs[0] else _FILL
-    )
+    columns = _DEPARTURES if "wait_seconds" in runs[0] else _FILL
     by_policy, by_trace = grouped(runs, "policy"), grouped(runs, "trace")
     seeds = len(grouped(runs, "seed"))
     overall = Table(
         f"Means over {len(by_trace)} trace(s) and {seeds} seed(s)",
         ["policy", *columns],
         [
-            [policy, *(f"{fmean(map(value, some)):.2f}" for value in columns.values())]
+            [policy, *(_mean(some, value) for value in columns.values())]
             for policy, some in by_policy.items()
         ],
     )
@@ -73,19 +94,29 @@ def tables(runs: Sequence[Json]) -> list[Table]:
     return [overall, each]
 
 
+def with_rows(runs: Sequence[Json]) -> list[Json]:
+    """Gives each run of a job list the name of its row."""
+    return [run | {"row": run["policy"] + " + moves" * ("moves" in run)} for run in runs]
+
+
+def _mean(runs: list[Json], column: _Column) -> str:
+    measured = [value for value in map(column, runs) if value is not None]
+    return f"{fmean(measured):.2f}" if measured else "-"
+
+
 def _allocated(runs: list[Json]) -> str:
     return f"{fmean(run['allocated_pct'] for run in runs):.2f}"
 
 
 def _job_tables(runs: Sequence[Json]) -> list[Table]:
     """Lists differ too much in their run times for a mean over them, so each has its own rows."""
-    labelled = [run | {"row": run["policy"] + " + moves" * ("moves" in run)} for run in runs]
+    fields = _JOBS | (_GANGS if any("measured_gangs" in run for run in runs) else {})
     means, ranges = [], []
-    for trace, some in grouped(labelled, "trace").items():
+    for trace, some in grouped(with_rows(runs), "trace").items():
         rows = grouped(some, "row")
         for label, own in rows.items():
             cells, spans = [trace, label], [trace, label]
-            for field in _JOBS.values():
+            for field in fields.values():
                 values, rival = _values(own, field), _values(rows.get(RIVAL, []), field)
                 cells.append(f"{fmean(values):.2f}" if values else "-")
                 cells.append(
@@ -98,12 +129,12 @@ def _job_tables(runs: Sequence[Json]) -> list[Table]:
         f"Means over {len(grouped(runs, 'seed'))} seed(s): {runs[0]['setup']} set-up, "
         f"run times: {runs[0]['run_times']}. Each ratio is to the mean of {RIVAL} without moves."
     )
-    columns = [name for column in _JOBS for name in (column, "ratio")]
+    columns = [name for column in fields for name in (column, "ratio")]
     return [
         Table(title, ["job list", "policy", *columns, "pods moved %"], means),
-        Table("The lowest and the highest seed", ["job list", "policy", *_JOBS], ranges),
+        Table("The lowest and the highest seed", ["job list", "policy", *fields], ranges),
     ]
 
 
 def _values(runs: list[Json], field: str) -> list[float]:
-    return [run[field] for run in runs if run[field] is not None]
+    return [run[field] for run in runs if run.get(field) is not None]

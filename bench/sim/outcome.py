@@ -67,6 +67,8 @@ def figures(outcomes: Outcomes, capacity_milli: int) -> dict[str, float]:
         "allocated_at_100_pct": percent(allocated if at_100 is None else at_100, capacity_milli),
         "large_pods_admitted_pct": percent(sum(large), len(large)) if large else 100.0,
         "cpu_pods_admitted_pct": percent(sum(cpu_only), len(cpu_only)) if cpu_only else 100.0,
+        "large_pods": len(large),
+        "cpu_pods": len(cpu_only),
         "arrived_pct": percent(arrived, capacity_milli),
         "pods": len(outcomes),
         "refused": sum(seat is None for _, seat in outcomes),

@@ -21,7 +21,7 @@ from extender.state.store import Store
 from policies.capacity.labels import LabelIndex
 from policies.compiled.kernel import Floats
 from policies.model.demand import WHOLE, Demand, GpuDemand
-from policies.model.node import Node
+from policies.model.node import Node, Topology
 from policies.model.reach import Reach
 
 
@@ -38,12 +38,12 @@ def read_cluster(path: Path, accelerators: Sequence[str] = ()) -> list[Node]:
     for pod in store.ledger.pods.values():
         if pod.daemon and (node := nodes.get(pod.node)):
             nodes[pod.node] = _beside(node, pod.needs.demand)
-    return [_without_report(node) for node in nodes.values()]
+    return [without_report(node) for node in nodes.values()]
 
 
 def read_workload(path: Path, nodes: list[Node], accelerators: Sequence[str] = ()) -> Trace:
     """Its pods, oldest first, whether they wait, run or have finished."""
-    worth = _Worth(nodes)
+    worth = Worth(nodes)
     arrivals = []
     for number, raw in enumerate(read_snapshot(path).get("Pod", ()), 1):
         try:
@@ -53,7 +53,7 @@ def read_workload(path: Path, nodes: list[Node], accelerators: Sequence[str] = (
             raise UserError(f"{path}: Pod number {number}: {error}") from None
         try:
             if not pod.daemon:
-                arrivals.append(_arrival(pod, raw, lifetime, worth))
+                arrivals.append(read_arrival(pod, raw, lifetime, worth))
         except Invalid as error:
             click.echo(f"{path}: left out {pod.full_name}: {error}", err=True)
     if not arrivals:
@@ -61,7 +61,7 @@ def read_workload(path: Path, nodes: list[Node], accelerators: Sequence[str] = (
     return Trace(path.stem, nodes, sorted(arrivals, key=lambda pod: pod.created or 0))
 
 
-class _Worth:
+class Worth:
     """How much physical GPU a demand stands for on some nodes, before it is known where it goes."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
@@ -108,7 +108,7 @@ class _Worth:
         return found
 
 
-def _arrival(pod: Pod, raw: Json, lifetime: float | None, worth: _Worth) -> Arrival:
+def read_arrival(pod: Pod, raw: Json, lifetime: float | None, worth: Worth) -> Arrival:
     if pod.needs.invalid:
         raise Invalid(pod.needs.invalid)
     # The server leaves very long rules to kube-scheduler, and a replay has none.
@@ -138,8 +138,13 @@ def _lifetime(pod: Pod, raw: Json) -> float | None:
     return max(0.0, max(ends, default=0.0) - pod.created) if pod.finished else None
 
 
-def _without_report(node: Node) -> Node:
-    if node.topology is None:
-        return node
-    zones = [replace(z, available=z.allocatable, occupied=False) for z in node.topology.zones]
-    return replace(node, topology=replace(node.topology, zones=tuple(zones), reported={}))
+def without_report(node: Node) -> Node:
+    """Returns the node as its topology reports would show it with no pod on it."""
+    return replace(node, topology=_emptied(node.topology))
+
+
+def _emptied(topology: Topology | None) -> Topology | None:
+    if topology is None:
+        return None
+    zones = tuple(replace(z, available=z.allocatable, occupied=False) for z in topology.zones)
+    return replace(topology, zones=zones, reported={}, kubelet=_emptied(topology.kubelet))

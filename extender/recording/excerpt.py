@@ -13,7 +13,10 @@ _NODE_ANNOTATIONS = (
     *(hami.REGISTER, hami.CORDON, GPU_ZONES),
     *(koordinator.RATIO, koordinator.RAW_ALLOCATABLE, koordinator.AMPLIFICATION),
 )
-_POD_ANNOTATIONS = (*READ_ANNOTATIONS, *gang.ANNOTATIONS, "snugfit.io/movable")
+_POD_ANNOTATIONS = (
+    *(*READ_ANNOTATIONS, *gang.ANNOTATIONS, "snugfit.io/movable"),
+    *("cluster-autoscaler.kubernetes.io/safe-to-evict", "karpenter.sh/do-not-disrupt"),
+)
 _MIRROR = "kubernetes.io/config.mirror"
 _POD_SPEC = (
     *("nodeName", "schedulerName", "priority", "activeDeadlineSeconds", "restartPolicy"),

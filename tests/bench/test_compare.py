@@ -28,6 +28,29 @@ def test_compare_writes_its_report_and_resumes(tmp_path):
     assert json.loads(cut.read_text())["violations"] == []
 
 
+def test_compare_names_the_winner_and_shows_what_was_not_measured(tmp_path):
+    nodes = "sn,cpu_milli,memory_mib,gpu,model\n" + "".join(
+        f"n{n},64000,9999,3,T4\n" for n in "abcd"
+    )
+    pods = "name,cpu_milli,memory_mib,num_gpu,gpu_milli\none,9000,1,1,1000\nall,9000,1,3,1000\n"
+    words = ["compare", *write(tmp_path, nodes, pods), "--seeds", "1", "--load", 100]
+    words += ["--out", tmp_path, "--policy", "gpu-binpack", "--policy", "least-allocated"]
+    text = bench(*words, "--jobs", 1).stdout
+    packed, spread = json.loads((tmp_path / "results.json").read_text())["runs"]
+    lead = 12 * (packed["allocated_pct"] - spread["allocated_pct"]) / 100
+    assert text.startswith(f"gpu-binpack wins, with {lead:.1f} more GPUs than least-allocated.")
+    assert "4 nodes with 12 GPUs (12 T4)" in text
+    assert text.count("| - | - |") == 2
+    assert (packed["large_pods"], packed["large_pods_admitted_pct"]) == (0, 100)
+    assert "no CPU left" in (tmp_path / "report.html").read_text()
+
+    for path in (tmp_path / "runs").iterdir():  # As the last release saved them.
+        run = json.loads(path.read_text())
+        del run["large_pods"], run["cpu_pods"]
+        path.write_text(json.dumps(run))
+    assert bench(*words).stdout == text
+
+
 def test_a_kubectl_dump_replays(tmp_path):
     daemon = pod("agent", on="a", cpu=30)
     daemon["metadata"]["ownerReferences"] = [{"kind": "DaemonSet"}]

@@ -1,0 +1,74 @@
+"""`snugfit-bench gain`."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import click
+
+from bench.commands import options
+from bench.gain import figures, wording
+from bench.gain.report import as_text, write_report
+from bench.gain.sources import from_dump, from_recording
+from extender.commands.options import FILE, as_json, config, example, print_json
+from extender.config import load_config
+
+_LEAST_SEEDS = 3
+
+
+@click.command(
+    epilog=example(
+        "snugfit-bench gain --recording week.jsonl --price 2.50 --out report",
+        "snugfit-bench gain --snapshot cluster.json",
+    )
+)
+@click.option("--recording", type=FILE, help="A file that `snugfit record` wrote.")
+@click.option("--snapshot", type=FILE, help="The output of `kubectl get nodes,pods -A -o json`.")
+@click.option(
+    "--price",
+    type=options.Number(0, 1e9, min_open=True),
+    metavar="AMOUNT",
+    help="What one GPU costs for an hour, in any currency.",
+)
+@config
+@options.seeds("42-46")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for gain.html, gain.json and gain.txt.",
+)
+@as_json
+def gain(
+    recording: Path | None,
+    snapshot: Path | None,
+    price: float | None,
+    config_file: Path | None,
+    seeds: list[int],
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Say what snugfit would gain on your own cluster, over a stock scheduler that packs GPUs."""
+    if not (path := recording or snapshot) or (recording and snapshot):
+        raise click.UsageError("give either --recording or --snapshot")
+    if len(seeds) < _LEAST_SEEDS:
+        raise click.UsageError(f"telling a gain from noise takes at least {_LEAST_SEEDS} --seeds")
+    settings = load_config(config_file)
+    history = (from_recording if recording else from_dump)(path, settings)
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+    bar = options.progress("replays", len(seeds) * len(figures.COMPARED))
+    with bar if sys.stderr.isatty() else nullcontext(lambda: None) as advance:
+        report = figures.gain(history, settings, seeds, price, advance)
+    report = {
+        "headline": wording.headline(report),
+        "scope": wording.scope(report),
+        **report,
+        "assumptions": list(wording.assumptions(report)),
+    }
+    if as_json:
+        print_json(report)
+    else:
+        click.echo(as_text(report))
+    if out:
+        write_report(out, report)
+        click.echo(f"The page is {out / 'gain.html'}", err=True)

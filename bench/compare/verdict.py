@@ -1,0 +1,78 @@
+"""Says in words which policy won, by how much, and under what conditions."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from bench.compare.margin import margin
+from bench.compare.tables import grouped, with_rows
+from bench.sim.jobs.figures import RIVAL
+from bench.traces.jobs import NODE_GPUS
+from extender.parsing.fields import Json
+
+
+def verdict(runs: Sequence[Json]) -> list[str]:
+    """Job lists differ too much for a mean over them, so each has a sentence of its own."""
+    if "setup" not in runs[0]:
+        return [_by_allocation(runs)]
+    return [f"{name}: {_by_jobs(own)}" for name, own in grouped(with_rows(runs), "trace").items()]
+
+
+def conditions(runs: Sequence[Json]) -> Iterator[str]:
+    """Runs that an earlier release saved may not state their cluster and load."""
+    first, seeds = runs[0], ", ".join(map(str, grouped(runs, "seed")))
+    if "setup" in first:
+        spare = ", and as many again to spare" * (first["setup"] == "elastic")
+        yield f"Cluster: {first['fleet']:,} nodes of {NODE_GPUS} GPUs{spare}."
+    elif cluster := first.get("cluster"):
+        models = ", ".join(f"{gpus:,g} {model}" for model, gpus in cluster["models"].items())
+        yield f"Cluster: {cluster['nodes']:,} nodes with {cluster['gpus']:,g} GPUs ({models})."
+    load = f"ask for {first['load_pct']:g}% of the GPUs" if first.get("load_pct") else "arrive"
+    if "setup" in first or "wait_seconds" in first:
+        method = f"Pods {load}, wait until they fit, and leave when they are done."
+    else:
+        method = f"Pods are drawn until they {load}. None leaves, and a refused one is dropped."
+    knows = "every pod in advance" if first.get("mix") == "oracle" else "only past arrivals"
+    yield f"Settings: {method} Policies know {knows}. Seeds: {seeds}."
+    yield "A dash means that no such pod was measured."
+
+
+def _by_allocation(runs: Sequence[Json]) -> str:
+    gpus = runs[0].get("cluster", {}).get("gpus")
+    scale, unit = (gpus / 100, "GPUs") if gpus else (1, "points of allocation")
+    return _winner(_by_seed(runs, "policy", "allocated_pct", scale), f"more {unit} than")
+
+
+def _by_jobs(runs: Sequence[Json]) -> str:
+    if runs[0]["setup"] == "elastic":
+        scale = -NODE_GPUS * 3600 / (fmean(run["measured_seconds"] for run in runs) or 1)
+        busy = _by_seed(runs, "row", "busy_node_hours", scale)
+        return _winner(busy, "fewer GPUs in busy nodes than")
+    field = "mean_wait_seconds"
+    return _winner(_by_seed(runs, "row", field, -1), "s less of mean wait than")
+
+
+def _by_seed(runs: Sequence[Json], key: str, field: str, scale: float) -> dict[str, list[float]]:
+    return {
+        name: [
+            scale * fmean(run[field] for run in some)
+            for _, some in sorted(grouped(own, "seed").items())
+        ]
+        for name, own in grouped(runs, key).items()
+    }
+
+
+def _winner(scores: dict[str, list[float]], lead: str) -> str:
+    """The highest score wins."""
+    best, *others = sorted(scores, key=lambda name: -fmean(scores[name]))
+    if not others:
+        return f"Only {best} was run."
+    rivals = dict.fromkeys([others[0], *[RIVAL] * (RIVAL in others)])
+    margins = {name: margin(scores[best], scores[name]) for name in rivals}
+    leads = ", and ".join(f"{found['mean']:,.1f} {lead} {name}" for name, found in margins.items())
+    if margins[others[0]]["within_noise"]:
+        return (
+            f"No clear winner: {best}'s lead over {others[0]} is within the noise. It has {leads}."
+        )
+    return f"{best} wins, with {leads}." + " One seed cannot show the noise." * (
+        len(scores[best]) < 2
+    )

@@ -1,0 +1,141 @@
+"""Reads a recording or a dump into a History."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from bench.gain.history import History, NodeChange, Sighting
+from bench.traces.dump import without_report
+from bench.traces.stream import MAX_ARRIVALS
+from extender.config import Config
+from extender.errors import Invalid, UserError
+from extender.objects.pod import read_any_pod
+from extender.parsing.fields import Json, mapping
+from extender.recording.file import Event, read_events
+from extender.state.assignment import read_tenant
+from extender.state.snapshot import open_cluster
+from extender.state.store import Store
+
+HOUR = 3600
+_SILENCE_SECONDS = 180
+"""A recorder that is watching writes at least once a minute."""
+_FRESH_SECONDS = 5
+
+
+def from_dump(path: Path, config: Config) -> History:
+    """The moment of the dump is held for an hour, so that its node-hours are nodes."""
+    store, snapshot = open_cluster(config, None, path)
+    now = max((pod.started for pod in store.ledger.pods.values()), default=0.0)
+    nodes = store.cluster.nodes
+    changes = [NodeChange(now, name, without_report(node)) for name, node in nodes.items()]
+    history = History(True, now, now + HOUR, changes, snapshot)
+    specs = {raw["metadata"]["uid"]: mapping(raw, "spec") for raw in snapshot.get("Pod", ())}
+    sightings = []
+    for uid, pod in store.ledger.pods.items():
+        seen, host = Sighting(pod, specs[uid], now, fixed=pod.daemon), nodes.get(pod.node)
+        if host:
+            seen.started, seen.tenant, seen.host = now, store.cluster.tenant(uid), host
+            seen.fixed |= bool(host.unavailable)
+        if pod.node and not host:
+            history.caveats["unknown_node"] += 1
+        elif not pod.gated:
+            sightings.append(seen)
+    return _completed(path, history, sightings)
+
+
+def from_recording(path: Path, config: Config) -> History:
+    reader = _Reader(config)
+    for number, event in enumerate(read_events(path), 1):
+        try:
+            reader.read(event)
+        except Invalid as error:
+            raise UserError(f"{path}, event {number}: {error}") from None
+        if len(reader.sightings) > MAX_ARRIVALS:
+            raise UserError(f"{path}: more than the limit of {MAX_ARRIVALS:,} pods")
+    if reader.start is None or reader.now <= reader.start:
+        raise UserError(f"{path}: it covers no time yet; let `snugfit record` run for longer")
+    start = reader.start
+    changes = [change._replace(time=max(change.time, start)) for change in reader.nodes]
+    latest = {kind: list(own.values()) for kind, own in reader.latest.items()}
+    history = History(False, start, reader.now, changes, latest, unwatched_seconds=reader.unwatched)
+    sightings = []
+    for seen in reader.sightings.values():
+        seen.arrived, seen.started = max(seen.arrived, start), max(seen.started, start)
+        if seen.pod.node and not seen.host:
+            history.caveats["unknown_node"] += 1
+        elif seen.ended > start:
+            sightings.append(seen)
+    return _completed(path, history, sightings)
+
+
+def _completed(path: Path, history: History, sightings: list[Sighting]) -> History:
+    advice = "for other accelerators, list `accelerators` in --config"
+    if not history.usual_nodes():
+        raise UserError(f"{path}: no node in it has GPUs; {advice}")
+    history.take_in(sightings)
+    if not any(life.arrival.gpu_milli for life in history.lives):
+        raise UserError(f"{path}: no pod in it asks for GPUs, other than by a resource claim")
+    return history
+
+
+class _Reader:
+    """Follows a recording's events. All times are the recorder's, since pods' are whole seconds."""
+
+    def __init__(self, config: Config) -> None:
+        self.start: float | None = None
+        self.now = self.unwatched = 0.0
+        self.nodes: list[NodeChange] = []
+        self.sightings: dict[str, Sighting] = {}
+        self.latest: dict[str, dict[str, Json]] = {"Node": {}, "Pod": {}}
+        self._store = Store(config)
+        self._node_feed = next(feed for feed in self._store.feeds if feed.kind == "Node")
+        self._missed_from: float | None = None
+        """While a recorder catches up: when the last one stopped."""
+
+    def read(self, event: Event) -> None:
+        before, self.now = self.now, max(self.now, event.time)
+        if self.start is not None and (
+            event.kind == "Start" or self.now - before > _SILENCE_SECONDS
+        ):
+            self.unwatched += self.now - before
+        if event.kind == "Start":
+            self._missed_from = before
+        elif event.kind == "Listed":
+            self.start, self._missed_from = self.now if self.start is None else self.start, None
+        elif event.kind in self.latest:
+            if (raw := event.object) is None:
+                self.latest[event.kind].pop(event.key, None)
+            else:
+                identity = {"uid" if event.kind == "Pod" else "name": event.key}
+                raw["metadata"] = mapping(raw, "metadata") | identity
+                self.latest[event.kind][event.key] = raw
+            (self._pod if event.kind == "Pod" else self._node)(event.key, raw)
+
+    def _node(self, name: str, raw: Json | None) -> None:
+        if self._node_feed.delete(name) if raw is None else self._node_feed.apply(raw, False):
+            self.nodes.append(NodeChange(self.now, name, self._store.cluster.nodes.get(name)))
+
+    def _pod(self, uid: str, raw: Json | None) -> None:
+        seen = self.sightings.get(uid)
+        if raw is None or (pod := read_any_pod(raw, self._store.config.accelerators)).finished:
+            if seen:
+                seen.ended = min(seen.ended, self.now)
+            return
+        if pod.gated:
+            return
+        if not seen:
+            seen = Sighting(pod, mapping(raw, "spec"), self._when(pod.created), fixed=pod.daemon)
+            self.sightings[uid] = seen
+            if pod.node:
+                seen.fixed |= self.start is None
+                fresh = self.now - pod.created < _FRESH_SECONDS
+                seen.preassigned = fresh and self._missed_from is None
+        if pod.node and not seen.tenant and (host := self._store.cluster.nodes.get(pod.node)):
+            seen.started, seen.host = max(self._when(pod.started), seen.arrived), host
+            tenant = read_tenant(pod, host, self._store.usage)
+            began = (pod.started or None) if self.start is None else seen.started
+            seen.tenant = replace(tenant, started=began, signs=pod.signs)
+
+    def _when(self, stated: float) -> float:
+        """What happened while nobody watched is dated by the pod's own timestamps."""
+        missed_from = self._missed_from
+        return self.now if missed_from is None else min(max(stated, missed_from), self.now)

@@ -1,0 +1,161 @@
+import json
+
+import pytest
+
+from bench.compare.margin import margin
+from bench.traces.dump import read_cluster
+from extender.recording.excerpt import node_excerpt, pod_excerpt
+from extender.recording.file import Event, Writer
+from tests.bench.files import bench
+from tests.fleet import asking, operator_node, replica
+from tests.manifests import katalyst, kubelet, pod_affinity, snapshot_file, with_uid
+
+HOUR = 3600
+POLICIES = ("snug", "gpu-binpack", "least-allocated")
+
+
+def needing(product):
+    requirement = {"key": "nvidia.com/gpu.product", "operator": "In", "values": [product]}
+    terms = {"nodeSelectorTerms": [{"matchExpressions": [requirement]}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+
+
+def life(raw, arrives, on=None, starts=None, ends=None):
+    """The events of one pod. Times are in hours, and before 0 is before the recording."""
+    name = with_uid(raw)["metadata"]["name"]
+    events = [(arrives, "Pod", name, pod_excerpt(raw))]
+    if on:
+        bound = raw | {"spec": raw["spec"] | {"nodeName": on}}
+        events = events[: arrives >= 0]
+        events.append((arrives if starts is None else starts, "Pod", name, pod_excerpt(bound)))
+    return events + [(ends, "Pod", name, None)] * (ends is not None)
+
+
+def joins(raw, hour=-1):
+    return [(hour, "Node", raw["metadata"]["name"], node_excerpt(raw))]
+
+
+def recording(folder, hours, *parts):
+    events = [(-2, "Start"), (0, "Listed"), *(event for part in parts for event in part)]
+    events += [(minute / 60, "Alive") for minute in range(1, 60 * hours + 1)]
+    writer = Writer(path := folder / "recording.jsonl", "")
+    for hour, *rest in sorted(events, key=lambda event: event[0]):
+        writer.write(Event(1.7e9 + hour * HOUR, *rest))
+    writer.close()
+    return ["--recording", path]
+
+
+def gain(*words):
+    return json.loads(bench("gain", *words, "--seeds", "1-3", "--json").stdout)
+
+
+def each(report, figure="allocated_gpus"):
+    assert set(report["policies"]) == set(POLICIES)
+    return {own[figure] for own in report["policies"].values()}
+
+
+def test_pods_that_need_h100_get_only_its_eight_gpus(tmp_path):
+    nodes = [operator_node("h100", 8, "H100"), operator_node("l4", 4, "<b>L4")]
+    pods = [asking(f"p{n}", affinity=needing("H100")) for n in range(12)]
+    dump = ["--snapshot", snapshot_file(tmp_path, *nodes, *pods)]
+    recorded = recording(tmp_path, 1, *map(joins, nodes), *(life(raw, 0) for raw in pods))
+    for source in (dump, recorded):
+        report = gain(*source, "--price", 2)
+        assert each(report) == {8}
+        assert report["policies"]["snug"]["pools"]["H100"]["allocated_gpus"] == 8
+        assert report["money"]["more_work_per_month"] == 0
+    text = bench("gain", *dump, "--out", tmp_path).stdout
+    assert "within the noise" in text.splitlines()[0]
+    assert "upper bound" in " ".join(text.split())
+    page = (tmp_path / "gain.html").read_text()
+    assert "&lt;b&gt;L4" in page
+    assert "<b>" not in page
+
+
+def test_packing_lets_a_large_pod_start_which_really_waited(tmp_path):
+    report = gain(
+        *recording(
+            tmp_path,
+            4,
+            joins(operator_node("a")),
+            joins(operator_node("b")),
+            life(asking("old", cpu=20), -1, "a"),
+            life(asking("small"), 0, "b", ends=3),
+            life(asking("large", 8), 1, "b", starts=3, ends=3.5),
+        )
+    )
+    for own in (report["actual"], report["policies"]["least-allocated"]):
+        assert (own["large_pods"]["mean_wait_seconds"], own["busy_node_hours"]) == (2 * HOUR, 7.5)
+    own = report["policies"]["gpu-binpack"]
+    assert (own["large_pods"]["mean_wait_seconds"], own["busy_node_hours"]) == (0, 4.5)
+    assert each(report) == {report["actual"]["allocated_gpus"]} == {(4 + 3 + 4) / 4}
+
+
+def test_a_gang_waits_whole_for_a_node_that_joins(tmp_path):
+    members = [asking(f"m{n}", 8, annotations={"snugfit.io/gang-size": "2"}) for n in range(2)]
+    for raw in members:
+        raw["metadata"]["labels"] = {"snugfit.io/gang": "g"}
+    nodes = joins(operator_node("a")), joins(operator_node("b"), 1)
+    pods = life(members[0], 0, "a"), life(members[1], 0, "b", starts=1)
+    report = gain(*recording(tmp_path, 2, *nodes, *pods))
+    assert (report["actual"]["allocated_gpus"], each(report), report["gpus"]) == (12, {8}, 12)
+
+
+def test_a_node_that_has_gone_takes_no_pod(tmp_path):
+    nodes = joins(operator_node("a")), joins(operator_node("b")), [(0.5, "Node", "b", None)]
+    pods = life(asking("first", 8), 1, "a"), life(asking("second", 8), 1)
+    assert each(gain(*recording(tmp_path, 2, *nodes, *pods))) == {4}
+
+
+def test_a_pod_that_never_ran_borrows_a_run_time(tmp_path):
+    pods = life(asking("ran"), 0, "a", ends=1), life(asking("refused"), 0, ends=0.01)
+    report = gain(*recording(tmp_path, 2, joins(operator_node("a")), *pods))
+    assert (each(report), report["caveats"]) == ({1}, {"never_ran": 1})
+
+
+def test_anti_affinity_holds_under_every_policy(tmp_path):
+    when = "requiredDuringSchedulingIgnoredDuringExecution"
+    apart = pod_affinity("podAntiAffinity", when, {"matchLabels": {"app": "x"}})
+    pods = [asking(f"p{n}", affinity=apart) for n in range(5)]
+    for raw in pods:
+        raw["metadata"]["labels"] = {"app": "x"}
+    dump = snapshot_file(tmp_path, operator_node("a"), operator_node("b"), *pods)
+    assert each(gain("--snapshot", dump)) == {2}
+
+
+def test_a_real_gain_is_priced_and_defrag_is_asked(tmp_path):
+    """Tuned stock gives the pool that others need to pods that could go anywhere."""
+    nodes = [operator_node("h100", 4, "H100"), operator_node("l4", 8, "L4")]
+    picky = [asking(f"picky{n}", affinity=needing("H100")) for n in range(4)]
+    lives = [life(raw, -1, "h100") for raw in picky[:2]]
+    lives += [life(asking(f"any{n}"), 0, "l4") for n in range(2)]
+    lives += [life(raw, 0.5, "h100") for raw in picky[2:]]
+    report = gain(*recording(tmp_path, 1, *map(joins, nodes), *lives), "--price", 2)
+    assert "1 more GPUs" in report["headline"]
+    assert report["money"]["more_work_per_month"] == 2 * 730
+
+    pods = [replica(asking(f"p{name}", 2, on=name), name) for name in "ab"]
+    pods += [asking(f"large{n}", 8) for n in range(2)]
+    dump = snapshot_file(tmp_path, operator_node("a"), operator_node("b"), *pods)
+    defrag = gain("--snapshot", dump)["defrag"]
+    assert defrag["moves"] == 1
+    assert defrag["freed_gpus"] > 0
+
+
+@pytest.mark.parametrize(
+    ("ours", "noise"),
+    [([110, 111, 112], False), ([90, 91, 89], False), ([130, 99, 130], True), ([100.01] * 3, True)],
+)
+def test_noise(ours, noise):
+    assert margin(ours, [100] * 3)["within_noise"] is noise
+
+
+def test_a_recording_that_shows_nothing_says_why(tmp_path):
+    assert "covers no time" in bench("gain", *recording(tmp_path, 0)).output
+    assert "no node in it has GPUs" in bench("gain", *recording(tmp_path, 1)).output
+
+
+def test_a_dump_forgets_the_kubelets_report_beside_an_agents(tmp_path):
+    dump = snapshot_file(tmp_path, operator_node("a"), katalyst("a"), kubelet("a", free=(1, 2)))
+    (node,) = read_cluster(tmp_path / dump)
+    assert [z.available == z.allocatable for z in node.topology.kubelet.zones] == [True, True]
