@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from extender.objects.pod import Pod
@@ -74,14 +74,15 @@ class Decisions:
         where = decision.placement
         return named_devices(self._nodes.get(where.node), decision.demand, where) if where else []
 
-    def as_json(self) -> list[Json]:
-        """Newest first."""
+    def as_json(self, waiting: Container[str] = ()) -> list[Json]:
+        """Newest first. `waiting` has the UIDs of the pods that still have no node."""
         return [
             {
                 "time": round(decision.time, 3),
                 "pod": decision.pod,
                 "shape": describe_shape(decision.demand),
                 "outcome": decision.outcome,
+                "still_waiting": uid in waiting,
                 "node": decision.placement.node if decision.placement else None,
                 "devices": self._devices(decision),
                 "reason": _reason(decision),
@@ -90,7 +91,7 @@ class Decisions:
                     for refusal, count in sorted(decision.refusals, key=lambda pair: -pair[1])
                 ],
             }
-            for decision in reversed(self._latest.values())
+            for uid, decision in reversed(self._latest.items())
         ]
 
 

@@ -1,18 +1,27 @@
 """The survey of a running extender's cluster, taken in steps so small that no verb waits for it."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 
 import orjson
 
+from extender.dialects import gpushare, hami
+from extender.observability.reuse import Reused
 from extender.parsing.fields import Json
+from extender.reports.cards import Card
+from extender.reports.status import node_status
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
 from extender.state.store import Store
+from policies.model.demand import CLAIMED, WHOLE
+from policies.model.node import Device, Node
 
-_REUSE = 10
-"""A survey is reused for this many times as long as it took, however often it is asked for."""
-_OLDEST_SECONDS = 10
+_CAUSES = {
+    "q1_lack_both": "too little GPU in one piece, and too little CPU",
+    "q2_lack_gpu": "too little GPU in one piece",
+    "q4_lack_cpu": "too little CPU beside it",
+    "no_access": "the usual pods cannot use this node",
+}
+"""By fragmentation class: why pods cannot take the idle GPU."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,24 +34,31 @@ class Picture:
 class Overview:
     def __init__(self, store: Store) -> None:
         self.surveyor = Surveyor(store)
-        self._turn = asyncio.Lock()
-        self._picture = Picture(Totals().as_json(), [])
-        self._expires = 0.0
+        self._store = store
+        self._picture = Reused(self._survey)
 
     async def picture(self) -> Picture:
-        async with self._turn:
-            if (started := time.monotonic()) >= self._expires:
-                totals, nodes = Totals(), []
-                for some in self.surveyor.slices():
-                    for survey in some:
-                        totals.add(survey)
-                        nodes.append(orjson.Fragment(orjson.dumps(_tile(survey))))
-                    await asyncio.sleep(0)
-                self._picture = Picture(totals.as_json(), nodes)
-                self._expires = started + min(
-                    _REUSE * (time.monotonic() - started), _OLDEST_SECONDS
-                )
-        return self._picture
+        return await self._picture.get()
+
+    async def node(self, name: str) -> Json | None:
+        """Returns what `status` says of the node, with each device's kind and unit of memory."""
+        await self.picture()  # It counts the pods that the node is judged by.
+        for survey in self.surveyor.nodes([name]):
+            report, node = node_status(self._store, survey), survey.room.node
+            for entry, card in zip(report["devices"], survey.cards, strict=True):
+                entry["kinds"] = _kinds(node, card)
+                entry["memory_unit"] = _memory_unit(node.devices[card.position])
+            return report | {"waste": _waste(survey)}
+        return None
+
+    async def _survey(self) -> Picture:
+        totals, nodes = Totals(), []
+        for some in self.surveyor.slices():
+            for survey in some:
+                totals.add(survey)
+                nodes.append(orjson.Fragment(orjson.dumps(_tile(survey))))
+            await asyncio.sleep(0)
+        return Picture(totals.as_json(), nodes)
 
 
 def _tile(survey: NodeSurvey) -> Json:
@@ -55,4 +71,40 @@ def _tile(survey: NodeSurvey) -> Json:
         "unavailable": node.unavailable,
         "indexed": not node.counted,
         "problems": len(survey.problems),
+        "kinds": sorted({kind for card in survey.cards for kind in _kinds(node, card)}),
+        "waste": _waste(survey),
     }
+
+
+def _waste(survey: NodeSurvey) -> Json:
+    """Returns the GPUs that are stranded and fragmented, and the main reason."""
+    stranded, fragmented = survey.waste
+    why = ""
+    if survey.problems:
+        why = survey.problems[0].code.replace("_", " ")
+    elif fragmented:
+        why = _CAUSES[max(_CAUSES, key=survey.classes.__getitem__)]
+    elif stranded:
+        why = "no usual pod fits what is left"
+    return {"stranded": stranded / WHOLE, "fragmented": fragmented / WHOLE, "why": why}
+
+
+def _kinds(node: Node, card: Card) -> list[str]:
+    device, counted = node.devices[card.position], card.counted
+    shared = counted is not None and counted.replicas > 1
+    kinds = {
+        "DRA": any(offer.resource == CLAIMED for offer in device.offers),
+        "MIG": "-MIG-" in card.model or card.size_milli < WHOLE * (not shared),
+        "time-sliced" if counted and counted.time_sliced else "MPS": shared,
+    }
+    return [kind for kind, applies in kinds.items() if applies]
+
+
+def _memory_unit(device: Device) -> str:
+    resources = {offer.resource for offer in device.offers}
+    if not device.memory:
+        return ""
+    if gpushare.MEMORY in resources:
+        # Its plugin counts in GiB or MiB and does not say which. No GPU has 1,024 GiB, or under one.
+        return "GiB" if device.memory < 1024 else "MiB"
+    return "MiB" if resources & {hami.RESOURCE, CLAIMED} else f"{min(resources)}_memory"

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from extender.parsing.fields import Json
 from extender.reports.cards import Card, Parts, cards_of
 from extender.reports.pool_names import PoolNames
+from extender.reports.present import count_gpu_pods
 from extender.reports.problems import problems_of, unhealthy_gpus
 from extender.state.store import Store
 from policies.analysis.classes import CLASSES, classifier
 from policies.analysis.stranded import Stranding
 from policies.capacity.room import Problem, Room
-from policies.model.demand import WHOLE
+from policies.model.demand import WHOLE, Demand
 from policies.workload.shapes import usual_gpu_pods
 
 MAX_MODELS = 50
@@ -40,27 +41,34 @@ class NodeSurvey:
 
 
 class Surveyor:
+    """Judges nodes by the GPU pods that existed when `slices` last began."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._learned = (-1, -1)
+        self._counts: Counter[Demand] | None = None
+        self._learned: object = None
 
     def slices(self) -> Iterator[list[NodeSurvey]]:
-        """All nodes by name. The cluster may change between two slices."""
+        """All nodes by name. The cluster may change between two slices, and some are empty."""
+        for _ in self._count():
+            yield []
         names = sorted(self._store.cluster.nodes)
         for start in range(0, len(names), _SLICE):
             yield self.nodes(names[start : start + _SLICE])
 
     def nodes(self, names: Sequence[str]) -> list[NodeSurvey]:
         """Those of `names` that exist."""
-        cluster, mix = self._store.cluster, self._store.engine.mix
+        if self._counts is None:
+            list(self._count())
+        cluster, counts = self._store.cluster, self._counts or Counter()
         self._store.engine.pools.update()
-        if self._learned != (current := (mix.epoch, cluster.kinds.version)):
-            self._learned = current
+        if self._learned != cluster.kinds.version:
+            self._learned = cluster.kinds.version
             self._classify = classifier(
-                usual_gpu_pods(mix.counts, cluster.kinds), cluster.kinds, by_pool=True
+                usual_gpu_pods(counts, cluster.kinds), cluster.kinds, by_pool=True
             )
-            self._pool_name = PoolNames(self._store.engine.pools.reaches)
-            self._stranding = Stranding(mix.counts, cluster.kinds)
+            self._pool_name = PoolNames(dict.fromkeys(d.reach for d in counts if d.reach))
+            self._stranding = Stranding(counts, cluster.kinds)
         names = [name for name in names if name in cluster.nodes]
         rows = cluster.rows(names)
         arrays = (
@@ -71,6 +79,11 @@ class Surveyor:
             self._node(cluster.room(name), *figures)
             for name, *figures in zip(names, *(array.tolist() for array in arrays), strict=True)
         ]
+
+    def _count(self) -> Iterator[None]:
+        counts = yield from count_gpu_pods(self._store)
+        if self._counts is None or list(counts.items()) != list(self._counts.items()):
+            self._counts, self._learned = counts, None
 
     def _node(
         self, room: Room, idle: list[int], usable: list[bool], classes: list[float]

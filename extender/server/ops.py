@@ -2,30 +2,39 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 from importlib.resources import files
+from weakref import WeakKeyDictionary, proxy
 
 import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from extender.observability.advice import Adviser
+from extender.observability.queue import queue_json
+from extender.observability.reuse import Reused
 from extender.reports.gangs import gang_state
-from extender.reports.status import node_status
 from extender.server.service import Service
 
-_ASSETS = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+_PAGE = files("extender.observability") / "page"
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_ADVISERS: WeakKeyDictionary[Service, Adviser] = WeakKeyDictionary()
+"""A server's two ports share one, so that only one child process runs."""
 
 
 def ops_routes(service: Service) -> list[web.RouteDef]:
+    queue = Reused(partial(queue_json, service.store))
+    adviser = _ADVISERS.setdefault(
+        service, Adviser(service.store, partial(_cluster_flags, proxy(service)))
+    )
+    unbound = service.store.followers.census.unbound
+
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -54,13 +63,25 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
 
     async def node(request: web.Request) -> web.Response:
         need_ready()
-        found = service.overview.surveyor.nodes([request.match_info["name"]])
+        found = await service.overview.node(request.match_info["name"])
         if not found:
             raise web.HTTPNotFound(text="there is no such node\n")
-        return _json(node_status(service.store, found[0]))
+        return _json(found)
+
+    async def waiting(_: web.Request) -> web.Response:
+        need_ready()
+        return _json(orjson.Fragment(await queue.get()))
+
+    async def advice(request: web.Request) -> web.Response:
+        need_ready()
+        namespace, name = request.match_info["namespace"], request.match_info["name"]
+        for pod in unbound.values():
+            if pod.name == name and pod.namespace == namespace:
+                return _json(adviser.ask(pod))
+        raise web.HTTPNotFound(text="no such pod is waiting\n")
 
     async def decisions(_: web.Request) -> web.Response:
-        return _json(service.decisions.as_json())
+        return _json(service.decisions.as_json(unbound))
 
     return [
         web.get("/healthz", healthz),
@@ -69,16 +90,31 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
         web.get("/api/v1/cluster", cluster),
         web.get("/api/v1/nodes/{name}", node),
         web.get("/api/v1/decisions", decisions),
-        *(web.get(path, _asset(*asset)) for path, asset in _ASSETS.items()),
+        web.get("/api/v1/waiting", waiting),
+        web.get("/api/v1/waiting/{namespace}/{name}", advice),
+        web.get("/", _asset("index.html")),
+        *(
+            web.get(f"/{file.name}", _asset(file.name))
+            for file in _PAGE.iterdir()
+            if file.name.endswith((".css", ".js"))
+        ),
     ]
+
+
+def _cluster_flags(service: Service) -> list[str]:
+    """Returns the flags that lead a command to the cluster that this server watches."""
+    access = service._api._access
+    flags = {"kubeconfig": access._kubeconfig, "context": access.context and access.context.name}
+    return [f"--{flag}={value}" for flag, value in flags.items() if value]
 
 
 def _json(value: object) -> web.Response:
     return web.Response(body=orjson.dumps(value), content_type="application/json", headers=_HEADERS)
 
 
-def _asset(name: str, content_type: str) -> Handler:
-    text = (files("extender.observability") / "page" / name).read_text(encoding="utf-8")
+def _asset(name: str) -> Handler:
+    text = (_PAGE / name).read_text(encoding="utf-8")
+    content_type = _TYPES[name.rpartition(".")[2]]
 
     async def handle(_: web.Request) -> web.Response:
         return web.Response(text=text, content_type=content_type, headers=_HEADERS)

@@ -1,0 +1,36 @@
+"""The limits on what a reader of the page can cost."""
+
+import asyncio
+
+from extender.observability import advice
+from extender.observability.queue import queue_json
+from extender.server import ops
+from tests.fleet import asking, operator_node
+
+
+async def test_a_verb_is_answered_while_6000_waiting_pods_are_listed(serve):
+    client = await serve(operator_node("n"), *(asking(f"p{n}") for n in range(6000)))
+    listing = asyncio.create_task(queue_json(client.service.store))
+    assert (await client.post("/filter", json={"Pod": asking("p"), "NodeNames": ["n"]})).ok
+    assert not listing.done()
+    await listing
+    assert len((await (await client.get("/api/v1/waiting")).json())["pods"]) == 6000
+
+
+async def test_one_pod_is_explained_at_a_time_and_a_failure_is_kept(serve, monkeypatch, tmp_path):
+    monkeypatch.setattr(ops, "_cluster_flags", lambda _: [f"--kubeconfig={tmp_path}/none"])
+    monkeypatch.setattr(advice, "_SECONDS", 0.01)
+    client = await serve(operator_node("n"), asking("a"), asking("b"))
+
+    async def ask(name):
+        return await (await client.get(f"/api/v1/waiting/default/{name}")).json()
+
+    assert [(await ask(name))["state"] for name in "ab"] == ["working", "busy"]
+    while (answer := await ask("a"))["state"] == "working":
+        await asyncio.sleep(0.02)
+    assert answer["error"] == "explain took over 0.01 s"
+    assert await ask("a") == answer
+    assert (await ask("b"))["state"] == "busy"
+    assert (await client.get("/api/v1/waiting/default/c")).status == 404
+    monkeypatch.setattr(advice, "MAX_OBJECTS", 2)
+    assert "over 2 nodes and pods" in (await ask("b"))["error"]
