@@ -10,6 +10,8 @@ from bench.commands import inputs, job_lists, options
 from bench.plane import live as runs
 from bench.plane.binpack import binpack_profile
 from bench.plane.control_plane import control_plane
+from bench.plane.dra.mig import Mig, admitted_by_profile, mig_trace
+from bench.plane.dra.render import Dra
 from bench.plane.render import RENDERINGS
 from bench.plane.timed import live_jobs
 from bench.sim.floor import Visit
@@ -22,11 +24,14 @@ from extender.commands.options import as_json, example
 from extender.parsing.fields import Json
 from policies.scoring import DEFAULT_POLICY, POLICIES
 
+_DIALECTS = RENDERINGS | {"dra": Dra()}
+
 
 @click.command(
     epilog=example(
         "snugfit-bench live --nodes nodes.csv --pods pods.csv",
         "snugfit-bench live --job-list jobs.csv --policy gpu-binpack",
+        "snugfit-bench live --mig-nodes 16 --dra-allocate",
     )
 )
 @inputs.nodes
@@ -37,13 +42,25 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
     type=click.Choice([*POLICIES, runs.STOCK]),
     default=DEFAULT_POLICY,
     show_default=True,
-    help="`stock` is kube-scheduler alone; give it a dialect that it can count, such as cgpu. "
+    help="`stock` is kube-scheduler alone; give it a dialect that it can count, such as cgpu or dra. "
     "`gpu-binpack` is kube-scheduler alone with MostAllocated on whole GPUs.",
 )
 @click.option(
     "--dialect",
-    type=click.Choice(list(RENDERINGS)),
+    type=click.Choice(list(_DIALECTS)),
     help="How pods ask for GPUs. [default: gpu-milli; whole for a job list or gpu-binpack]",
+)
+@click.option(
+    "--dra-allocate",
+    is_flag=True,
+    help="As dra_allocate in the config file. Implies --dialect dra.",
+)
+@click.option(
+    "--mig-nodes",
+    type=click.IntRange(1, 1000),
+    metavar="COUNT",
+    help="In place of --nodes and --pods: nodes of four partitionable A100s, "
+    "and a made-up mix of claims for MIG profiles.",
 )
 @options.seed
 @options.load
@@ -71,10 +88,22 @@ def live(
     placements: Path | None,
     as_json: bool,
     accelerators: tuple[str, ...],
+    dra_allocate: bool = False,
+    mig_nodes: int | None = None,
     **job_options: Any,
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
     jobs = job_lists.chosen([pods] if pods else [], job_options)
+    if dra_allocate and policy in (runs.STOCK, RIVAL):
+        raise click.UsageError(
+            f"--dra-allocate needs snugfit, and --policy {policy} runs without it"
+        )
+    if mig_nodes and (nodes or pods or jobs):
+        raise click.UsageError("--mig-nodes makes up its own nodes and pods; give no list with it")
+    if dra_allocate or mig_nodes:
+        if dialect not in (None, "dra"):
+            raise click.UsageError("--dra-allocate and --mig-nodes need --dialect dra")
+        dialect = "dra"
     if jobs or policy == RIVAL:
         if dialect not in (None, "whole"):
             raise click.UsageError(f"{'a job list' if jobs else RIVAL} needs --dialect whole")
@@ -83,26 +112,34 @@ def live(
         settings = Settings(policy, seed, load, cpu_weight=cpu_weight)
         options.report(_run_jobs(jobs, settings, job_options["seconds"], placements), as_json)
         return
-    rendering = RENDERINGS[dialect := dialect or "gpu-milli"]
+    rendering = Mig() if mig_nodes else _DIALECTS[dialect := dialect or "gpu-milli"]
     settings = Settings(policy, seed, options.load_pct(load, in_order), cpu_weight=cpu_weight)
-    stated = inputs.one_trace(nodes, pods, None, accelerators)
+    stated = (
+        mig_trace(mig_nodes) if mig_nodes else inputs.one_trace(nodes, pods, None, accelerators)
+    )
     trace = rendering.adapt(stated)
     if left_out := len(stated.pods) - len(trace.pods):
         click.echo(f"Left out {left_out} pods that {dialect} cannot express.", err=True)
     arrivals = stream(trace, seed, settings.load_pct)
 
     async def run() -> runs.Live:
-        async with control_plane() as plane:
-            if policy == RIVAL:
-                plane.scheduler_overrides = binpack_profile()
+        async with control_plane(rendering.feature_gates) as plane:
+            profile = binpack_profile() if policy == RIVAL else None
             own = replace(settings, policy=runs.STOCK) if policy == RIVAL else settings
             with options.progress(policy, len(arrivals)) as advance:
-                return await runs.live(plane, trace, arrivals, own, rendering, advance)
+                return await runs.live(
+                    plane, trace, arrivals, own, rendering, advance, profile, dra_allocate
+                )
 
     result = options.run(run())
     if placements:
         write_placements(placements, result.outcomes)
-    options.report(result.summary | {"policy": policy}, as_json)
+    summary = result.summary | {"policy": policy}
+    if dialect == "dra":
+        summary["dra_allocate"] = dra_allocate
+    if mig_nodes:
+        summary["admitted_by_profile"] = admitted_by_profile(result.outcomes)
+    options.report(summary, as_json)
 
 
 def _run_jobs(

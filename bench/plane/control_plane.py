@@ -38,8 +38,6 @@ class ControlPlane:
         self.token = secrets.token_hex(16)
         self.spare_token = secrets.token_hex(16)
         self.processes: list[Process] = []
-        self.scheduler_overrides: Json = {}
-        """Keys that replace those in the configuration of any scheduler that is started."""
         self._bin = binaries.fetch(*binaries.CONTROL_PLANE)
 
     async def boot(self) -> None:
@@ -127,7 +125,6 @@ class ControlPlane:
         connection = {"kubeconfig": str(kubeconfig or self.kubeconfig), "qps": 5000, "burst": 5000}
         config = {
             **profile,
-            **self.scheduler_overrides,
             "clientConnection": connection,
             "leaderElection": leader_election or {"leaderElect": False},
         }
@@ -146,6 +143,7 @@ class ControlPlane:
             "kubeconfig": self.kubeconfig,
             "controllers": ",".join(controllers),
             "leader-elect": "false",
+            "kube-api-qps": 200,
             "bind-address": "127.0.0.1",
             "secure-port": port,
         }

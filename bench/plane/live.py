@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from bench.plane.agents import AgentError, Devices, TightestDevice
 from bench.plane.control_plane import ControlPlane, Extender, stock_profile
+from bench.plane.dra.audit import ClaimAudit, left_allocated
+from bench.plane.dra.render import CLAIMS, Dra, claimed_gpus, delete_claim
 from bench.plane.objects import (
     NODES,
     PODS,
@@ -32,6 +34,10 @@ STOCK = "stock"
 """In place of a policy: kube-scheduler with no extender."""
 _IN_FLIGHT = 16
 """Pods created and not yet decided. Few, so that the learned mix sees next to nothing ahead."""
+_IN_FLIGHT_ALLOCATING = 32
+"""Under `dra_allocate`, each pod spends part of that time in the scheduler's back-off."""
+_COMES_BACK = "snugfit is allocating"
+"""In the refusal of a pod that waits for snugfit to write an allocation."""
 _PATIENCE_SECONDS = 120
 _NO_DEVICE = "bound to a node on which no GPU had room for it"
 
@@ -52,7 +58,8 @@ class _Kubelets:
         """Only where the node chooses."""
         self._rendering = rendering
         self._agent = rendering.agent(api) if rendering.agent else None
-        self._chooser = TightestDevice(trace.nodes) if stock or not rendering.indexed else None
+        chooses = (stock or not rendering.indexed) and not isinstance(rendering, Dra)
+        self._chooser = TightestDevice(trace.nodes) if chooses else None
 
     async def admit(self, raw: Json, pod: Arrival) -> bool:
         name, gpu = raw["metadata"]["name"], pod.demand.gpu
@@ -75,32 +82,49 @@ async def live(
     settings: Settings,
     rendering: Rendering,
     advance: Callable[[], None],
+    profile: Json | None = None,
+    dra_allocate: bool = False,
 ) -> Live:
+    """`profile` is kube-scheduler's configuration when it runs alone. The control plane must have
+    the rendering's feature gates."""
     if any(node.topology for node in trace.nodes):
         raise UserError("live does not report NUMA zones to the control plane; use replay")
     api = plane.api
     pods = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
     await create_all(api, NODES, map(rendering.node, trace.nodes))
+    dra = rendering if isinstance(rendering, Dra) else None
+    books = ClaimAudit(await dra.publish(api, trace.nodes) if dra else ())
     kubelets, extender = _Kubelets(api, trace, rendering, settings.policy == STOCK), None
     if settings.policy == STOCK:
-        await plane.start_scheduler(stock_profile())
+        await plane.start_scheduler(profile or stock_profile())
     else:
         config = {
             "policy": settings.policy,
             "seed": settings.seed,
             "cpu_weight": settings.cpu_weight,
+            **({"dra_allocate": True} if dra_allocate else {}),
         }
         extender = await plane.start_extender(config)
         await plane.start_scheduler(scheduler_config(extender.url))
 
     started = time.perf_counter()
-    reasons = await _stream(api, pods, rendering, kubelets, advance)
+    following = asyncio.create_task(books.follow(api))
+    try:
+        in_flight = _IN_FLIGHT_ALLOCATING if dra_allocate else _IN_FLIGHT
+        reasons = await _stream(api, pods, rendering, kubelets, advance, in_flight)
+    finally:
+        following.cancel()
     seconds = time.perf_counter() - started
 
-    seats = {}
-    for raw in await api.items(PODS):
+    bound, seats = await api.items(PODS), {}
+    claims = {raw["metadata"]["name"]: raw for raw in await api.items(CLAIMS)}
+    books.see_all(claims.values())
+    violations = kubelets.violations + books.violations + left_allocated(claims.values(), bound)
+    for raw in bound:
         name = raw["metadata"]["name"]
-        devices = rendering.devices(raw)
+        devices = rendering.devices(raw) or claimed_gpus(
+            claims.get(name, {}), raw["spec"]["nodeName"]
+        )
         given = (devices,) if devices else kubelets.given.get(name, ())
         seats[name] = Seat(raw["spec"]["nodeName"], given if rendering.indexed else ())
     outcomes = [(pod, seats.get(name)) for name, pod in pods.items()]
@@ -112,7 +136,7 @@ async def live(
         "failed": reasons.pop(_NO_DEVICE, 0),
         "reasons": dict(reasons.most_common()),
         "seconds": round(seconds, 3),
-        "violations": kubelets.violations + audit(trace.nodes, outcomes, refusals=False),
+        "violations": violations + audit(trace.nodes, outcomes, refusals=False),
     }
     return Live(summary, outcomes, extender)
 
@@ -123,16 +147,19 @@ async def _stream(
     rendering: Rendering,
     kubelets: _Kubelets,
     advance: Callable[[], None],
+    in_flight: int,
 ) -> Counter[str]:
     """Returns why pods were not placed."""
     reasons: Counter[str] = Counter()
     undecided = set(pods)
-    room = asyncio.Semaphore(_IN_FLIGHT)
+    room = asyncio.Semaphore(in_flight)
     events = follow(api, await current_version(api))
 
     async def create() -> None:
         for name, pod in pods.items():
             await room.acquire()
+            if isinstance(rendering, Dra) and pod.demand.gpu:
+                await api.call("POST", CLAIMS, rendering.claim(name, pod))
             await api.call("POST", PODS, rendering.pod(name, pod))
 
     async def decide() -> None:
@@ -145,12 +172,15 @@ async def _stream(
                     f"the scheduler has decided nothing about {min(undecided)}"
                 ) from None
             name, node = raw["metadata"]["name"], raw["spec"].get("nodeName")
-            if name not in undecided or not (node or refusal_message(raw)):
+            refusal = refusal_message(raw)
+            if name not in undecided or not (node or (refusal and _COMES_BACK not in refusal)):
                 continue
             undecided.remove(name)
             if not node or not await kubelets.admit(raw, pods[name]):
-                reasons[_NO_DEVICE if node else _main_reason(refusal_message(raw))] += 1
+                reasons[_NO_DEVICE if node else _main_reason(refusal)] += 1
                 await delete_pod(api, name)  # A failed pod frees its resources too.
+                if "resourceClaims" in raw["spec"]:
+                    await delete_claim(api, name)
             room.release()
             advance()
 

@@ -20,7 +20,7 @@ from policies.model.node import Device, Node
 
 _MAX_PODS = 1000
 """For a node that states no limit on its pods."""
-_DEVICE_MIB = 16_000
+DEVICE_MIB = 16_000
 """For a dialect that needs memory, in a trace that has none."""
 _HAMI_TENANTS = 20
 
@@ -29,6 +29,7 @@ class Rendering(ABC):
     agent: ClassVar[type[Agent] | None] = None
     """The stand-in for its node agent, if that does more than read an annotation."""
     indexed: ClassVar[bool] = True
+    feature_gates: ClassVar[tuple[str, ...]] = ()
 
     def adapt(self, trace: Trace) -> Trace:
         """The trace as this dialect can state it. A pod still counts for what it first asked."""
@@ -160,7 +161,7 @@ class Cgpu(Rendering):
         if request.compute_milli:
             return replace(request, by_kind=True)
         # With neither limit it would take whole devices.
-        return GpuRequest(request.count, 0, _memory(request, device_memory), by_kind=True)
+        return GpuRequest(request.count, 0, memory_of(request, device_memory), by_kind=True)
 
     def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
         resources[self._STEM] = resources[f"{self._STEM}_core"] = 100 * len(node.devices)
@@ -204,10 +205,10 @@ class Gpushare(Rendering):
         return indexes(pod, "ALIYUN_COM_GPU_MEM_IDX", ",")
 
     def _device(self, device: Device) -> Device:
-        return replace(device, memory=device.memory or _DEVICE_MIB)
+        return replace(device, memory=device.memory or DEVICE_MIB)
 
     def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest | None:
-        return GpuRequest(1, 0, _memory(request, device_memory)) if request.count == 1 else None
+        return GpuRequest(1, 0, memory_of(request, device_memory)) if request.count == 1 else None
 
     def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
         resources["aliyun.com/gpu-count"] = len(node.devices)
@@ -228,11 +229,11 @@ class Hami(Rendering):
 
     def _device(self, device: Device) -> Device:
         tenants = min(device.max_tenants, _HAMI_TENANTS)
-        return replace(device, memory=device.memory or _DEVICE_MIB, max_tenants=tenants)
+        return replace(device, memory=device.memory or DEVICE_MIB, max_tenants=tenants)
 
     def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest:
         compute = -(-request.compute_milli // 10) * 10
-        return GpuRequest(request.count, compute, _memory(request, device_memory))
+        return GpuRequest(request.count, compute, memory_of(request, device_memory))
 
     def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
         resources["nvidia.com/gpu"] = sum(device.max_tenants for device in node.devices)
@@ -273,7 +274,7 @@ RENDERINGS: dict[str, Rendering] = {
 }
 
 
-def _memory(request: GpuRequest, device_memory: int) -> int:
+def memory_of(request: GpuRequest, device_memory: int) -> int:
     """A pod that names no memory takes as much of it as of the compute."""
     milli = 10 * request.memory_percent or request.compute_milli
     return request.memory or milli * device_memory // WHOLE
