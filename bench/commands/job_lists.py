@@ -79,6 +79,17 @@ def setup_options(fleet: int = Setup().fleet) -> _Decorator:
             type=click.IntRange(4, MAX_ARRIVALS),
             help=f"The jobs that arrive. [default: {ARRIVALS_PER_GPU} for each GPU of --fleet]",
         ),
+        click.option(
+            "--gangs",
+            is_flag=True,
+            help=f"A job above {NODE_GPUS} GPUs is a gang, whose pods all start or all wait.",
+        ),
+        click.option(
+            "--rack-nodes",
+            type=click.IntRange(2, 5000),
+            metavar="NODES",
+            help="With --gangs: racks have this many nodes, and a gang stays within one.",
+        ),
     )
 
 
@@ -134,7 +145,17 @@ def chosen(pods: Sequence[Path], given: Mapping[str, Any]) -> JobLists | None:
         moves = Moves(
             given["movable"], given["after"], given["move_budget"], given["moves_per_plan"]
         )
-    return JobLists(paths, Setup(given["setup"], fleet, arrivals, given["run_times"]), moves)
+    if not given["gangs"]:
+        _refuse(["rack_nodes"], "needs --gangs")
+    setup = Setup(
+        given["setup"],
+        fleet,
+        arrivals,
+        given["run_times"],
+        given["gangs"],
+        given["rack_nodes"] or 0,
+    )
+    return JobLists(paths, setup, moves)
 
 
 def _refuse(names: Iterable[str], reason: str) -> None:

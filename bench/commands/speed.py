@@ -6,6 +6,7 @@ import click
 
 from bench.commands import inputs, options
 from bench.plane.control_plane import unbooted
+from bench.speed.gangs import gangs
 from bench.speed.latency import latency
 from bench.speed.odd_pods import odd_pods
 from bench.speed.ranking import ranking
@@ -13,9 +14,10 @@ from bench.speed.startup import startup
 from bench.speed.throughput import SETUPS, TURN_PODS, throughput
 from bench.traces.generate import demo_trace
 from extender.commands.options import as_json, example
+from extender.objects.gang import MAX_MEMBERS
 from extender.parsing.fields import Json
 
-_MEASURES = ("throughput", "latency", "scale", "startup", "ranking", "odd-pods")
+_MEASURES = ("throughput", "latency", "scale", "startup", "ranking", "odd-pods", "gangs")
 _GENERATED_NODES = 1213
 
 
@@ -65,6 +67,20 @@ _GENERATED_NODES = 1213
     show_default=True,
     help="Pods to fuzz.",
 )
+@click.option(
+    "--gang-nodes",
+    type=click.IntRange(8, 20_000),
+    default=5000,
+    show_default=True,
+    help="For gangs.",
+)
+@click.option(
+    "--gang-members",
+    type=click.IntRange(2, MAX_MEMBERS),
+    default=512,
+    show_default=True,
+    help="Each asks for a whole node.",
+)
 @as_json
 def speed(
     measures: tuple[str, ...],
@@ -79,6 +95,8 @@ def speed(
     as_json: bool,
     ranking_nodes: int,
     odd: int,
+    gang_nodes: int,
+    gang_members: int,
 ) -> None:
     """Measure what snugfit costs the scheduler. Run it on an idle machine.
 
@@ -109,6 +127,9 @@ def speed(
         if "odd-pods" in wanted:
             click.echo("Fuzzing pods", err=True)
             found["odd_pods"] = odd_pods(seed, len(trace.nodes), odd)
+        if "gangs" in wanted:
+            click.echo("Seating gangs", err=True)
+            found["gangs"] = await gangs(seed, gang_nodes, gang_members)
         return found
 
     options.report(options.run(measure()), as_json)

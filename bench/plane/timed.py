@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from statistics import median
 
@@ -24,31 +25,45 @@ from bench.plane.render import RENDERINGS
 from bench.sim.audit import Audit
 from bench.sim.floor import Visit
 from bench.sim.jobs.figures import RIVAL, job_figures
+from bench.sim.jobs.gangs import audit_gangs, visits_of
 from bench.sim.outcome import Seat
 from bench.sim.replay import Settings
 from bench.traces.jobs import LOAD_PCT, JobStream, Setup
 from bench.traces.trace import Trace
 from extender.errors import UserError
 from extender.kube.api import Api
+from extender.objects.gang import GANG, SIZE, WITHIN
 from extender.parsing.fields import Json
 from extender.scheduler_config import scheduler_config
 
 _WHOLE = RENDERINGS["whole"]
 _PATIENCE_SECONDS = 120
+_SEATING_SECONDS = 5
+"""A gang's members are refused even if it fits, so only time shows that it does not."""
+_PARTIAL_SECONDS = 20
+"""Between the first bind of a gang and its last. kube-scheduler backs off for up to half of this."""
 
 
 class _Run:
     """Creates and ends pods on time. Where and when they ran, it takes from the API server."""
 
     def __init__(
-        self, api: Api, trace: Trace, stream: JobStream, seconds: float, tasks: asyncio.TaskGroup
+        self,
+        api: Api,
+        trace: Trace,
+        stream: JobStream,
+        seconds: float,
+        tasks: asyncio.TaskGroup,
+        within: str,
     ) -> None:
-        self.visits = [Visit(number, pod) for number, pod in enumerate(stream.pods)]
+        self.visits = visits_of(stream)
+        self._within = within
         self.audit = Audit(trace.nodes)
         self.compression = stream.end / seconds
         self._api, self._stream, self._tasks = api, stream, tasks
         self._by_name = {visit.pod.name: visit for visit in self.visits}
         self._decided = {name: asyncio.Event() for name in self._by_name}
+        self._whole = {visit.gang: asyncio.Event() for visit in self.visits if visit.gang}
         self._zero = math.inf
         """The wall-clock time at which the trace's clock starts."""
         self._begun = asyncio.Event()
@@ -59,7 +74,11 @@ class _Run:
         self._background.append(self._tasks.create_task(self._follow(version)))
         for visit in self.visits[: self._stream.initial]:
             await self._create(visit)
-            await self._decision(visit)
+            if not visit.gang:
+                await self._decision(visit)
+            elif visit.number == visit.gang[-1]:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._whole[visit.gang].wait(), _SEATING_SECONDS)
             advance()
 
     async def show_ages(self, extender: Extender | None, startup_seconds: float) -> None:
@@ -93,7 +112,13 @@ class _Run:
             task.cancel()
 
     async def _create(self, visit: Visit) -> None:
-        await self._api.call("POST", PODS, _WHOLE.pod(visit.pod.name, visit.pod))
+        raw = _WHOLE.pod(visit.pod.name, visit.pod)
+        if visit.gang:
+            raw["metadata"]["labels"] = {GANG: visit.pod.name.rpartition("-")[0]}
+            raw["metadata"]["annotations"][SIZE] = str(len(visit.gang))
+            if self._within:
+                raw["metadata"]["annotations"][WITHIN] = self._within
+        await self._api.call("POST", PODS, raw)
 
     async def _decision(self, visit: Visit) -> None:
         try:
@@ -105,8 +130,16 @@ class _Run:
         await self._begun.wait()
         await asyncio.sleep(self._zero + then / self.compression - time.time())
 
-    async def _end(self, visit: Visit) -> None:
-        if (then := visit.started + (visit.pod.lifetime or 0.0)) <= self._stream.end:
+    def _bound(self, visit: Visit, now: float) -> None:
+        """A job's run time starts when its last pod is bound."""
+        members = [self.visits[number] for number in visit.gang or [visit.number]]
+        if all(member.seat for member in members):
+            self._background += [self._tasks.create_task(self._end(m, now)) for m in members]
+            if visit.gang:
+                self._whole[visit.gang].set()
+
+    async def _end(self, visit: Visit, started: float) -> None:
+        if (then := started + (visit.pod.lifetime or 0.0)) <= self._stream.end:
             await self._until(then)
             await delete_pod(self._api, visit.pod.name)
 
@@ -117,7 +150,7 @@ class _Run:
             if node and visit.seat is None:
                 visit.seat, visit.started = Seat(node), now
                 self.audit.place(visit.pod, visit.seat)
-                self._background.append(self._tasks.create_task(self._end(visit)))
+                self._bound(visit, now)
             if kind == "DELETED" and visit.seat:
                 visit.left = now
                 self.audit.leave(visit.pod, visit.seat)
@@ -135,6 +168,11 @@ async def live_jobs(
     advance: Callable[[], None],
 ) -> tuple[Json, list[Visit]]:
     """The arrivals take `seconds` of real time. The figures are in the trace's time."""
+    if setup.gangs and settings.policy in (RIVAL, STOCK):
+        raise UserError(
+            f"live runs {settings.policy} as kube-scheduler alone, which has no rule for gangs; "
+            "use replay or compare"
+        )
     await create_all(plane.api, NODES, map(_WHOLE.node, trace.nodes))
     extender, startup_seconds = None, 0.0
     if settings.policy in (RIVAL, STOCK):
@@ -152,7 +190,7 @@ async def live_jobs(
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            run = _Run(plane.api, trace, stream, seconds, tasks)
+            run = _Run(plane.api, trace, stream, seconds, tasks, setup.within)
             await run.place_steady_state(advance)
             await run.show_ages(extender, startup_seconds)
             started = time.perf_counter()
@@ -160,6 +198,7 @@ async def live_jobs(
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
     delays = [v.started - (v.pod.created or 0.0) for v in run.visits[stream.initial :] if v.seat]
+    broken = audit_gangs(run.visits, stream, trace.nodes, _PARTIAL_SECONDS * run.compression)
     summary = {
         "trace": trace.name,
         "policy": settings.policy,
@@ -169,6 +208,6 @@ async def live_jobs(
         "compression": round(run.compression, 3),
         "median_bind_real_ms": round(1000 * median(delays or [0]) / run.compression, 1),
         "seconds": round(time.perf_counter() - started, 3),
-        "violations": run.audit.violations,
+        "violations": [*run.audit.violations, *broken],
     }
     return summary, run.visits

@@ -28,6 +28,8 @@ class Visit:
     left: float = math.inf
     moved: tuple[str, float] | None = None
     """The node that it was moved from, and when."""
+    gang: range | None = None
+    """The numbers of its gang's members."""
 
     @property
     def key(self) -> str:
@@ -121,14 +123,9 @@ class Floor:
         while self.next_departure <= then:
             now, _, visit = heapq.heappop(self._departures)
             self.engine.lifetimes.advance(now)
-            tenant = self.engine.cluster.remove(visit.key)
-            assert visit.seat is not None
-            assert tenant is not None
-            self.engine.lifetimes.ended(tenant)
-            visit.left = now
-            del self.running[visit.key]
-            self.audit.leave(visit.pod, visit.seat)
-            self._refill([visit.seat.node], now)
+            # A gang's members end at one time, so they lie together in the heap.
+            others = [heapq.heappop(self._departures)[2] for _ in (visit.gang or ())[1:]]
+            self._refill([self._end(member, now) for member in (visit, *others)], now)
         self.engine.lifetimes.advance(then)
 
     def carry_out(self, moves: Sequence[Move], head: Visit, node: str, now: float) -> None:
@@ -146,13 +143,29 @@ class Floor:
             raise AssertionError(f"the plan has left no room for {head.pod.name} on {node}")
         self._refill(sorted({move.tenant.placement.node for move in moves}), now)
 
-    def _refill(self, nodes: list[str], now: float) -> None:
-        """Waiting pods fitted nowhere, so only these nodes can take them. The oldest goes first."""
+    def _end(self, visit: Visit, now: float) -> str:
+        """Returns the node that it has left."""
+        tenant = self.engine.cluster.remove(visit.key)
+        assert visit.seat is not None
+        assert tenant is not None
+        self.engine.lifetimes.ended(tenant)
+        visit.left = now
+        del self.running[visit.key]
+        self.audit.leave(visit.pod, visit.seat)
+        return visit.seat.node
+
+    def _refill(self, nodes: list[str], now: float, before: float = math.inf) -> None:
+        """Waiting pods fitted nowhere, so only these nodes can take them. The oldest goes first.
+
+        Only pods with a number below `before` start.
+        """
         queues = list(self._waiting.values())
         while queues := [
             q for n in nodes if queues for q in _hopeful(queues, self.engine.cluster, n)
         ]:
             oldest = min(queues, key=lambda queue: queue.visits[0].number)
+            if oldest.visits[0].number >= before:
+                return
             stays = self._start_head(oldest, now, nodes) and bool(oldest.visits)
             queues = [queue for queue in dict.fromkeys(queues) if stays or queue is not oldest]
 
@@ -166,11 +179,13 @@ class Floor:
 
     def _start(self, visit: Visit, now: float, nodes: list[str] | None = None) -> bool:
         pod, rows = visit.pod, self.engine.cluster.rows(nodes)
-        visit.seat = admit(self.engine, visit.key, pod, rows, now - pod.age)
-        if visit.seat:
-            visit.started = now
-            self.running[visit.key] = visit
-            self.audit.place(pod, visit.seat)
-            if pod.lifetime is not None:
-                heapq.heappush(self._departures, (now + pod.lifetime, visit.number, visit))
-        return visit.seat is not None
+        if seat := admit(self.engine, visit.key, pod, rows, now - pod.age):
+            self._run(visit, seat, now)
+        return seat is not None
+
+    def _run(self, visit: Visit, seat: Seat, now: float) -> None:
+        visit.seat, visit.started = seat, now
+        self.running[visit.key] = visit
+        self.audit.place(visit.pod, seat)
+        if visit.pod.lifetime is not None:
+            heapq.heappush(self._departures, (now + visit.pod.lifetime, visit.number, visit))

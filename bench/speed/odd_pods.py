@@ -28,7 +28,7 @@ _VICTIM_NODES = 100
 """kube-scheduler looks for victims on about a tenth of a large cluster."""
 
 
-class _Offline(Service):
+class Offline(Service):
     """A service that is ready although it never calls its API server."""
 
     def doubt(self) -> str:
@@ -38,7 +38,7 @@ class _Offline(Service):
 def odd_pods(seed: int, nodes: int, pods: int) -> Json:
     """Returns the worst CPU seconds of each step, with reading the request and writing the reply."""
     compile_kernels()
-    rng, service = random.Random(seed), _Offline(Api(None), Config())
+    rng, service = random.Random(seed), Offline(Api(None), Config())
     objects: dict[str, list[Json]] = {"Node": [], "Pod": [], "NodeResourceTopology": []}
     for number in range(nodes):
         for raw in _node(rng, f"n{number}"):

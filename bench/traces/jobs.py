@@ -1,8 +1,8 @@
 """Lists of whole-GPU jobs, the nodes that they run on, and the stream in which they come."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -21,6 +21,7 @@ LOAD_PCT = {"elastic": 100.0, "fixed": 90.0}
 """By set-up."""
 RUN_TIMES = ("file", "exponential", "fixed")
 ARRIVALS_PER_GPU = 24
+RACK = "example.com/rack"
 _COLUMNS = ("gpus", "seconds")
 _MOST_GPUS, _MOST_SECONDS = 100_000, 10**9
 _GIB = 1 << 30
@@ -35,6 +36,19 @@ class Setup:
     """The load is a share of this many nodes' GPUs. The elastic set-up has twice as many."""
     arrivals: int = ARRIVALS_PER_GPU * NODE_GPUS * 64
     run_times: str = "file"
+    gangs: bool = False
+    """Whether a job that no one node can hold is a gang, or is left out."""
+    rack_nodes: int = 0
+    """If set, racks have this many nodes, and a gang stays within one."""
+
+    @property
+    def within(self) -> str:
+        return RACK if self.rack_nodes else ""
+
+    @property
+    def most_gpus(self) -> int:
+        """Larger jobs could never start, and are left out."""
+        return NODE_GPUS * (min(self.rack_nodes or self.fleet, self.fleet) if self.gangs else 1)
 
     def nodes(self) -> list[Node]:
         counted = Counted(NVIDIA, "", NODE_GPUS)
@@ -47,7 +61,10 @@ class Setup:
             counted=(counted,),
         )
         count = self.fleet * (2 if self.name == "elastic" else 1)
-        return [replace(node, name=f"node-{number:03}") for number in range(count)]
+        return [replace(node, name=f"node-{n:03}", labels=self._labels(n)) for n in range(count)]
+
+    def _labels(self, number: int) -> dict[str, str]:
+        return {RACK: f"rack-{number // self.rack_nodes:03}"} if self.rack_nodes else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +76,15 @@ class JobStream:
     end: float
     """The measured time lies between `start` and `end`."""
     left_out: int
-    """The jobs of the list that no one node can hold."""
+    """The jobs of the list that are too large for the set-up."""
+    gangs: dict[int, int] = field(default_factory=dict)
+    """By the index of a gang's first member: its size. The other members follow that one."""
+
+    def jobs(self) -> Iterator[range]:
+        """Yields the indexes of each job's pods."""
+        first = 0
+        while first < len(self.pods):
+            yield range(first, first := first + self.gangs.get(first, 1))
 
 
 def is_job_list(path: Path) -> bool:
@@ -76,14 +101,14 @@ def read_jobs(path: Path, setup: Setup) -> Trace:
         if seconds is None:
             raise row.error("seconds is empty")
         jobs.append(Arrival("job", _demand(gpus), gpus * WHOLE, lifetime=float(seconds)))
-    if not any(job.lifetime for job in _on_one_node(jobs)):
-        raise UserError(f"{path}: no job of up to {NODE_GPUS} GPUs has a run time above 0")
+    if not any(job.lifetime for job in _small_enough(jobs, setup)):
+        raise UserError(f"{path}: no job of up to {setup.most_gpus} GPUs has a run time above 0")
     return Trace(path.stem, setup.nodes(), jobs)
 
 
 def job_stream(trace: Trace, setup: Setup, seed: int, load_pct: float | None) -> JobStream:
     """Draws the jobs of a steady state, oldest first, and then Poisson arrivals that keep it."""
-    rng, jobs = random.Random(seed), _on_one_node(trace.pods)
+    rng, jobs = random.Random(seed), _small_enough(trace.pods, setup)
     lengths = [job.lifetime or 0.0 for job in jobs]
     mean = fmean(lengths)
     if setup.run_times != "file":
@@ -106,19 +131,33 @@ def job_stream(trace: Trace, setup: Setup, seed: int, load_pct: float | None) ->
         pods.append(replace(job, created=0.0, lifetime=seconds - age, age=age))
         asked += job.gpu_milli
     pods.sort(key=lambda pod: -pod.age)
-    initial, times = len(pods), [0.0]
+    initial, times = sum(len(_members(job)) for job in pods), [0.0]
     rate = offered / fmean(j.gpu_milli * s for j, s in zip(jobs, lengths, strict=True))
     for _ in range(setup.arrivals):
         times.append(times[-1] + rng.expovariate(rate))
         job, seconds = draw(running=False)
         pods.append(replace(job, created=times[-1], lifetime=seconds))
-    pods = [replace(pod, name=f"job-{number:06}") for number, pod in enumerate(pods)]
+    named: list[Arrival] = []
+    gangs = {}
+    for number, members in enumerate(map(_members, pods)):
+        name, several = f"job-{number:06}", len(members) > 1
+        if several:
+            gangs[len(named)] = len(members)
+        named += [replace(pod, name=name + f"-{n}" * several) for n, pod in enumerate(members)]
     start = times[setup.arrivals // 4 + 1]
-    return JobStream(pods, initial, start, times[-1], len(trace.pods) - len(jobs))
+    return JobStream(named, initial, start, times[-1], len(trace.pods) - len(jobs), gangs)
 
 
-def _on_one_node(jobs: Sequence[Arrival]) -> list[Arrival]:
-    return [job for job in jobs if job.gpu_milli <= NODE_GPUS * WHOLE]
+def _small_enough(jobs: Sequence[Arrival], setup: Setup) -> list[Arrival]:
+    most = setup.most_gpus * WHOLE
+    return [job for job in jobs if job.gpu_milli <= most]
+
+
+def _members(job: Arrival) -> list[Arrival]:
+    """Returns a pod for each whole node, and then one for any GPUs that remain."""
+    gpus = job.gpu_milli // WHOLE
+    sizes = (min(left, NODE_GPUS) for left in range(gpus, 0, -NODE_GPUS))
+    return [replace(job, demand=_demand(size), gpu_milli=size * WHOLE) for size in sizes]
 
 
 @cache

@@ -4,8 +4,9 @@ A *domain* is the nodes that share a value of some label, such as a rack.
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from policies.workload.shapes import SHAPE, Shapes, acceptance, shape_fields
 _MOST_COUNTED = 8
 """Of a gang's different demands, this many are counted before any member is placed."""
 _MOST_ATTEMPTS = 16
+_SMALLEST_BATCH, _LARGEST_BATCH = 32, 512
 
 
 class Member(NamedTuple):
@@ -89,7 +91,7 @@ def plan_gang(engine: Engine, gang: Gang, thorough: bool = False, first_fit: boo
     ]
     for rows in choices or [counts.roomiest()] * thorough:
         trial = trial or Trial(engine.cluster)
-        plan = yield from _seat(engine.on(trial), gang, counts.hardest_first(), rows)
+        plan = yield from _seat(engine.on(trial), gang, counts.batches(), rows)
         if not plan.unseated:
             return plan
         best = plan if len(plan.seats) >= len(best.seats) else best
@@ -113,19 +115,27 @@ def domain_rows(cluster: Cluster, label: str, placed: Sequence[str]) -> Bools:
     return allowed
 
 
-def _seat(engine: Engine, gang: Gang, members: Sequence[Member], rows: Ints) -> Steps:
+def _seat(engine: Engine, gang: Gang, batches: Iterable[list[Member]], rows: Ints) -> Steps:
     cluster, plan = engine.cluster, GangPlan(rows=rows)
-    for member in members:
-        own = cluster.rows_for(member.demand, rows)
-        if member.vetoed is not None:
-            own = own[~np.isin(own, member.vetoed)]
+    for batch in batches:
+        first = batch[0]
+        own = cluster.rows_for(first.demand, rows)
+        if first.vetoed is not None:
+            own = own[~np.isin(own, first.vetoed)]
         if gang.neighbours:
-            own = own[gang.neighbours.allowed(member.key, cluster)[own]]
-        if placement := engine.place(member.demand, own, member.signs):
+            own = own[gang.neighbours.allowed(first.key, cluster)[own]]
+        ranking = engine.rank(first.demand, own, signs=first.signs)
+        best = (
+            [ranking.winner]
+            if len(batch) == 1 and len(ranking)
+            # Among equal nodes, a batch fills one domain before it opens the next.
+            else np.lexsort((*engine.domains.numbers(cluster, ranking.rows), ranking.costs))
+        )
+        seats = [ranking.placement(index) for index in best[: len(batch)]]
+        for member, placement in zip(batch, seats, strict=False):
             cluster.add(member.key, Tenant(member.key, member.demand, placement))
             plan.seats[member.key] = placement
-        else:
-            plan.unseated.append(member)
+        plan.unseated += batch[len(seats) :]
         yield
     return plan
 
@@ -158,7 +168,24 @@ class _Counts:
     def short(self, rows: Ints) -> float:
         return float((self._wanted - self._by_row[rows].sum(axis=0)).clip(0).sum())
 
-    def hardest_first(self) -> list[Member]:
+    def batches(self) -> Iterator[list[Member]]:
+        """Yields the members in order, together where one ranking can seat several.
+
+        That is so for many equal members, of which no node holds two.
+        """
+        most = dict(zip(self._demands, self._by_row.max(axis=0, initial=0).tolist(), strict=True))
+
+        def kind(member: Member) -> object:
+            if self._gang.neighbours or most.get(member.demand, 2) > 1:
+                return member.key
+            return member.demand, member.signs, member.vetoed is None or member.vetoed.tobytes()
+
+        for _, equal in groupby(self._hardest_first(), kind):
+            members = list(equal)
+            size = _LARGEST_BATCH if len(members) >= _SMALLEST_BATCH else 1
+            yield from (members[n : n + size] for n in range(0, len(members), size))
+
+    def _hardest_first(self) -> list[Member]:
         """Those that fewest nodes can take go first, and then the largest."""
         nodes = dict(
             zip(self._demands, np.count_nonzero(self._by_row, axis=0).tolist(), strict=True)

@@ -30,6 +30,11 @@ class Domains:
             recent = sorted(latest.items(), key=lambda entry: entry[1])[-_MOST_LABELS:]
             self._labels = {label: end for label, end in recent if end > self._arrivals}
 
+    def numbers(self, cluster: Cluster, rows: Ints) -> list[Ints]:
+        """Returns, for each label, the number of each row's domain. The finest label comes first."""
+        columns = map(cluster.labels.column, self._labels)
+        return [codes[rows] for codes, _ in sorted(columns, key=lambda c: -len(c[1]))]
+
     def costs(self, cluster: Cluster, rows: Ints) -> Floats:
         nodes = cluster.table.nodes[: len(cluster.names)]
         counted = (nodes["device_count"] > 0) & cluster.labels.available

@@ -11,6 +11,7 @@ from bench.sim.jobs.replay import replay_jobs
 from bench.sim.replay import Settings, admit, empty_engine
 from bench.traces.jobs import Setup, job_stream, read_jobs
 from bench.traces.trace import Trace, gpu_node, gpu_pod
+from extender.errors import UserError
 from extender.objects.pod import read_pod
 
 WHOLE = RENDERINGS["whole"]
@@ -82,3 +83,18 @@ async def test_a_job_list_runs_on_a_compressed_clock(cluster, tmp_path, policy):
     ]
     assert len(zeros) > 1
     assert max(zeros) - min(zeros) <= 1
+
+
+async def test_gangs_run_live_within_racks_but_only_under_snugfit(cluster, tmp_path):
+    (path := tmp_path / "jobs.csv").write_text("gpus,seconds\n1,900\n4,700\n20,900\n")
+    setup, settings = Setup("elastic", 6, 12, gangs=True, rack_nodes=4), Settings("snug", 3, 60)
+    trace = read_jobs(path, setup)
+    stream = job_stream(trace, setup, settings.seed, settings.load_pct)
+    with pytest.raises(UserError, match="no rule for gangs"):
+        await live_jobs(cluster.plane, trace, stream, Settings("stock"), setup, 6, lambda: None)
+    summary, visits = await live_jobs(
+        cluster.plane, trace, stream, settings, setup, 6, lambda: None
+    )
+    assert summary["violations"] == []
+    assert any(visit.gang and visit.seat for visit in visits[stream.initial :])
+    assert any(visit.gang and visit.left <= stream.end for visit in visits)

@@ -18,11 +18,11 @@ def job_figures(visits: Sequence[Visit], stream: JobStream, setup: Setup) -> Jso
     start, end = stream.start, stream.end
     idle, busy, used = _integrals(visits, start, end)
     waits = [
-        (visit.pod.demand.gpu_count, min(visit.started, end) - created)
+        (visit, min(visit.started, end) - created)
         for visit in visits
         if (created := visit.pod.created or 0.0) >= start
     ]
-    full = [wait for gpus, wait in waits if gpus == NODE_GPUS]
+    full = [wait for v, wait in waits if v.pod.demand.gpu_count == NODE_GPUS and not v.gang]
     return {
         "setup": setup.name,
         "run_times": setup.run_times,
@@ -38,6 +38,21 @@ def job_figures(visits: Sequence[Visit], stream: JobStream, setup: Setup) -> Jso
         "still_waiting": sum(visit.seat is None for visit in visits),
         "jobs_left_out": stream.left_out,
         "measured_seconds": round(end - start, 3),
+        **(_gang_figures(waits, setup) if setup.gangs else {}),
+    }
+
+
+def _gang_figures(waits: Sequence[tuple[Visit, float]], setup: Setup) -> Json:
+    """A gang waits until its last member has started."""
+    longest: dict[range, float] = {}
+    for visit, wait in waits:
+        if visit.gang:
+            longest[visit.gang] = max(wait, longest.get(visit.gang, 0.0))
+    return {
+        "rack_nodes": setup.rack_nodes or None,
+        "mean_wait_gang_seconds": round(fmean(longest.values()), 3) if longest else None,
+        "measured_gangs": len(longest),
+        "measured_gangs_still_waiting": len({v.gang for v, _ in waits if v.gang and not v.seat}),
     }
 
 

@@ -22,15 +22,20 @@ class Moves:
     after_seconds: float = 60.0
     budget_pct: float = 2.0
     """The moves so far stay below this share of the arrivals so far."""
-    per_plan: int = 2
+    per_plan: int = NODE_GPUS
 
 
 class Mover:
-    """Serves the largest jobs first, and among those the one that has waited longest."""
+    """Serves the largest jobs first, and among those the one that has waited longest.
+
+    It moves no member of a gang, and makes no room for one.
+    """
 
     def __init__(self, floor: Floor, visits: Sequence[Visit], moves: Moves, seed: int) -> None:
         rng = random.Random(f"movable {seed}")
-        self._movable = {v.key for v in visits if 100 * rng.random() < moves.movable_pct}
+        self._movable = {
+            v.key for v in visits if 100 * rng.random() < moves.movable_pct and not v.gang
+        }
         self._floor, self._moves = floor, moves
         self._arrivals = self.made = self._seen = 0
         self._nodes: dict[str, _Node] = {}
@@ -63,10 +68,11 @@ class Mover:
 
     def _make_room(self, visit: Visit, most: int, now: float) -> bool:
         floor = self._floor
-        if not self._could_clear(visit.pod.demand.gpu_count, most):
+        if not (names := self._to_clear(visit.pod.demand.gpu_count, most)):
             return False
-        keys = [visit.key, *filter(self._movable.__contains__, floor.running)]
-        rules = Rules(dict.fromkeys(keys, _ANYWHERE))
+        tenants = (key for name in names for key in floor.engine.cluster.tenants(name))
+        mobility = dict.fromkeys(filter(self._movable.__contains__, tenants), _ANYWHERE)
+        rules = Rules(mobility | {visit.key: Mobility(frozenset(names[:1]))})
         plan = make_room(floor.engine, rules, visit.key, visit.pod.demand, most)
         if plan.placement is None:
             return False
@@ -75,43 +81,47 @@ class Mover:
         floor.carry_out(plan.moves, visit, plan.placement.node, now)
         return True
 
-    def _could_clear(self, gpus: int, most: int) -> bool:
-        """Spares the planner the thousands of moments at which plainly no plan exists."""
+    def _to_clear(self, gpus: int, most: int) -> list[str]:
+        """Returns the nodes that the fewest moves would take pods from. The job's own is first.
+
+        Counting spares the planner the thousands of moments at which no plan exists, and most nodes.
+        """
         cluster = self._floor.engine.cluster
         for name in cluster.changed_since(self._seen):
             sizes = {key: tenant.demand.gpu_count for key, tenant in cluster.tenants(name).items()}
             movable = tuple(sorted(size for key, size in sizes.items() if key in self._movable))
             self._nodes[name] = NODE_GPUS - sum(sizes.values()), movable
         self._seen = cluster.revision
-        nodes = list(self._nodes.values())
-        return sum(free for free, _ in nodes) >= gpus and _opens(nodes, gpus, most)
+        if sum(free for free, _ in self._nodes.values()) < gpus:
+            return []
+        found: list[str] = []
+        while fewer := _house(self._nodes, [gpus], most):
+            found, most = fewer[0], most - fewer[1] - 1
+        return found
 
 
-def _opens(nodes: list[_Node], gpus: int, moves: int) -> bool:
-    """Whether, by GPU counts alone, that many moves of smaller pods free `gpus` on some node."""
-    for node in {node for node in nodes if node[0] + sum(node[1][-moves:]) >= gpus}:
-        free, smaller = node[0], [size for size in node[1] if size < gpus]
-        others = list(nodes)
-        others.remove(node)
+def _house(nodes: dict[str, _Node], sizes: list[int], moves: int) -> tuple[list[str], int] | None:
+    """Seats pods by GPU counts alone: the largest first, in the tightest gap or in place of smaller ones.
+
+    Returns the nodes that pods must leave and the moves that are left, or None if those run out.
+    """
+    if moves < 0:
+        return None
+    if not sizes:
+        return [], moves
+    *rest, gpus = sorted(sizes)
+    if gaps := [(free, name) for name, (free, _) in nodes.items() if free >= gpus]:
+        free, name = min(gaps)
+        return _house(nodes | {name: (free - gpus, nodes[name][1])}, rest, moves)
+    for (free, movable), name in {node: name for name, node in nodes.items()}.items():
+        smaller = [size for size in movable if size < gpus]
+        if free + sum(smaller[::-1][:moves]) < gpus:
+            continue
         for count in range(1, moves + 1):
-            for leaving in set(combinations(smaller, count)):
-                if free + sum(leaving) < gpus:
-                    continue
-                homeless, spare = _unseated(leaving, others), moves - count
-                if not homeless or (
-                    len(homeless) <= spare
-                    and _opens(others, homeless[0], spare - len(homeless) + 1)
+            for leaving in sorted(set(combinations(smaller, count))):
+                left = free + sum(leaving) - gpus
+                if 0 <= left < leaving[0] and (
+                    found := _house(nodes | {name: (left, ())}, [*rest, *leaving], moves - count)
                 ):
-                    return True
-    return False
-
-
-def _unseated(sizes: Sequence[int], nodes: list[_Node]) -> list[int]:
-    """Seats the largest first, each in the tightest gap, and returns those that are left."""
-    gaps, left = [free for free, _ in nodes if free], []
-    for size in reversed(sizes):
-        if gap := min((gap for gap in gaps if gap >= size), default=0):
-            gaps[gaps.index(gap)] -= size
-        else:
-            left.append(size)
-    return left
+                    return [name, *found[0]], found[1]
+    return None

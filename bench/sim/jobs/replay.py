@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 
 from bench.sim.audit import Audit
-from bench.sim.floor import Floor, Visit
-from bench.sim.jobs.figures import job_figures
+from bench.sim.jobs.figures import RIVAL, job_figures
+from bench.sim.jobs.gangs import GangFloor, audit_gangs, visits_of
 from bench.sim.jobs.moves import Mover, Moves
 from bench.sim.replay import Replay, Settings, empty_engine, identity
 from bench.traces.jobs import LOAD_PCT, Setup, job_stream
@@ -19,17 +19,21 @@ def replay_jobs(
 ) -> Replay:
     """Settings with no load take the set-up's."""
     stream = job_stream(trace, setup, settings.seed, settings.load_pct)
-    floor = Floor(empty_engine(replace(trace, pods=stream.pods), settings), Audit(trace.nodes))
-    visits = [Visit(number, pod) for number, pod in enumerate(stream.pods)]
+    engine, visits = empty_engine(replace(trace, pods=stream.pods), settings), visits_of(stream)
+    floor = GangFloor(engine, Audit(trace.nodes), setup.within, settings.policy == RIVAL)
     mover = moves and Mover(floor, visits, moves, settings.seed)
     started, now = time.perf_counter(), 0.0
-    for visit in visits:
+    for job in stream.jobs():
+        visit = visits[job.start]
         created = visit.pod.created or 0.0
         while mover and (now := min(floor.next_departure, mover.next_due(now), created)) < created:
             floor.leave_until(now)
             mover.act(now)
         floor.leave_until(created)
-        floor.arrive(visit, created)
+        if visit.gang:
+            floor.arrive_together(visits[job.start : job.stop], created)
+        else:
+            floor.arrive(visit, created)
         if mover and visit.number >= stream.initial:
             if created == stream.start:
                 mover.start_afresh()
@@ -50,7 +54,7 @@ def replay_jobs(
             "moved_pct": percent(made, summary["measured_pods"]),
         }
     summary["seconds"] = round(time.perf_counter() - started, 3)
-    summary["violations"] = floor.audit.violations
+    summary["violations"] = [*floor.audit.violations, *audit_gangs(visits, stream, trace.nodes)]
     outcomes = [(visit.pod, visit.seat) for visit in visits]
     return Replay(summary, outcomes, floor.engine, [visit.running_since for visit in visits])
 

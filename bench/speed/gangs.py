@@ -1,0 +1,172 @@
+"""How long a large gang keeps a server from answering, and what it costs the pods with no gang."""
+
+import asyncio
+import random
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from statistics import median
+
+import orjson
+
+from bench.plane.render import RENDERINGS
+from bench.speed.odd_pods import Offline
+from bench.traces.jobs import RACK, Setup
+from bench.traces.trace import gpu_pod
+from extender.config import Config
+from extender.errors import UserError
+from extender.kube.api import Api
+from extender.objects.gang import GANG, NEAR, SIZE, WITHIN
+from extender.parsing.fields import Json
+from extender.scheduling.gangs.usher import plan_round
+from extender.server import wire
+from extender.server.warm_up import compile_kernels
+from extender.state.snapshot import fill
+from extender.state.sync import settle_collector
+
+_WHOLE = RENDERINGS["whole"]
+_BLOCK = "example.com/block"
+_TOPOLOGIES = {"anywhere": {}, "within_block": {WITHIN: _BLOCK}, "near_racks": {NEAR: RACK}}
+_SINGLE_STEPS = _BEFORE, _BESIDE, _AFTER = (
+    "filter, before any gang",
+    "filter, beside a waiting gang",
+    "filter, once it has gone",
+)
+_SINGLE_PODS, _PREEMPTING, _VICTIM_NODES = 200, 8, 100
+
+
+async def gangs(seed: int, nodes: int, members: int) -> Json:
+    """Returns figures for each way of asking about topology."""
+    if nodes < 4 * members:
+        raise UserError(f"a gang of {members} needs --gang-nodes {4 * members} or more")
+    compile_kernels()
+    found: Json = {"nodes": nodes, "members": members}
+    for name, topology in _TOPOLOGIES.items():
+        found[name] = await _Scene(random.Random(seed), nodes, members).play(topology)
+    return found
+
+
+class _Scene:
+    """A busy cluster whose empty nodes, most of them in one block, hold one such gang but not two."""
+
+    def __init__(self, rng: random.Random, count: int, members: int) -> None:
+        self._rng, self._members = rng, members
+        self._service = Offline(Api(None), Config())
+        nodes = Setup("fixed", count, gangs=True, rack_nodes=8).nodes()
+        empty = {
+            *rng.sample(range(2 * members), members),
+            *rng.sample(range(count), members // 2),
+        }
+        objects: dict[str, list[Json]] = {"Node": [], "Pod": []}
+        for number, node in enumerate(nodes):
+            labels = {**node.labels, _BLOCK: f"block-{number // (2 * members)}"}
+            objects["Node"].append(_WHOLE.node(replace(node, labels=labels)))
+            for tenant in range(0 if number in empty else rng.randint(1, 4)):
+                raw = _pod(f"{node.name}-{tenant}", rng.randint(1, 2))
+                raw["spec"]["nodeName"] = node.name
+                objects["Pod"].append(raw)
+        self._store = fill(self._service.store, objects)
+        self._store.cluster.refresh()
+        settle_collector()  # As a server does.
+        self._watch = next(feed for feed in self._store.feeds if feed.kind == "Pod")
+        self._names = [node.name for node in nodes]
+        self._spent: dict[str, list[float]] = defaultdict(list)
+
+    async def play(self, topology: dict[str, str]) -> Json:
+        self._single_pods(_BEFORE)
+        first = self._submit("first", topology)
+        planning = await self._plan()
+        seated = 0
+        for raw in first:
+            for node in self._filter(raw, "filter, member with a seat"):
+                seated += 1
+                with self._timed("watch"):
+                    self._watch.apply(raw | {"spec": raw["spec"] | {"nodeName": node}}, False)
+        second = self._submit("second", topology)
+        await self._plan()
+        self._single_pods(_BESIDE)
+        offered = sum(map(self._preempt, second[:_PREEMPTING]))
+        for raw in second:
+            self._store.ledger.forget(raw["metadata"]["uid"])
+        await self._plan()
+        self._single_pods(_AFTER)
+        longest = {step: round(max(seconds), 4) for step, seconds in self._spent.items()}
+        return {
+            "seated": seated,
+            "plan_cpu_seconds": round(planning, 4),
+            "preempt_calls_with_victims": f"{offered} of {len(second[:_PREEMPTING])}",
+            "longest_stretch_cpu_seconds": max(longest.values()),
+            "longest_by_step": longest,
+            "single_pod_filter_median_ms": {
+                step.removeprefix("filter, "): round(1000 * median(self._spent[step]), 3)
+                for step in _SINGLE_STEPS
+            },
+        }
+
+    @contextmanager
+    def _timed(self, step: str) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        self._spent[step].append(time.thread_time() - started)
+
+    def _submit(self, gang: str, topology: dict[str, str]) -> list[Json]:
+        pods = [_pod(f"{gang}-{number}", 8) for number in range(self._members)]
+        for raw in pods:
+            raw["metadata"]["labels"], raw["spec"]["priority"] = {GANG: gang}, 10
+            raw["metadata"]["annotations"] |= {SIZE: str(self._members), **topology}
+            with self._timed("watch"):
+                self._watch.apply(raw, False)
+            self._filter(raw, "filter, member without a seat")
+        return pods
+
+    async def _plan(self) -> float:
+        """Times each of a round's turns on the event loop, and returns their sum."""
+        started = time.thread_time()
+        planning = asyncio.create_task(plan_round(self._store, self._service.verbs.seating))
+        while not planning.done():
+            with self._timed("plan and hold"):
+                await asyncio.sleep(0)
+        await planning
+        spent = time.thread_time() - started
+        with self._timed("refresh"):
+            self._store.cluster.refresh()
+        return spent
+
+    def _single_pods(self, step: str) -> None:
+        for number in range(_SINGLE_PODS):
+            self._watch.apply(raw := _pod(f"{step}-{number}", 1 << number % 3), False)
+            self._filter(raw, step)
+            self._store.ledger.forget(raw["metadata"]["uid"])
+
+    def _filter(self, raw: Json, step: str) -> list[str]:
+        body = orjson.dumps({"Pod": raw, "NodeNames": self._names})
+        with self._timed(step):
+            asked = wire.read_candidates(wire.read_body(body))
+            reply = wire.filter_reply(asked, self._service.verbs.filter(asked))
+        return list(orjson.loads(reply).get("NodeNames") or ())
+
+    def _preempt(self, raw: Json) -> bool:
+        ledger, tenants = self._store.ledger, self._store.cluster.tenants
+        outranked = [
+            name
+            for name in self._names
+            if tenants(name) and not any(ledger.pods[uid].priority for uid in tenants(name))
+        ]
+        victims = {
+            name: {"Pods": [{"UID": uid} for uid in tenants(name)]}
+            for name in self._rng.sample(outranked, min(len(outranked), _VICTIM_NODES))
+        }
+        evicting = orjson.dumps({"Pod": raw, "NodeNameToMetaVictims": victims})
+        with self._timed("preempt"):
+            body = wire.read_body(evicting)
+            kept = self._service.verbs.preempt(wire.read_subject(body), wire.read_victims(body))
+            wire.preempt_reply(kept)
+        return bool(kept)
+
+
+def _pod(name: str, gpus: int) -> Json:
+    raw = _WHOLE.pod(name, gpu_pod(name, 12_000 * gpus, 102_400 * gpus, gpus))
+    raw["metadata"]["uid"] = name
+    return raw

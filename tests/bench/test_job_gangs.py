@@ -1,0 +1,126 @@
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from bench.sim.audit import Audit
+from bench.sim.jobs.figures import job_figures
+from bench.sim.jobs.gangs import GangFloor, audit_gangs, visits_of
+from bench.sim.jobs.moves import Moves
+from bench.sim.jobs.replay import replay_jobs
+from bench.sim.outcome import Seat
+from bench.sim.replay import Settings, empty_engine
+from bench.speed.gangs import gangs
+from bench.traces.jobs import RACK, JobStream, Setup, job_stream, read_jobs
+from policies.planning.gang import Gang, Member, finish, plan_gang
+from tests.bench.files import bench
+
+RACKED = Setup("fixed", 12, 300, gangs=True, rack_nodes=4)
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    rows = "1,100\n" * 8 + "2,900\n4,300\n8,400\n16,200\n20,100\n40,50\n"
+    (path := tmp_path / "jobs.csv").write_text("gpus,seconds\n" + rows)
+    return path
+
+
+def by_hand(trace, *wanted):
+    """A stream of jobs, each given as its creation, its run time and its pods' GPUs."""
+    like = {pod.demand.gpu_count: pod for pod in trace.pods}
+    pods, sizes = [], {}
+    for created, seconds, *gpus in wanted:
+        sizes[len(pods)] = len(gpus)
+        pods += [replace(like[n], created=created, lifetime=seconds) for n in gpus]
+    return JobStream(pods, 0, 0, 1000, 0, sizes)
+
+
+def test_a_large_job_becomes_whole_nodes_and_a_remainder(jobs):
+    for setup, more, left_out in ((RACKED, [], 1), (replace(RACKED, rack_nodes=0), [(8,) * 5], 0)):
+        stream = job_stream(read_jobs(jobs, setup), setup, 1, None)
+        shapes = {tuple(stream.pods[n].demand.gpu_count for n in job) for job in stream.jobs()}
+        assert shapes == {(1,), (2,), (4,), (8,), (8, 8), (8, 8, 4), *more}
+        assert stream.left_out == left_out
+        assert sum(job.start >= stream.initial for job in stream.jobs()) == 300
+
+
+def test_a_waiting_gang_holds_nothing_and_the_oldest_that_fits_goes_first(jobs):
+    setup = Setup("fixed", 3, gangs=True)
+    trace = read_jobs(jobs, setup)
+    stream = by_hand(
+        trace, (0, 100, 8, 8), (1, 50, 8, 8), (2, 500, 8), (3, 10, 8), (4, 10, 8, 8), (5, 10, 8)
+    )
+    floor = GangFloor(empty_engine(trace, Settings()), Audit(trace.nodes), "", False)
+    visits = visits_of(stream)
+    for job in stream.jobs():
+        first = visits[job.start]
+        if first.gang:
+            floor.arrive_together(visits[job.start : job.stop], first.pod.created)
+        else:
+            floor.arrive(first, first.pod.created)
+    floor.leave_until(1000)
+    assert [visit.started for visit in visits] == [0, 0, 100, 100, 2, 150, 160, 160, 150]
+    figures = job_figures(visits, stream, setup)
+    assert (figures["measured_gangs"], figures["mean_wait_gang_seconds"]) == (3, (99 + 156) / 3)
+    assert figures["measured_8_gpu_pods"] == 3
+
+
+def test_the_audit_finds_gangs_that_are_partial_or_spread(jobs):
+    trace = read_jobs(jobs, RACKED)
+    stream = by_hand(trace, (0, 100, 8, 8))
+
+    def found(*seats, slack=0):
+        visits = visits_of(stream)
+        for visit, (node, started) in zip(visits, seats, strict=False):
+            visit.seat, visit.started = Seat(f"node-{node:03}"), started
+        return " ".join(audit_gangs(visits, stream, trace.nodes, slack))
+
+    assert found() == found((0, 5), (3, 5)) == found((0, 5), (3, 6), slack=2) == ""
+    assert "in part" in found((0, 5))
+    assert "in part" in found((0, 5), (3, 6))
+    assert "several racks" in found((0, 5), (4, 5))
+
+
+@pytest.mark.parametrize(("policy", "rack"), [("gpu-binpack", "rack-000"), ("snug", "rack-002")])
+def test_only_the_rival_takes_the_first_rack_that_fits(tmp_path, policy, rack):
+    (path := tmp_path / "jobs.csv").write_text("gpus,seconds\n16,100\n")
+    setup = replace(RACKED, fleet=10, arrivals=4)
+    trace = read_jobs(path, setup)
+    result = replay_jobs(trace, Settings(policy, 1, None), setup)
+    assert result.engine.cluster.nodes[result.outcomes[0][1].node].labels[RACK] == rack
+    assert result.engine.domains
+
+
+def test_replay_reports_gangs_and_moves_no_member(jobs):
+    words = ["--job-list", jobs, "--setup", "fixed", "--fleet", 12, "--arrivals", 300]
+    summary = json.loads(bench("replay", *words, "--gangs", "--rack-nodes", 4, "--json").stdout)
+    assert summary["violations"] == []
+    assert summary["measured_gangs"] > 10
+    assert summary["mean_wait_gang_seconds"] > 0
+    assert "needs --gangs" in bench("replay", *words, "--rack-nodes", 4).output
+    moved = replay_jobs(
+        read_jobs(jobs, RACKED), Settings(load_pct=None), RACKED, Moves(100, 0, 100)
+    )
+    assert moved.summary["moves"] > 0
+    assert moved.summary["violations"] == []
+
+
+def test_a_gang_that_is_seated_in_one_batch_fills_whole_racks(jobs):
+    trace = read_jobs(jobs, replace(RACKED, fleet=80))
+    engine = empty_engine(trace, Settings())
+    engine.domains.observe(RACK)
+    whole = next(pod.demand for pod in trace.pods if pod.demand.gpu_count == 8)
+    members = [Member(str(number), whole) for number in range(81)]
+    nodes = {seat.node for seat in finish(plan_gang(engine, Gang(members[:40]))).seats.values()}
+    assert len(nodes) == 40
+    assert len({engine.cluster.nodes[node].labels[RACK] for node in nodes}) == 10
+    assert len(finish(plan_gang(engine, Gang(members), thorough=True)).unseated) == 1
+
+
+def test_the_speed_measure_seats_every_member(monkeypatch):
+    monkeypatch.setattr("bench.speed.gangs.settle_collector", lambda: None)
+    found = asyncio.run(gangs(1, 32, 8))
+    for topology in ("anywhere", "within_block", "near_racks"):
+        assert found[topology]["seated"] == 8
+        assert not found[topology]["preempt_calls_with_victims"].startswith("0")
