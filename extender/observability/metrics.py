@@ -48,6 +48,9 @@ class Metrics(Collector):
         self._refusals = Counter(
             "snugfit_refusals", "Pods refused on all nodes.", ["reason"], registry=registry
         )
+        self.allocations = Counter(
+            "snugfit_dra_allocations", "DRA allocations, by result.", ["result"], registry=registry
+        )
         self.measured_pods = Gauge(
             "snugfit_cpu_usage_pods",
             "Pods with a fresh usage sample. The CPU of all others is estimated from requests.",

@@ -9,6 +9,7 @@ from extender.objects.pod import Pod
 from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.scheduling.calls import Candidates, Filtered, Victims
+from extender.scheduling.dra.chooser import HALF_WRITTEN, Chooser
 from extender.scheduling.gangs.seating import Seating
 from extender.scheduling.preempt import preempt
 from extender.scheduling.retry import Retrier
@@ -22,6 +23,7 @@ from policies.engine import TOP_SCORE, Ranking
 from policies.model.placement import Refusal
 
 NOT_READY = "not_ready"
+_ERRORS = (NOT_READY, BIND_IN_PROGRESS.code, HALF_WRITTEN.code)
 
 
 def objection(pod: Pod, doubt: str) -> Refusal | None:
@@ -55,7 +57,9 @@ class Verbs:
         metrics: Metrics,
         decisions: Decisions,
         turns: Turns,
+        chooser: Chooser | None = None,
     ) -> None:
+        self._chooser = chooser
         self._store = store
         self._engine = store.engine
         self._ledger = store.ledger
@@ -74,6 +78,8 @@ class Verbs:
         # 1. Refuse outright what cannot be judged.
         if refusal := objection(pod, self._doubt()) or self._ledger.too_late(pod):
             return self._refuse(asked, refusal)
+        if self._chooser and (refusal := self._chooser.asked(pod)):
+            return self._refuse(asked, refusal)
         # A gang's member gets its seat or nothing. Other pods come after the gangs that are partly bound.
         self.seating.asked()
         if gang := self._store.followers.roster.of(pod):
@@ -84,12 +90,18 @@ class Verbs:
         # 2. Apply the constraints, and rank what passes while it is at hand.
         rows = self._engine.cluster.rows(asked.names)
         ranking = self._rank(pod, rows)
+        if self._chooser:
+            if isinstance(chosen := self._chooser.choose(pod, ranking), Refusal):
+                return self._refuse(asked, chosen)
+            ranking = chosen
         passing, refused = ranking.positions, ranking.fit.by_refusal()
         self._decisions.filtered(pod, refused)
 
         # 3. Spare the scheduler the nodes that stand no chance.
         best = shortlist(self._store, asked, ranking)
         passing = passing[best]
+        if self._chooser and len(passing):
+            self._chooser.let_through(pod, lambda: asked.names[passing])
 
         # 4. With one node left, no prioritize follows. With none, nothing may ever retry the pod.
         if len(passing) == 1:
@@ -125,7 +137,8 @@ class Verbs:
 
     def preempt(self, pod: Pod, proposed: dict[str, Victims]) -> dict[str, Victims]:
         seated = self._store.followers.roster.of(pod) and self.seating.seat_of(pod)
-        if seated or objection(pod, self._doubt()) or self._ledger.reopen(pod):
+        planned = self._chooser and self._chooser.is_due_back(pod)
+        if seated or planned or objection(pod, self._doubt()) or self._ledger.reopen(pod):
             return {}
         return preempt(self._store, pod, proposed)
 
@@ -138,13 +151,17 @@ class Verbs:
         seat = self.seating.visit(pod, gang, rows)
         if isinstance(seat, Refusal):
             return self._refuse(asked, seat)
+        if self._chooser:
+            if refusal := self._chooser.bars(pod, seat.node):
+                return self._refuse(asked, refusal)
+            self._chooser.let_through(pod, lambda: [seat.node])
         self._decisions.filtered(pod, [])
         self._decisions.seated(pod.uid, seat)
         return Filtered(np.flatnonzero(rows == cluster.rows([seat.node])[0])[:1], [])
 
     def _refuse(self, asked: Candidates, refusal: Refusal) -> Filtered:
         self._metrics.refused(refusal)
-        error = refusal.message if refusal.code in (NOT_READY, BIND_IN_PROGRESS.code) else ""
+        error = refusal.message if refusal.code in _ERRORS else ""
         everywhere = [(refusal, np.arange(len(asked.names)))]
         self._decisions.filtered(asked.pod, everywhere)
         return Filtered(np.arange(0), everywhere, error)

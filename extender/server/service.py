@@ -12,6 +12,8 @@ from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
 from extender.scheduling.binder import Binder
+from extender.scheduling.dra.chooser import Chooser
+from extender.scheduling.dra.writer import Writer
 from extender.scheduling.gangs.usher import usher
 from extender.scheduling.keep_nodes import keep_nodes
 from extender.scheduling.retry import Retrier
@@ -20,7 +22,7 @@ from extender.scheduling.turns import Turns
 from extender.scheduling.verbs import Verbs
 from extender.scheduling.volumes import follow_volumes
 from extender.server.warm_up import compile_kernels
-from extender.state.store import Store
+from extender.state.store import DRA_APIS, Store
 from extender.state.sync import Sync
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,9 @@ class Service:
         self.overview = Overview(store)
         self.decisions = Decisions(store.cluster.nodes)
         self.turns = Turns(api, store)
+        self.chooser = store.assumed and Chooser(store, store.assumed, self._sees_dra)
         self.verbs = Verbs(
-            store, self.doubt, self.retrier, self.metrics, self.decisions, self.turns
+            store, self.doubt, self.retrier, self.metrics, self.decisions, self.turns, self.chooser
         )
         self.binder = Binder(
             api, store.ledger, self.turns, self.doubt, partial(in_burst, store), config.accelerators
@@ -59,6 +62,10 @@ class Service:
             await self.sync.synced.wait()
             self.store.cluster.refresh()
             self.retrier.adopt()
+            if self.chooser and (assumed := self.store.assumed):
+                self.chooser.passes.adopt()
+                writer = Writer(self._api, self.store, assumed, self.chooser, self.metrics)
+                tasks.create_task(writer.run(self.doubt))
             self._warm = True
             tasks.create_task(self._wake_pods())
             tasks.create_task(self.turns.sweep())
@@ -70,6 +77,14 @@ class Service:
             if self._config_file:
                 tasks.create_task(self._reload_ratio_model(self._config_file))
             await self._keep_house()
+
+    def _sees_dra(self) -> bool:
+        """Whether the view of DRA is current. Ranking goes on without it, but allocating must not."""
+        return all(
+            not m.error and m.age is not None and m.age <= self.store.config.stale_seconds
+            for m in self.sync.mirrors
+            if m.feed.apis == DRA_APIS
+        )
 
     async def _keep_house(self) -> None:
         said = None

@@ -19,7 +19,7 @@ from extender.state.nodes.inventory import Inventory
 from extender.state.reservations import Reservations
 from extender.state.usage import Usage
 from policies.engine import Engine
-from policies.model.demand import Amounts
+from policies.model.demand import CLAIMED, Amounts
 from policies.model.placement import Placement, Refusal, Tenant
 
 _REMEMBERED_UIDS = 20_000
@@ -175,6 +175,13 @@ class Ledger:
             demand, odd = pod.needs.demand, pod.needs.invalid_gpu or pod.resource_claims
             if everyone or odd or demand.gpu or demand.zones.numa_binding:
                 self._count(pod)
+        if self.claims and self.claims.serves(name):
+            # A claim is reserved for its pod before the bind, and counts as part of it from then on.
+            for hold in [self.holds[u] for u in self.cluster.tenants(name) if u in self.holds]:
+                if tenant := self.cluster.tenant(hold.pod.uid):
+                    given = self.claims.with_devices(replace(hold.pod, node=name), tenant)
+                    if given != tenant:
+                        self.cluster.add(hold.pod.uid, given)
 
     def pinned_on(self, name: str) -> list[tuple[str, Amounts]]:
         bound = sorted(self._bound_to(name), key=lambda pod: pod.started)
@@ -203,6 +210,8 @@ class Ledger:
 
     def hold(self, pod: Pod, placement: Placement, stage: Stage = Stage.HELD) -> Hold:
         """`placement` must fit the node as it is now."""
+        if (gpu := pod.needs.demand.gpu) and gpu.resource == CLAIMED and not placement.grants:
+            pod = _without_gpus(pod)
         self.holds[pod.uid] = hold = Hold(pod, placement, 0, stage)
         self.renew(hold)
         estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
@@ -231,7 +240,11 @@ class Ledger:
             return hold
         if refusal := self.reopen(pod):
             return refusal
-        ranking = self.reservations.rank(pod, self.cluster.rows([node]))
+        pod, rows = self.resolved(pod), self.cluster.rows([node])
+        ranking = self.reservations.rank(pod, rows)
+        if not len(ranking) and self._has_only_dra_gpus(node):
+            # kube-scheduler has allocated them by now, and that very claim may be what is in the way.
+            ranking = self.reservations.rank(pod := _without_gpus(pod), rows)
         return ranking.fit.refusal(0) or self.hold(pod, ranking.placement(), Stage.WRITING)
 
     def renew(self, hold: Hold, pod: Pod | None = None, lasting: bool = False) -> None:
@@ -281,6 +294,11 @@ class Ledger:
         uids = self.cluster.tenants(name)
         return [self.pods[uid] for uid in uids if uid in self.pods and uid not in self.holds]
 
+    def _has_only_dra_gpus(self, name: str) -> bool:
+        return name in self._inventory.claimable and not (
+            name in self._inventory.nodes and self._inventory.nodes[name].node.devices
+        )
+
     def _recount_claims(self, node: str) -> None:
         if self.claims and self.claims.serves(node):
             self.claims.recount(node)
@@ -328,3 +346,7 @@ class Ledger:
             self._inventory.tenant_left(tenant.placement.node, uid)
             self._recount_claims(tenant.placement.node)
         return tenant is not None
+
+
+def _without_gpus(pod: Pod) -> Pod:
+    return replace(pod, needs=replace(pod.needs, demand=replace(pod.needs.demand, gpu=None)))

@@ -15,6 +15,7 @@ from extender.objects.pod_fields import POD_FIELDS
 from extender.objects.reporters import katalyst, kubelet
 from extender.objects.reporters.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.parsing.fields import Json, mapping, text
+from extender.state.assumed import Assumed
 from extender.state.claims import Claims
 from extender.state.followers import Followers
 from extender.state.ledger import Ledger, Stage
@@ -27,6 +28,8 @@ from policies.capacity.estimation import Estimator
 from policies.engine import Engine
 
 T = TypeVar("T")
+
+DRA_APIS = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
 
 
 class Store:
@@ -49,6 +52,7 @@ class Store:
             self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.followers
         )
         self.claims = Claims(self.ledger, self.inventory)
+        self.assumed = Assumed(self.claims) if config.dra_allocate else None
         self.ranker = Ranker(self.ledger, config)
         usage = [self._usage_feed()] if config.reclaim else []
         self.budgets = Budgets()
@@ -140,22 +144,19 @@ class Store:
         return replace(feed, essential=False)
 
     def _dra_feeds(self) -> list[Feed]:
-        apis = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
-        claims, catalog = self.claims, self.claims.catalog
-        feeds = (
+        claims, catalog, apis = self.claims, self.claims.catalog, DRA_APIS
+        set_claim = (self.assumed or claims).set_claim
+        feeds = [
             _keyed("DeviceClass", "deviceclasses", apis, _name, claims.set_class, catalog.classes),
             _keyed(
                 "ResourceSlice", "resourceslices", apis, _name, claims.set_slice, catalog.slices
             ),
-            _keyed(
-                "ResourceClaim",
-                "resourceclaims",
-                apis,
-                _full_name,
-                claims.set_claim,
-                catalog.claims,
-            ),
-        )
+            _keyed("ResourceClaim", "resourceclaims", apis, _full_name, set_claim, catalog.claims),
+        ]
+        if assumed := self.assumed:
+            feeds[-1] = replace(
+                feeds[-1], apply=lambda raw, listed: assumed.set_claim(_full_name(raw), raw, listed)
+            )
         return [replace(feed, essential=False) for feed in feeds]
 
     def _usage_feed(self) -> Feed:

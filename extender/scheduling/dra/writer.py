@@ -1,0 +1,214 @@
+"""Writes the allocations that filter has planned, and undoes those that no pod comes to use.
+
+The API server checks no allocation against another. So a claim is marked first, and allocated only
+once the watch has shown the mark, and with it every earlier allocation and every rival's mark.
+Each write names the claim's version, so one whose reply was lost cannot land after the next.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from extender.dra.selectors import Unevaluable
+from extender.dra.writing import allocating, is_allocated, marking
+from extender.kube.api import Api, ApiError
+from extender.kube.mirror import locate
+from extender.observability.metrics import Metrics
+from extender.parsing.fields import Json
+from extender.scheduling.dra.chooser import PASS_SECONDS, Chooser, Plan
+from extender.scheduling.dra.passes import patience
+from extender.scheduling.retry import touch
+from extender.state.assumed import Assumed, Marked
+from extender.state.store import DRA_APIS, Store
+
+log = logging.getLogger(__name__)
+
+_WRITERS = 16
+_CALL_SECONDS = 10
+_ROUND_SECONDS = 0.25
+_WAKE_SECONDS = 1.0
+"""A claim's update usually wakes its pod well within this."""
+_ORPHAN_SECONDS = 2.0
+"""The watch of pods may be this far behind that of claims."""
+
+
+class _Overtaken(Exception):
+    """The cluster has changed since the plan was made."""
+
+
+class Writer:
+    def __init__(
+        self, api: Api, store: Store, assumed: Assumed, chooser: Chooser, metrics: Metrics
+    ) -> None:
+        self._api, self._store, self._assumed, self._chooser = api, store, assumed, chooser
+        self._counter = metrics.allocations
+        self._group = ""
+        self._changed = asyncio.Event()
+        assumed.on_change = self._changed.set
+
+    async def run(self, doubt: Callable[[], str]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(_WRITERS):
+                tasks.create_task(self._write_plans())
+            while True:
+                await asyncio.sleep(_ROUND_SECONDS)
+                self._tidy()
+                if not doubt():
+                    await self._sweep()
+                    await self._wake()
+
+    async def _write_plans(self) -> None:
+        while True:
+            plan = await self._chooser.to_write.get()
+            try:
+                await self._write(plan)
+            except (ApiError, Unevaluable, _Overtaken) as error:
+                log.warning("%s: its devices were not allocated: %s", plan.pod.full_name, error)
+                self._counter.labels("failed").inc()
+                self._chooser.abandon(plan)
+            else:
+                plan.written = True
+                self._counter.labels("written").inc()
+                self._chooser.to_wake[plan.pod.uid] = (plan.pod, time.monotonic())
+
+    async def _write(self, plan: Plan) -> None:
+        chooser, assumed, node = self._chooser, self._assumed, plan.mark.node
+
+        def is_ours_alone() -> bool:
+            return not any(node in nodes for nodes in chooser.passes.open_to())
+
+        def is_marked() -> bool:
+            found = map(assumed.marked.get, plan.claims)
+            return all(one and one.mark == plan.mark and one.watched for one in found)
+
+        # 1. Let kube-scheduler finish what it is allocating on the node.
+        await self._until(is_ours_alone, PASS_SECONDS, "kube-scheduler is allocating on the node")
+
+        # 2. Mark the claims, and let the watch catch up with that.
+        for name in plan.claims:
+            await self._patch(name, marking(self._open(name), plan.mark))
+        await self._until(is_marked, _CALL_SECONDS, "the watch of claims is behind")
+
+        # 3. Make sure that no write of an earlier leader, or of a failed plan, can still land.
+        for name in self._rivals(node):
+            with suppress(ApiError):
+                await self._undo(name)
+        await self._until(
+            lambda: not self._rivals(node), PASS_SECONDS, "another replica is writing"
+        )
+
+        # 4. Choose again from what is now known, with nothing awaited until the choice is counted.
+        raws = {name: self._open(name) for name in plan.claims}
+        sound = is_marked() and is_ours_alone() and chooser.is_current()
+        if not (sound and (found := chooser.devices(node, plan.claims))):
+            raise _Overtaken(f"the devices of {node} are no longer known to be free")
+        plan.sending = True
+        for name in plan.claims:
+            assumed.assume(name, found[name], sending=True)
+        for name in plan.claims:
+            await self._patch(name, allocating(raws[name], found[name]), "/status")
+
+    def _open(self, name: str) -> Json:
+        if not self._assumed.is_open(name):
+            raise _Overtaken(f"the claim {name} has been allocated or deleted")
+        return self._assumed.unreserved[name]
+
+    def _rivals(self, node: str) -> list[str]:
+        """Returns the open claims that someone has marked for the node, and no plan here covers."""
+        ours = {plan.mark for plan in self._chooser.plans.values()}
+        return [
+            name
+            for name, one in self._assumed.marked.items()
+            if one.mark.node == node
+            and one.mark not in ours
+            and self._assumed.is_open(name)
+            and not self._assumed.is_sent(name)  # Its devices are known, and counted.
+        ]
+
+    async def _until(self, check: Callable[[], bool], seconds: float, otherwise: str) -> None:
+        deadline = time.monotonic() + seconds
+        while not check():
+            if time.monotonic() > deadline:
+                raise _Overtaken(otherwise)
+            self._changed.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _ROUND_SECONDS)
+
+    def _tidy(self) -> None:
+        chooser, assumed, ledger = self._chooser, self._assumed, self._store.ledger
+        chooser.passes.tidy()
+        for plan in [plan for plan in chooser.plans.values() if plan.written]:
+            # Its pod has not come back, yet a claim has been cleared, deleted or used by another.
+            if any(
+                name not in assumed.marked or (assumed.is_open(name) and not assumed.is_sent(name))
+                for name in plan.claims
+            ):
+                chooser.abandon(plan)
+        chooser.unwanted &= {one.mark for one in assumed.marked.values()}
+        for uid in list(chooser.attempts):
+            if uid not in chooser.plans and uid not in self._store.followers.census.unbound:
+                del chooser.attempts[uid]
+        for uid, (pod, _) in list(chooser.to_wake.items()):
+            if ledger.too_late(pod):
+                del chooser.to_wake[uid]
+
+    async def _sweep(self) -> None:
+        for name in list(self._assumed.marked):
+            if (marked := self._assumed.marked.get(name)) and (why := self._why_undo(marked)):
+                try:
+                    if await self._undo(name):
+                        log.info("claim %s: undid its allocation, because %s", name, why)
+                        self._counter.labels("undone").inc()
+                except ApiError as error:
+                    if error.status not in (404, 409):
+                        log.warning("claim %s: cannot undo its allocation: %s", name, error)
+                        await asyncio.sleep(_WAKE_SECONDS)
+
+    def _why_undo(self, marked: Marked) -> str:
+        store, mark, age = self._store, marked.mark, time.monotonic() - marked.since
+        plan, pod = self._chooser.plans.get(mark.pod), store.ledger.pods.get(mark.pod)
+        if plan and not plan.written:
+            return ""
+        if mark in self._chooser.unwanted:
+            return "its pod cannot use it"
+        if pod is None or pod.node:
+            gone = store.ledger.is_gone(mark.pod) or age > _ORPHAN_SECONDS
+            return "its pod no longer waits" if gone else ""
+        node, reach = store.inventory.nodes.get(mark.node), pod.needs.demand.reach
+        if not node or (
+            reach and (reach.untolerated(node.taints) or not reach.selects(mark.node, node.labels))
+        ):
+            return "its node can no longer take the pod"
+        return "its pod did not come" if age > patience(store, pod) else ""
+
+    async def _undo(self, name: str) -> bool:
+        """Returns whether there was an allocation. This fails if a pod has reserved it meanwhile."""
+        if name not in self._assumed.marked:
+            return False
+        raw = self._assumed.unreserved[name]
+        if allocated := is_allocated(raw):
+            raw = await self._patch(name, allocating(raw, None), "/status")
+        await self._patch(name, marking(raw, None))
+        return allocated
+
+    async def _wake(self) -> None:
+        waiting, latest = self._chooser.to_wake, time.monotonic() - _WAKE_SECONDS
+        due = [pod for pod, since in waiting.values() if since < latest][:_WRITERS]
+        for pod in due:
+            if entry := waiting.pop(pod.uid, None):
+                try:
+                    await touch(self._api, pod)
+                except ApiError as error:
+                    if not error.definite or error.status == 429:
+                        waiting.setdefault(pod.uid, entry)
+                        return
+
+    async def _patch(self, name: str, patch: Json, part: str = "") -> Json:
+        if not self._group:
+            found = await locate(self._api, DRA_APIS, "resourceclaims")
+            self._group = found.removesuffix("/resourceclaims")
+        namespace, _, short = name.partition("/")
+        path = f"{self._group}/namespaces/{namespace}/resourceclaims/{short}{part}"
+        return await self._api.call("PATCH", path, patch, seconds=_CALL_SECONDS)

@@ -1,0 +1,83 @@
+"""Counts the allocations that snugfit is writing as if the watch had already shown them.
+
+With `dra_allocate`, claims pass through here on their way to `Claims`.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from extender.dra.writing import Mark, is_allocated, read_mark
+from extender.parsing.fields import Json, mapping
+from extender.state.claims import Claims
+
+
+@dataclass(slots=True)
+class Marked:
+    """A claim that bears snugfit's mark, and that no pod has reserved."""
+
+    mark: Mark
+    since: float
+    watched: bool = False
+    """A watch event has shown the mark, and so every earlier change to any claim has been seen."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Assumption:
+    uid: str
+    allocation: Json
+    sent_for: str
+    """The version of the claim that the write names. Any other version shows how it ended."""
+
+
+class Assumed:
+    def __init__(self, claims: Claims) -> None:
+        self.unreserved: dict[str, Json] = {}
+        """The claims that are unallocated or marked, as the API server has them."""
+        self.marked: dict[str, Marked] = {}
+        self.on_change: Callable[[], object] = bool
+        self._claims = claims
+        self._assumptions: dict[str, _Assumption] = {}
+
+    def set_claim(self, name: str, raw: Json | None, listed: bool = False) -> bool:
+        before = self.marked.pop(name, None)
+        self.unreserved.pop(name, None)
+        if raw and not mapping(raw, "status").get("reservedFor"):
+            if mark := read_mark(raw):
+                same = before and before.mark == mark and before
+                self.marked[name] = marked = same or Marked(mark, time.monotonic())
+                marked.watched |= not listed
+            if mark or not is_allocated(raw):
+                self.unreserved[name] = raw
+        if (assumption := self._assumptions.get(name)) and raw and self.is_open(name):
+            metadata = raw["metadata"]
+            undecided = assumption.sent_for in ("", metadata["resourceVersion"])
+            if undecided and assumption.uid == metadata["uid"]:
+                return self._count(name, assumption.allocation)
+        self._assumptions.pop(name, None)
+        return self._count(name, None, raw)
+
+    def is_open(self, name: str) -> bool:
+        """Whether the watch shows the claim as not allocated."""
+        return name in self.unreserved and not is_allocated(self.unreserved[name])
+
+    def is_sent(self, name: str) -> bool:
+        """Whether a write has gone out whose outcome the watch has yet to show."""
+        return name in self._assumptions and bool(self._assumptions[name].sent_for)
+
+    def assume(self, name: str, allocation: Json, sending: bool = False) -> None:
+        metadata = self.unreserved[name]["metadata"]
+        version = metadata["resourceVersion"] if sending else ""
+        self._assumptions[name] = _Assumption(metadata["uid"], allocation, version)
+        self._count(name, allocation)
+
+    def withdraw(self, name: str) -> None:
+        """End an assumption, unless its write may land. Then only the watch can end it."""
+        if not self.is_sent(name) and self._assumptions.pop(name, None):
+            self._count(name, None, self.unreserved[name])
+
+    def _count(self, name: str, assumed: Json | None, raw: Json | None = None) -> bool:
+        self.on_change()
+        if assumed:
+            raw = self.unreserved[name] | {"status": {"allocation": assumed}}
+        return self._claims.set_claim(name, raw)

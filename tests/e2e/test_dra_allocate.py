@@ -1,0 +1,195 @@
+"""`dra_allocate` under the real kube-scheduler. The tests share it, and each has its own nodes."""
+
+import asyncio
+
+import pytest
+
+from bench.faults.proxy import open_proxy
+from bench.plane.control_plane import control_plane
+from bench.plane.objects import NODES
+from extender.dra.writing import FINALIZER, MARK
+from tests.dra import DRIVER, PATHS, claim, claiming, device_class, gpu, resource_slice
+from tests.e2e.cluster import Cluster, until
+from tests.manifests import node, pod
+
+GATES = ("DRAConsumableCapacity", "DRAExtendedResource", "DRADeviceTaints")
+CLAIMS = PATHS["ResourceClaim"]
+
+
+def opaque(**parameters):
+    return {"opaque": {"driver": DRIVER, "parameters": parameters}}
+
+
+@pytest.fixture(scope="module")
+async def dra():
+    async with control_plane(feature_gates=GATES) as plane, open_proxy(plane) as proxy:
+        cluster = Cluster(plane)
+        cluster.proxy = proxy
+        served = device_class(config=[opaque(of="class")], extendedResourceName="nvidia.com/gpu")
+        await create(cluster, served)
+        await cluster.start({"dra_allocate": True}, kubeconfig=proxy.kubeconfig)
+        yield cluster
+        print(cluster.snugfit.log.read_text())
+
+
+async def create(cluster, *objects):
+    for raw in objects:
+        if raw["kind"] in PATHS:
+            await cluster.api.call("POST", PATHS[raw["kind"]], raw)
+        else:
+            await cluster.create(raw)
+
+
+async def host(cluster, name, *devices):
+    """Returns what confines a pod to the new node."""
+    known = await cluster.metric("snugfit_nodes")
+    await create(cluster, resource_slice(name, devices), node(name))
+    await cluster.until_metric("snugfit_nodes", known + 1)
+    return {"nodeSelector": {"kubernetes.io/hostname": name}}
+
+
+async def allocation_of(cluster, name):
+    return (await cluster.api.get(f"{CLAIMS}/{name}"))["status"].get("allocation")
+
+
+async def devices_of(cluster, name):
+    return [r["device"] for r in (await allocation_of(cluster, name))["devices"]["results"]]
+
+
+async def ask(cluster, name, on):
+    """Calls filter for a pod that kube-scheduler itself does not handle."""
+    reply = await cluster.http("/filter", {"Pod": await cluster.pod(name), "NodeNames": [on]})
+    return reply["NodeNames"] or reply["Error"] or reply["FailedAndUnresolvableNodes"][on]
+
+
+async def ghost(cluster, name, on):
+    """Has snugfit allocate for a pod that never comes back."""
+    await create(cluster, claim(name), claiming(name, schedulerName="nobody"))
+    await asyncio.sleep(0.3)
+    assert "allocating the pod's devices" in await ask(cluster, name, on)
+
+
+async def undone(cluster, name):
+    async def clean():
+        raw = await cluster.api.get(f"{CLAIMS}/{name}")
+        metadata = raw["metadata"]
+        return not (raw["status"] or metadata.get("finalizers") or metadata.get("annotations"))
+
+    await until(clean, 10)
+
+
+async def test_a_share_takes_the_tightest_device(dra):
+    shared = {"allowMultipleAllocations": True}
+    there = await host(dra, "tight", gpu(0, 80, **shared), gpu(1, 40, **shared))
+    for name, gib, device in (("forty", 40, "gpu-1"), ("eighty", 80, "gpu-0")):
+        await create(dra, claim(name, gib=gib), claiming(name, **there))
+        assert await dra.node_of(name) == "tight"
+        assert await devices_of(dra, name) == [device]
+    await create(dra, claim("more", gib=1), claiming("more", **there))
+    await dra.refusal_of("more", "cannot allocate all claims")  # kube-scheduler counts our shares.
+    await dra.delete("more")
+
+
+async def test_the_allocation_is_the_one_that_kube_scheduler_writes(dra):
+    there = await host(dra, "same", gpu(0, allowMultipleAllocations=True))
+    config = [opaque(of="claim"), {**opaque(of="request"), "requests": ["gpu"]}]
+    gang = {"snugfit.io/gang": "g", "snugfit.io/gang-size": "2"}
+    for name in ("ours", "theirs", "mate"):
+        waiting = claiming(name, **there)
+        waiting["metadata"]["labels"] = {} if name == "ours" else gang
+        await create(dra, claim(name, gib=10, config=config), waiting)
+    assert {await dra.node_of(name) for name in ("ours", "theirs", "mate")} == {"same"}
+    ours, theirs = [await dra.api.get(f"{CLAIMS}/{name}") for name in ("ours", "theirs")]
+    assert MARK in ours["metadata"]["annotations"]
+    assert "annotations" not in theirs["metadata"]
+    assert ours["metadata"]["finalizers"] == theirs["metadata"]["finalizers"] == [FINALIZER]
+    ours, theirs = (raw["status"]["allocation"] for raw in (ours, theirs))
+    assert len({a["devices"]["results"][0].pop("shareID") for a in (ours, theirs)}) == 2
+    assert len(ours["devices"]["config"]) == 3
+    assert ours == theirs
+
+
+async def test_no_device_is_given_twice_when_both_allocate(dra):
+    there = await host(dra, "both", *map(gpu, range(8)))
+    await create(dra, *(claim(f"both-{n}") for n in range(0, 8, 2)))
+    plain = {"limits": {"nvidia.com/gpu": 1}}
+    await dra.create(
+        *(
+            pod(f"both-{n}", **plain, **there) if n % 2 else claiming(f"both-{n}", **there)
+            for n in range(8)
+        )
+    )
+    assert {await dra.node_of(f"both-{n}") for n in range(8)} == {"both"}
+    claims = [c for c in await dra.api.items(CLAIMS) if c["metadata"]["name"].startswith("both-")]
+    given = [r["device"] for c in claims for r in c["status"]["allocation"]["devices"]["results"]]
+    assert sorted(given) == [f"gpu-{n}" for n in range(8)]
+    assert any(MARK in c["metadata"].get("annotations", {}) for c in claims)
+
+
+async def test_the_two_allocators_take_turns_on_a_node(dra):
+    await host(dra, "turns", gpu(0), gpu(1), gpu(2))
+    await dra.create(pod("plain", limits={"nvidia.com/gpu": 1}, schedulerName="nobody"))
+    assert await ask(dra, "plain", "turns") == ["turns"]
+    await ghost(dra, "second", "turns")
+    await asyncio.sleep(0.5)
+    assert not await allocation_of(dra, "second")
+    assert "allocating devices on the node" in await ask(dra, "plain", "turns")
+    await until(lambda: allocation_of(dra, "second"))
+    assert "allocating devices on the node" in await ask(dra, "plain", "turns")
+    await dra.api.call("PATCH", f"{NODES}/turns", {"spec": {"unschedulable": True}})
+    await undone(dra, "second")
+
+
+async def test_an_allocation_that_the_watch_has_yet_to_show_is_respected(dra):
+    await host(dra, "late", gpu(0), gpu(1))
+    await create(dra, claim("rival"))
+    dra.proxy.delay = lambda request: 1 * (request.method == "PATCH")
+    await ghost(dra, "slow", "late")
+    taken = {"request": "gpu", "driver": DRIVER, "pool": "late", "device": "gpu-0"}
+    status = {"allocation": {"devices": {"results": [taken]}}}
+    await dra.api.call("PATCH", f"{CLAIMS}/rival/status", {"status": status})
+    dra.proxy.delay = lambda _: 0
+    await until(lambda: allocation_of(dra, "slow"))
+    assert await devices_of(dra, "slow") == ["gpu-1"]
+
+
+async def test_an_earlier_leaders_write_can_no_longer_land(dra):
+    await host(dra, "led", gpu(0))
+    await dra.create(claiming("old", schedulerName="nobody"))
+    marked = claim("old")
+    uid = (await dra.pod("old"))["metadata"]["uid"]
+    marked["metadata"]["annotations"] = {MARK: f"{uid} led 0"}
+    await create(dra, marked)
+    await ghost(dra, "new", "led")
+    await until(lambda: allocation_of(dra, "new"))
+    assert "annotations" not in (await dra.api.get(f"{CLAIMS}/old"))["metadata"]
+
+
+async def test_a_hung_watch_allocates_nothing_and_a_restart_undoes_what_is_unused(dra):
+    await host(dra, "crash", gpu(0), gpu(1))
+    await ghost(dra, "orphan", "crash")
+    await until(lambda: allocation_of(dra, "orphan"))
+    await create(dra, claim("blind"), claiming("blind", schedulerName="nobody"))
+    await asyncio.sleep(0.3)
+    dra.proxy.hung = True
+    assert "allocating the pod's devices" in await ask(dra, "blind", "crash")
+    await asyncio.sleep(1)
+    assert not await allocation_of(dra, "blind")
+    dra.snugfit.kill()
+    dra.proxy.hung = False
+    for name in ("orphan", "blind"):
+        await dra.delete(name)
+    assert await allocation_of(dra, "orphan")
+    await dra.snugfit.start()
+    for name in ("orphan", "blind"):
+        await undone(dra, name)
+
+
+async def test_kube_schedulers_own_role_lets_snugfit_write_claims(dra):
+    role = await dra.api.get(
+        "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:kube-scheduler"
+    )
+    granted = {(r, v) for rule in role["rules"] for r in rule["resources"] for v in rule["verbs"]}
+    read = ("deviceclasses", "resourceslices", "resourceclaims")
+    assert {(resource, verb) for resource in read for verb in ("list", "watch")} <= granted
+    assert {("resourceclaims", "patch"), ("resourceclaims/status", "patch")} <= granted
