@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from extender.dra.catalog import Catalog, consumption
+from extender.dra.catalog import Catalog, consumption, tolerates
 from extender.dra.objects import Ask, Claim, DraDevice, Result, qualified
 from extender.dra.selectors import Unevaluable
 from extender.dra.stock import Stock
@@ -107,11 +107,7 @@ class _Search:
                     raise Unevaluable(f"it asks for all devices of the pool {pool[1]}, but {fault}")
             # "All" passes over a device that has too little capacity left, but not one that is held.
             picks = [pick for pick in picks if self._has_capacity(pick)]
-        tolerated = [
-            pick
-            for pick in picks
-            if all(any(t.tolerates(taint) for t in ask.tolerations) for taint in pick.device.taints)
-        ]
+        tolerated = [pick for pick in picks if tolerates(ask, pick.device)]
         count = ask.count or len(picks)
         return _Option(ask, count, tolerated if ask.count or len(tolerated) == count else [])
 

@@ -185,6 +185,10 @@ def consumption(ask: Ask, device: DraDevice) -> dict[str, int]:
     return taken
 
 
+def tolerates(ask: Ask, device: DraDevice) -> bool:
+    return all(any(t.tolerates(taint) for t in ask.tolerations) for taint in device.taints)
+
+
 def _large_enough(ask: Ask, device: DraDevice) -> bool:
     """Whether the device has each capacity that is asked for, and its policies allow the amounts."""
     if not (ask.capacity or device.shareable):

@@ -5,11 +5,11 @@ and no MIG geometry. The allocator is exact.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from extender.dra.catalog import Catalog, consumption
+from extender.dra.catalog import Catalog, consumption, tolerates
 from extender.dra.objects import Ask, Claim, DeviceId, DraDevice, qualified
 from extender.dra.selectors import Unevaluable
 from policies.model.demand import CLAIMED, WHOLE, GpuDemand, GpuRequest, Selector
@@ -30,6 +30,8 @@ class Gpus:
     devices: tuple[Device, ...]
     parts: Mapping[DeviceId, tuple[DraDevice, Share]]
     """Each device that a slice lists, with the GPU that it is, or is a part of."""
+    sorts: tuple[tuple[str, int], ...] = ()
+    """In step with `parts`. Devices of one sort look the same to nearly any selector."""
 
 
 def is_gpu(driver: str) -> bool:
@@ -76,7 +78,7 @@ def gpus_on(catalog: Catalog, node: str) -> Gpus:
         parts |= {
             d.id: (d, Share(index, size, memory)) for d, size in zip(group, sizes, strict=True)
         }
-    return Gpus(tuple(devices), parts)
+    return Gpus(tuple(devices), parts, tuple(_sort(*part) for part in parts.values()))
 
 
 def held_shares(gpus: Gpus, claims: Iterable[Claim]) -> list[Share]:
@@ -100,92 +102,118 @@ def holding(shares: Sequence[Share]) -> GpuDemand:
     return GpuDemand(CLAIMED, requests, apart=True)
 
 
+class _Need(NamedTuple):
+    """What a request takes of devices of one sort."""
+
+    model: str
+    devices: int
+    compute_milli: int
+    memory: int
+    part_milli: int
+    """Its larger part of the GPU, of compute or of memory."""
+
+
 class Outlines:
-    """Turns claims into demands, by trying their requests on one device of each sort."""
+    """Turns claims into demands, by trying their requests on one device of each sort.
+
+    A demand is the least that would satisfy its claims, so that it fits wherever they do.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self.by_node: dict[str, Gpus] = {}
         self._catalog = catalog
-        self._sorts: dict[object, tuple[DraDevice, Share, int]] | None = None
-        self._requests: dict[Ask, tuple[list[GpuRequest], frozenset[str]] | str] = {}
+        self._sorts: dict[object, tuple[DraDevice, Share]] | None = None
+        self._needs: dict[Ask, set[_Need] | str] = {}
+        self._all: dict[str, int] = {}
 
     def forget(self) -> None:
         """Call when a slice or a class has changed."""
         self._sorts = None
-        self._requests.clear()
+        self._needs.clear()
+        self._all.clear()
 
     def demand(self, claims: Iterable[Claim]) -> GpuDemand | None:
-        """Of `firstAvailable`, the first alternative that the cluster has devices for stands for all."""
         requests: list[GpuRequest] = []
         models: set[str] = set()
         for claim in claims:
             if claim.unreadable:
                 raise Unevaluable(claim.unreadable)
             for alternatives in claim.requests:
-                found = (self._outline(ask) for ask in alternatives if not ask.admin)
-                own, accepted = next(
-                    (outline for outline in found if outline[0]), ([], frozenset())
-                )
-                requests += own
-                models |= accepted
-        if sum(request.count for request in requests) > MAX_DEVICES:
-            raise Unevaluable(f"it asks for more than {MAX_DEVICES} devices")
-        return (
-            GpuDemand(CLAIMED, tuple(requests), Selector(frozenset(models)), apart=True)
-            if requests
-            else None
-        )
+                needs = {n for ask in alternatives if not ask.admin for n in self._needs_of(ask)}
+                requests += _least(needs) if needs else []
+                models |= {need.model for need in needs}
+                if sum(request.count for request in requests) > MAX_DEVICES:
+                    raise Unevaluable(f"it asks for more than {MAX_DEVICES} devices")
+        if not requests:
+            return None
+        return GpuDemand(CLAIMED, tuple(requests), Selector(frozenset(models)), apart=True)
 
-    def _outline(self, ask: Ask) -> tuple[list[GpuRequest], frozenset[str]]:
-        if ask not in self._requests:
-            if len(self._requests) >= _MOST_SORTS:
-                self._requests.clear()
+    def _needs_of(self, ask: Ask) -> set[_Need]:
+        if ask not in self._needs:
+            if len(self._needs) >= _MOST_SORTS:
+                self._needs.clear()
             try:
-                self._requests[ask] = self._try(ask)
+                self._needs[ask] = set(self._try(ask))
             except Unevaluable as error:
-                self._requests[ask] = str(error)
-        if isinstance(known := self._requests[ask], str):
+                self._needs[ask] = str(error)
+        if isinstance(known := self._needs[ask], str):
             raise Unevaluable(known)
         return known
 
-    def _try(self, ask: Ask) -> tuple[list[GpuRequest], frozenset[str]]:
+    def _try(self, ask: Ask) -> Iterator[_Need]:
         self._catalog.device_class(ask)
-        accepted = [sort for sort in self._each_sort() if self._catalog.selects(ask, sort[0])]
-        if not accepted:
-            return [], frozenset()
-        shares = [
-            _share_of(d, share, consumption(ask, d)) if d.shareable else share
-            for d, share, _ in accepted
-        ]
-        least = min(shares, key=lambda share: (share.compute_milli, share.memory))
-        count = ask.count or min(fewest for _, _, fewest in accepted)
-        if least.compute_milli >= WHOLE:
-            requests = [GpuRequest(count, WHOLE, memory_percent=100)]
-        else:  # Several partitions may be of one GPU.
-            requests = [GpuRequest(1, least.compute_milli, least.memory)] * min(
-                count, MAX_DEVICES + 1
+        for device, whole in self._each_sort():
+            if not (self._catalog.selects(ask, device) and tolerates(ask, device)):
+                continue
+            if device.taints:  # The engine closes a device to all pods or to none.
+                raise Unevaluable("it may use a tainted device")
+            share = (
+                _share_of(device, whole, consumption(ask, device)) if device.shareable else whole
             )
-        return requests, frozenset(model_of(device) for device, _, _ in accepted)
+            part = max(share.compute_milli, WHOLE * share.memory // (whole.memory or 1))
+            count = ask.count or self._fewest(ask, device)
+            yield _Need(model_of(device), count, share.compute_milli, share.memory, part)
 
-    def _each_sort(self) -> Iterable[tuple[DraDevice, Share, int]]:
-        """Returns a device of each model and name, with the fewest of its model that a node has."""
+    def _fewest(self, ask: Ask, device: DraDevice) -> int:
+        """Returns how many devices "all" is at least. A selector could match any few of them."""
+        if ask.selectors or ask.capacity or device.shareable or device.counters:
+            return 1
+        if (key := ask.device_class) not in self._all:
+            counts = (
+                sum(self._catalog.selects(ask, one) for one, _ in gpus.parts.values())
+                for gpus in self.by_node.values()
+            )
+            self._all[key] = min(filter(None, counts))
+        return self._all[key]
+
+    def _each_sort(self) -> Iterable[tuple[DraDevice, Share]]:
+        """Devices are of one sort if they differ only in their UUIDs."""
         if self._sorts is None:
             self._sorts = {}
             for gpus in self.by_node.values():
-                counts = Counter(model_of(device) for device, _ in gpus.parts.values())
-                for device, share in gpus.parts.values():
-                    model = model_of(device)
-                    key = (
-                        model,
-                        device.id.name,
-                        share,
-                        device.shareable,
-                        _memory_mib(device),
-                        counts[model],
+                for sort, part in zip(gpus.sorts, gpus.parts.values(), strict=True):
+                    # Past the limit, a model that is new still gets one.
+                    self._sorts.setdefault(
+                        sort if len(self._sorts) < _MOST_SORTS else sort[0], part
                     )
-                    if len(self._sorts) < _MOST_SORTS:
-                        self._sorts.setdefault(key, (device, share, counts[model]))
         return self._sorts.values()
+
+
+def _least(needs: Collection[_Need]) -> list[GpuRequest]:
+    count = min(min(need.devices for need in needs), MAX_DEVICES + 1)
+    if (part := min(need.part_milli for need in needs)) >= WHOLE:
+        return [GpuRequest(count, WHOLE, memory_percent=100)]
+    memory = min(need.memory for need in needs)
+    compute = min(need.compute_milli for need in needs)
+    # The engine counts no memory on a GPU that is not shared. Several parts may be of one GPU.
+    return [GpuRequest(1, compute if memory else compute or part or 1, memory)] * count
+
+
+def _sort(device: DraDevice, share: Share) -> tuple[str, int]:
+    attributes = (item for item in device.attributes.items() if "uuid" not in item[0].lower())
+    sizes = ((name, c.milli, str(c.policy)) for name, c in device.capacity.items())
+    own = (share.compute_milli, device.shareable, device.taints, *attributes, *sizes)
+    return model_of(device), hash(own)
 
 
 def _text(device: DraDevice, name: str) -> str:

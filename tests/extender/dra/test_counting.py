@@ -1,4 +1,13 @@
+import random
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+
+from extender.dra.allocator import allocate
+from extender.dra.selectors import Unevaluable
 from tests.dra import DRIVER, allocated, claim, claiming, device_class, gpu, resource_slice
+from tests.extender.dra.generated import SORTS, claim_for, slices_of
 from tests.extender.scheduling import free_milli
 from tests.fleet import asking, ranked
 from tests.manifests import node, store_of, update
@@ -44,3 +53,26 @@ def test_an_ordinary_gpu_pod_fits_where_a_class_serves_its_resource():
     assert ranked(store_of(*fleet("n", extendedResourceName="nvidia.com/gpu")), asking("p")) == [
         "n"
     ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_node_is_refused_on_which_the_claims_fit(seed):
+    seeded = random.Random(seed)
+    sorts = {f"n{number}": SORTS[(number if seed > 2 else seed) % 3] for number in range(6)}
+    slices = [one for name, sort in sorts.items() for one in slices_of(seeded, name, sort)]
+    store = store_of(device_class(), device_class("mig", "mig"), *map(node, sorts), *slices)
+    catalog, fitting = store.claims.catalog, 0
+    for number in range(60):
+        name, where = f"p{number}", seeded.choice(list(sorts))
+        update(store, raw := claim_for(seeded, name, sorts[where]))
+        wanted = catalog.claims[f"default/{name}"]
+        with suppress(Unevaluable):
+            if found := allocate(catalog, where, [wanted]):
+                update(store, claiming(name))
+                assert len(
+                    store.ranker.rank(store.ledger.pods[name], store.cluster.rows([where]))
+                ), raw
+                catalog.set_claim(wanted.name, replace(wanted, results=found[wanted.name]))
+                store.claims.recount(where)
+                fitting += 1
+    assert fitting >= 10
