@@ -4,9 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from functools import cache
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -15,9 +14,11 @@ import orjson
 
 from extender.errors import UserError
 from extender.kube.access import Access
+from extender.kube.decoding import decoder
 from extender.parsing.fields import Json
 
 PAGE = 500
+_WHOLE = decoder()
 UNANSWERED = 0
 """The status of a call that got no reply."""
 COMMAND_RETRIES = 10
@@ -75,7 +76,7 @@ class Api:
         body: Json | None = None,
         query: Query | None = None,
         seconds: float = 30,
-        decode: Callable[[bytes], Json] = orjson.loads,
+        decode: Callable[[bytes], Json] = _WHOLE,
     ) -> Json:
         """A PATCH is a JSON merge patch."""
         async with self._request(method, path, body, query or {}, seconds) as response:
@@ -103,7 +104,7 @@ class Api:
         while True:
             wanted = {**(query or {}), **cursor, "limit": PAGE}
             page = await self.call(
-                "GET", path, query=wanted, seconds=seconds, decode=_decoder(fields)
+                "GET", path, query=wanted, seconds=seconds, decode=decoder(fields)
             )
             token = page.get("metadata", {}).get("continue")
             page["items"] = page.get("items") or []
@@ -132,7 +133,7 @@ class Api:
             async for chunk in response.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in filter(None, lines):
-                    event = _decoder(fields)(line)
+                    event = decoder(fields)(line)
                     if event["type"] == "ERROR":
                         status = event["object"]
                         raise ApiError(
@@ -208,15 +209,6 @@ class Api:
                     self._connect()
             except UserError as error:
                 raise ApiError(401, str(error)) from None
-
-
-@cache
-def _decoder(fields: type) -> Callable[[bytes], Json]:
-    """Returns a decoder for a watch event or a page of a list, whose objects keep these fields."""
-    if fields is dict:
-        return orjson.loads
-    parts = {"type": str, "object": fields, "metadata": dict, "items": list[fields] | None}  # type: ignore[valid-type]
-    return msgspec.json.Decoder(TypedDict("Reply", parts, total=False)).decode  # type: ignore[operator]
 
 
 def pod_path(namespace: str, name: str) -> str:

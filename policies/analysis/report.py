@@ -83,11 +83,12 @@ class Analyser:
             max=WHOLE * nodes["device_count"]
         )
         used = (taken > 0) | (nodes["cpu"] < nodes["cpu_size"])
-        total = int(nodes["device_count"].sum())
+        gpus, taken = nodes["device_count"] * nodes["part"], taken * nodes["part"]
+        total = round(gpus.sum())
         cpu, memory = (nodes[f"{name}_size"].sum(dtype=float) for name in ("cpu", "memory"))
         return Allocation(
             int(used.sum()),
-            int(nodes["device_count"][used].sum()),
+            round(gpus[used].sum()),
             total,
             int(taken.sum()),
             arrived_milli,

@@ -23,7 +23,7 @@ from policies.constraints.rules import (
 )
 from policies.constraints.zoning.numa import aligned, describe, fewest_zones
 from policies.constraints.zoning.zone_rules import MOST_ZONE_SETS, missing_from
-from policies.constraints.zoning.zones import GAVE_UP, judge
+from policies.constraints.zoning.zones import GAVE_UP, judge, refuse_unbound
 from policies.model.demand import MEMORY, Demand, GpuDemand, GpuRequest, ZoneDemand
 from policies.model.node import Alignment, Device
 from policies.model.placement import Refusal
@@ -44,7 +44,11 @@ def shortfalls(room: Room, demand: Demand) -> list[Shortfall]:
         for in_zones, zone_ids in _zones(room.zones, demand.zones)
     )
     host = _host(demand.cpu_milli, room.cpu_milli, demand.memory_bytes, room.memory_bytes)
-    return [*host, *_extras(room, demand), *min(ways, key=distance)]
+    closed = (
+        None if demand.zones.numa_binding else room.zones and refuse_unbound(room.zones, demand)
+    )
+    agent = [Shortfall(f"NUMA zones that it may take ({closed.message})", 1)] if closed else []
+    return [*host, *agent, *_extras(room, demand), *min(ways, key=distance)]
 
 
 def _extras(room: Room, demand: Demand) -> Iterator[Shortfall]:
@@ -115,7 +119,7 @@ def _zones(
     room: ZoneRoom | None, wants: ZoneDemand
 ) -> Iterator[tuple[list[Shortfall], tuple[int, ...]]]:
     """Yields what each set of zones lacks, and the zones to which it confines the pod's devices."""
-    matter = room and (wants.numa_binding or room.pins_all)
+    matter = room and (wants.numa_binding or room.pins_all or room.kubelet)
     verdict = judge(room, wants) if room and matter else (ZoneChoice(),)
     if not isinstance(verdict, Refusal):
         yield from (([], choice.zones * wants.numa_binding) for choice in verdict)

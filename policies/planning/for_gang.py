@@ -1,4 +1,4 @@
-"""Few moves that let a whole gang fit: the fewest for each member in turn, in the best of a few domains."""
+"""Few moves that let a whole gang fit: the fewest for each member in turn, in a few domains."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -32,8 +32,9 @@ def make_room_for_gang(engine: Engine, rules: Rules, gang: Gang, max_moves: int)
     )
     best = GangSolution([], {})
     for nodes in _domains(engine, gang):
-        most = len(best.moves) - 1 if best.seats else max_moves
-        best = _within(Board(engine, rules), members, nodes, most) or best
+        for sparing in (True, False):
+            most = len(best.moves) - 1 if best.seats else max_moves
+            best = _within(Board(engine, rules), members, nodes, most, sparing) or best
     return best
 
 
@@ -50,13 +51,22 @@ def _domains(engine: Engine, gang: Gang) -> Iterator[frozenset[str]]:
 
 
 def _within(
-    board: Board, members: list[Member], nodes: frozenset[str], most: int
+    board: Board, members: list[Member], nodes: frozenset[str], most: int, sparing: bool
 ) -> GangSolution | None:
-    for member in members:
+    """With `sparing`, displaced pods keep off the nodes that later members are likely to need."""
+    cluster = board.cluster
+    for number, member in enumerate(members):
         own = board.rules.mobility[member.key]
         own = replace(own, nodes=nodes if own.nodes is None else own.nodes & nodes)
-        rules = board.remaining_rules()
-        rules = replace(rules, mobility={**rules.mobility, member.key: own})
+        rules, names = board.remaining_rules(), sorted(own.nodes or ())
+        emptiest = np.argsort(-idle_by_row(cluster.table, cluster.rows(names)), kind="stable")
+        spared = {names[position] for position in emptiest[: sparing * (len(members) - number)]}
+        allowed = {m.nodes for m in rules.mobility.values()}
+        left = {
+            some: frozenset(cluster.nodes if some is None else some) - spared for some in allowed
+        }
+        others = {key: replace(m, nodes=left[m.nodes]) for key, m in rules.mobility.items()}
+        rules = replace(rules, mobility={**others, member.key: own})
         room = make_room(board.engine, rules, member.key, member.demand, most - len(board.lifted))
         if room.placement is None or not all(map(board.play, room.moves)):
             return None

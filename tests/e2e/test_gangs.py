@@ -1,5 +1,7 @@
 """Gangs under the real scheduler."""
 
+import asyncio
+
 import pytest
 
 from bench.faults.proxy import open_proxy
@@ -103,7 +105,7 @@ async def test_defrag_makes_room_for_a_whole_gang(cluster):
         return not left
 
     try:
-        await until(replaced_all, 120)
+        await until(replaced_all, 90)
         assert await command.wait() == 0
     finally:
         if command.returncode is None:
