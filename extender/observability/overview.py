@@ -82,10 +82,10 @@ def _waste(survey: NodeSurvey) -> Json:
     why = ""
     if survey.problems:
         why = survey.problems[0].code.replace("_", " ")
+    elif stranded and survey.classes["q3_satisfied"]:  # The classes may be about its other devices.
+        why = "no usual pod fits what is left"
     elif fragmented:
         why = _CAUSES[max(_CAUSES, key=survey.classes.__getitem__)]
-    elif stranded:
-        why = "no usual pod fits what is left"
     return {"stranded": stranded / WHOLE, "fragmented": fragmented / WHOLE, "why": why}
 
 

@@ -85,7 +85,7 @@ def _verdict(store: Store, pod: Pod) -> str:
     allowed[cluster.rows([name for name in closed if name in cluster.nodes])] = False
     fit = store.engine.fit(demand, rows)
     if roomy := int((fit.passing & allowed[rows]).sum()):
-        return f"{roomy} node(s) have the CPU, memory and GPU for it."
+        return f"There is CPU, memory and GPU for it on {roomy} of {len(rows)} nodes."
     if fit.passing.any():
         return "The nodes with room are kept for pods that have waited longer."
     # A refusal that freeing room would end says more than one from another kind of node.

@@ -83,8 +83,8 @@ async def test_a_standby_explains_a_waiting_pod_and_a_stall_is_flagged_on_a_phon
         await expect(detail).to_contain_text("It fits 0 of 2 nodes")
         await expect(detail.locator("tr")).to_have_text(["MoveFromTo", re.compile("^default/web-")])
 
-        await page.set_viewport_size(PHONE)
-        await page.evaluate("scrollTo(0, document.body.scrollHeight)")
+        await page.set_viewport_size(PHONE | {"height": 400})
+        assert await page.evaluate("scrollTo(0, document.body.scrollHeight), scrollY") > 100
         await expect(page.get_by_role("alert")).to_be_hidden()
         os.kill(cluster.snugfit.pid, signal.SIGSTOP)
         try:
@@ -125,6 +125,7 @@ async def test_the_worst_of_1213_nodes_comes_first_with_how_much_and_why(serve, 
     await expect(tiles).to_have_count(13)
     await page.check("#wasteful")
     await expect(tiles.locator(".name")).to_have_text(["n700"])
+    await expect(tiles).to_contain_text("no usual pod fits what is left")
     await expect(tiles.locator(".wasted")).to_have_count(1)
     await tiles.click()
     await expect(page.locator("#detail")).to_contain_text("default/tenant")
@@ -204,7 +205,7 @@ async def test_names_units_gangs_reservations_and_every_kind_of_device(serve, vi
     for name, tag, words in [
         (aws(17), "reserved", "Reserved for default/starved"),
         ("mig", "MIG", "nvidia.com/mig-1g.5gb7 of 7"),
-        ("claimed", "DRA", "NVIDIA A100, DRA1 GPU"),
+        ("claimed", "DRA", "NVIDIA-A100, DRA1 GPU"),
         (gke[0], "time-sliced", "3 of 4 replicas, on 2 cards"),
     ]:
         await page.click("text=Close")
