@@ -19,7 +19,7 @@ compile: $(VENV)/installed-dev  ## once, rather than in every process that the t
 	$(BIN)/python -m compileall -q policies extender bench
 	$(BIN)/python -c "from extender.server.warm_up import compile_kernels; compile_kernels()"
 
-image: $(VENV)/installed-dev  ## build the Dockerfile and run it; needs root, buildah, debootstrap and crun
+image: $(VENV)/installed-dev  ## build the Dockerfile and run it; needs root, buildah and debootstrap
 	deploy/build-image $(IMAGE_FOLDER)
 	IMAGE_FOLDER=$(IMAGE_FOLDER) $(BIN)/pytest tests/e2e/check_image.py
 

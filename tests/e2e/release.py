@@ -3,6 +3,7 @@
 import base64
 import re
 import shutil
+import sys
 from functools import partial
 
 import yaml
@@ -111,6 +112,18 @@ class Release:
         return re.sub(rf"\b({'|'.join(self.ports)})\b", lambda match: self.ports[match[0]], text)
 
 
+# A release's kernels take minutes to compile, so they run as Python. Two things need the compiler:
+# enabling its cache, and a hash whose arithmetic wraps around at 64 bits.
+_UNCOMPILED = """
+import numba, numpy, runpy
+numba.njit = lambda **_: lambda kernel: setattr(kernel, "enable_caching", tuple) or kernel
+from policies import row_index
+hash_each = row_index._hash_each
+row_index._hash_each = lambda data, spans: hash_each(data.astype(numpy.int64), spans)
+runpy.run_module("extender", run_name="__main__")
+"""
+
+
 def from_source(folder):
-    """The command that runs the snugfit in that folder. Its kernels compile quicker unoptimised."""
-    return ("env", f"PYTHONPATH={folder}", "NUMBA_OPT=0", *SNUGFIT)
+    """The command that runs the released snugfit in that folder."""
+    return ("env", f"PYTHONPATH={folder}", sys.executable, "-Pc", _UNCOMPILED)

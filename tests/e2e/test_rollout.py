@@ -204,12 +204,13 @@ async def test_an_upgrade_from_the_last_release_and_back_keeps_running_pods(
         return await release.start_snugfit(*program), await release.start_scheduler()
 
     await cluster.create(node("n", gpus=2))
-    release.helm("install", old / "deploy/helm/snugfit", "--set=config.hold_seconds=20")
+    # The release's default policy does not run uncompiled. A policy stores nothing.
+    release.helm("install", old / "deploy/helm/snugfit", "--set=config.policy=best-fit")
     running = await replace_pod((), from_source(old))
     roomier, fuller = await device_of("a", 600), await device_of("b", 700)
     before = [await cluster.pod(name) for name in "ab"]
 
-    release.helm("upgrade", release.chart, "--reuse-values")
+    release.helm("upgrade", release.chart, "--reuse-values", "--set=config.policy=snug")
     running = await replace_pod(running)
     assert await device_of("c", 400) == roomier != fuller
     await cluster.create(pod("too-large", share(400)))
