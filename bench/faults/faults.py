@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
-from bench.faults.scene import RENDERING, Scene, until
+from bench.faults.scene import Scene, until
 from bench.plane.control_plane import metric
-from bench.plane.objects import NODES, PODS, current_version, delete_pod
+from bench.plane.objects import PODS, current_version, delete_pod
 from extender.errors import UserError
 from extender.kube.api import ApiError
 
@@ -44,7 +43,9 @@ async def handover_to_a_lagging_standby(scene: Scene) -> None:
 
 async def api_server_restarted(scene: Scene) -> None:
     scene.plane.apiserver.kill()
+    scene.controller.kill()  # Its watches would back off for up to a minute.
     await scene.plane.apiserver.start()
+    scene.controller.spawn()
 
 
 async def watch_cut(scene: Scene) -> None:
@@ -95,13 +96,7 @@ async def pod_recreated(scene: Scene) -> None:
 
 async def node_deleted(scene: Scene) -> None:
     """Another takes its place, so that pods keep finding room."""
-
-    async def swap(_: str, name: str) -> None:
-        await scene.api.call("DELETE", f"{NODES}/{name}")
-        scene.nodes[f"{name}-b"] = node = replace(scene.nodes[name], name=f"{name}-b")
-        await scene.api.call("POST", NODES, RENDERING.node(node))
-
-    await _during_a_bind(scene, swap)
+    await _during_a_bind(scene, lambda _, node: scene.replace_node(node))
 
 
 async def winner_overruled(scene: Scene) -> None:

@@ -63,7 +63,8 @@ class Proxy:
         if "watch" in request.query and int(request.query["resourceVersion"]) < self._expired_below:
             self.injected["410"] += 1
             return web.Response(body=orjson.dumps(_EXPIRED) + b"\n")
-        assert request.transport is not None
+        if request.transport is None:  # snugfit has hung up, or was killed.
+            return web.Response(status=502)
         transport, binding = request.transport, request.path.endswith("/binding")
         if binding and (hook := self.before_binding):
             self.before_binding = None

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from bench.faults.faults import FAULTS
+from bench.faults.gangs import owed_room
 from bench.faults.proxy import open_proxy
-from bench.faults.scene import RENDERING, Scene, until
+from bench.faults.scene import DRA, RENDERING, Scene, until
 from bench.plane.control_plane import control_plane, metric
+from bench.plane.dra.audit import claim_of, left_allocated
+from bench.plane.dra.render import CLAIMS, claimed_gpus
 from bench.plane.objects import NODES, PODS
 from bench.sim.audit import audit
 from bench.sim.outcome import Seat
@@ -20,13 +23,12 @@ from extender.parsing.fields import Json
 
 async def fault_run(seed: int, names: Sequence[str]) -> Json:
     started = time.perf_counter()
-    async with control_plane() as plane, open_proxy(plane, seed) as proxy:
+    async with control_plane(DRA.feature_gates) as plane, open_proxy(plane, seed) as proxy:
         scene = Scene(plane, proxy, seed)
         await scene.start()
         witness = _Witness(scene)
-        chores = [
-            asyncio.create_task(c) for c in (scene.supervise(), witness.run(), scene.arrive())
-        ]
+        work = (scene.supervise(), witness.run(), scene.claims.follow(scene.api), scene.arrive())
+        chores = [asyncio.create_task(chore) for chore in work]
         try:
             await asyncio.sleep(2)
             for name in scene.rng.sample(names, len(names)):
@@ -43,13 +45,16 @@ async def fault_run(seed: int, names: Sequence[str]) -> Json:
             with suppress(asyncio.CancelledError):
                 await chore
         crashed = any("Traceback" in r.extender.log.read_text() for r in scene.replicas)
+    violations = witness.violations + scene.claims.violations + violations
     return {
         "seed": seed,
         "pods": len(scene.pods),
         "binds_audited": witness.binds,
+        "gangs_begun": len(witness.gangs),
+        "allocations_audited": scene.claims.allocations,
         "injected": dict(proxy.injected),
         "seconds": round(time.perf_counter() - started, 1),
-        "violations": witness.violations + violations + ["snugfit logged a traceback"] * crashed,
+        "violations": violations + ["snugfit logged a traceback"] * crashed,
     }
 
 
@@ -58,6 +63,7 @@ class _Witness:
 
     def __init__(self, scene: Scene) -> None:
         self.binds = 0
+        self.gangs: set[str] = set()
         self.violations: list[str] = []
         self._scene = scene
         self._seated: dict[str, tuple[Arrival, Seat]] = {}
@@ -70,41 +76,59 @@ class _Witness:
                 uids = {raw["metadata"]["uid"] for raw in listed["items"]}
                 self._seated = {uid: self._seated[uid] for uid in uids & self._seated.keys()}
                 for raw in listed["items"]:
-                    self._see(raw)
+                    await self._see(raw)
                 async for kind, raw in api.watch(
                     PODS, {}, listed["metadata"]["resourceVersion"], 600
                 ):
                     if kind == "DELETED":
                         self._seated.pop(raw["metadata"]["uid"], None)
                     elif kind != "BOOKMARK":
-                        self._see(raw)
+                        await self._see(raw)
             await asyncio.sleep(0.2)
 
-    def _see(self, raw: Json) -> None:
-        uid, (pod, seat) = raw["metadata"]["uid"], _outcome(self._scene, raw)
-        if seat and uid not in self._seated:
-            self.binds += 1
-            self._seated[uid] = (pod, seat)
-            here = [outcome for outcome in self._seated.values() if outcome[1].node == seat.node]
-            self.violations += audit([self._scene.nodes[seat.node]], here)
+    async def _see(self, raw: Json) -> None:
+        scene, uid, name = self._scene, raw["metadata"]["uid"], raw["metadata"]["name"]
+        if uid in self._seated or not raw["spec"].get("nodeName"):
+            return
+        claim = {}
+        if claim_of(raw):
+            claim = await scene.api.call("GET", f"{CLAIMS}/{claim_of(raw)}")
+            now = await scene.api.get(f"{PODS}/{name}")
+            if not now or now["metadata"]["uid"] != uid:
+                return  # Its claim may rightly have been freed before it was read.
+        pod, seat = _outcome(scene, raw, claim)
+        assert seat is not None
+        self.binds += 1
+        self._seated[uid] = (pod, seat)
+        here = [outcome for outcome in self._seated.values() if outcome[1].node == seat.node]
+        self.violations += audit([scene.nodes[seat.node]], here)
+        if gang := scene.gangs.get(name):
+            self.gangs.add(gang.name)
+            if not gang.existed_at(raw["metadata"]["resourceVersion"]):
+                self.violations.append(f"{name} was bound before all of {gang.name} existed")
 
 
-def _outcome(scene: Scene, raw: Json) -> tuple[Arrival, Seat | None]:
-    node, devices = raw["spec"].get("nodeName"), RENDERING.devices(raw)
+def _outcome(scene: Scene, raw: Json, claim: Json) -> tuple[Arrival, Seat | None]:
+    node = raw["spec"].get("nodeName")
+    devices = RENDERING.devices(raw) or claimed_gpus(claim, node)
     pod = scene.asked[raw["metadata"]["labels"]["number"]]
     return pod, Seat(node, (devices,) if devices else ()) if node else None
 
 
 async def _settle(scene: Scene) -> list[str]:
-    """Waits until every pod that fits is bound and no hold is left. Returns what stayed wrong."""
+    """Waits until every pod that fits is bound, and no hold or unused allocation is left.
+    Returns what stayed wrong."""
     found: list[str] = []
 
     async def clean() -> bool:
         present = {raw["metadata"]["name"] for raw in await scene.api.items(NODES)}
-        outcomes = [_outcome(scene, raw) for raw in await scene.api.items(PODS)]
+        pods = await scene.api.items(PODS)
+        claims = {raw["metadata"]["name"]: raw for raw in await scene.api.items(CLAIMS)}
+        outcomes = [_outcome(scene, raw, claims.get(claim_of(raw), {})) for raw in owed_room(pods)]
         kept = [(pod, seat) for pod, seat in outcomes if not seat or seat.node in present]
         waiting_last = sorted(kept, key=lambda outcome: outcome[1] is None)
         found[:] = audit([scene.nodes[name] for name in present], waiting_last)
+        found.extend(left_allocated(claims.values(), pods))
         for replica in scene.replicas:
             if not await metric(replica.extender, "snugfit_ready"):
                 found.append("a replica is not ready")

@@ -70,6 +70,10 @@ class ControlPlane:
             "service-cluster-ip-range": "10.96.0.0/24",
             "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
         }
+        if (
+            "DRADeviceTaints" in self.feature_gates
+        ):  # kube-scheduler then waits for DeviceTaintRules.
+            flags["runtime-config"] = "resource.k8s.io/v1alpha3=true"
         ready = partial(answers, f"https://127.0.0.1:{self.port}/readyz")
         self.apiserver = await self._start("kube-apiserver", flags, ready)
         self.kubeconfig = self.write_kubeconfig({"token": self.token})

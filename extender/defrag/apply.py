@@ -124,6 +124,8 @@ class Applier:
         if new.node != move.to.node:
             raise UserError(f"{new.full_name} went to {new.node}, not {move.to.node} as planned")
         self._say(f"{number + 1}/{len(plan.moves)}: {new.full_name} is bound to {new.node}")
+        if pod.resource_claims:
+            await self._until(lambda: self._is_freed(pod), f"{pod.full_name} still has its claims")
         if was_ready:
             self._starting[pod.owner] = new
         return True
@@ -163,6 +165,10 @@ class Applier:
             await touch(self._api, waiting)
         where = await self._until(node, f"{waiting.full_name} is not bound")
         self._say(f"{waiting.full_name} is bound to {where}")
+
+    async def _is_freed(self, pod: Pod) -> bool:
+        store, _ = await self._view.latest()
+        return not any(pod.uid in claim.reserved_for for claim in store.claims.of(pod))
 
     async def _is_ready(self, pod: Pod) -> bool:
         return is_ready(await self._view.current(pod))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from extender.defrag.claims import CountableClaims
 from extender.errors import Invalid, UserError
 from extender.objects.eligibility import read_eligibility
 from extender.objects.neighbours import Namespaces, lacks_namespaces, read_relations
@@ -57,6 +58,7 @@ class Movability:
         self._reaches: dict[str, frozenset[Reach]] = {}
         """By pod that may move: its own, and those of its volumes."""
         self._nodes = cache(self._nodes_within)
+        self._claims = CountableClaims(store.claims)
         self._usable = store.cluster.labels.available.copy()
         self._usable[store.cluster.rows(store.followers.failures.ranked_last())] = False
         pods = store.ledger.pods.values()
@@ -103,6 +105,8 @@ class Movability:
         evaluated = set() if has_other_volumes(spec) else {"VolumeBinding"}
         if self._has_readable_terms(pod):
             evaluated |= {"InterPodAffinity", "PodTopologySpread"}
+        if self._claims.nodes_for(pod, spec):
+            evaluated.add("DynamicResources")
         found = [name for name in read_eligibility(spec).unevaluated if name not in evaluated]
         if self._unknown_repeller:
             found.append("other pods' anti-affinity")
@@ -139,8 +143,9 @@ class Movability:
         self._reaches[pod.uid] = reaches
         closed = self._store.ledger.reservations.kept.closed_to(pod)
         closed += self._restraints.barred(pod) if pod.node else ()
+        claimable = self._claims.nodes_for(pod, self._spec(pod))
         return Mobility(
-            self._nodes(reaches, frozenset(closed)),
+            self._nodes(reaches, frozenset(closed), claimable),
             _extras(pod),
             self._store.budgets.covering(pod),
             self.neighbours.likeness(pod.uid, self._store.cluster),
@@ -151,10 +156,12 @@ class Movability:
         within: Bools = np.all([self._usable, *reached], axis=0)
         return within
 
-    def _nodes_within(self, reaches: frozenset[Reach], closed: frozenset[str]) -> frozenset[str]:
+    def _nodes_within(
+        self, reaches: frozenset[Reach], closed: frozenset[str], only: frozenset[str] | None
+    ) -> frozenset[str]:
         names = self._store.cluster.names
         rows = np.flatnonzero(self._within(reaches)).tolist()
-        return frozenset(names[row] for row in rows) - closed
+        return frozenset(names[row] for row in rows if not only or names[row] in only) - closed
 
     def _welcome(self, key: str, cluster: Cluster) -> Bools:
         """Where the other pods let this one go.

@@ -29,6 +29,9 @@ class ListedView:
 
     async def after(self, written: Json) -> tuple[Store, Snapshot]:
         """Returns the cluster, no older than this Node that was just written."""
+        return await self.latest()
+
+    async def latest(self) -> tuple[Store, Snapshot]:
         store = Store(self._config)
         snapshot = await fetch_snapshot(self._api, store.feeds)
         return fill(store, snapshot), snapshot
@@ -65,6 +68,9 @@ class WatchedView:
         self.store.ledger.reservations.kept.trust(self.store.followers.census.unbound.values())
         read = {m.feed.kind for m in self.sync.mirrors if m.feed.essential or not m.error}
         return self.store, {k: list(kept.values()) for k, kept in self.raw.items() if k in read}
+
+    async def latest(self) -> tuple[Store, Snapshot]:
+        return self.now()
 
     async def nodes(self) -> list[Json]:
         return list(self.raw["Node"].values())

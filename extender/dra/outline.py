@@ -6,7 +6,7 @@ and no MIG geometry. The allocator is exact.
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from extender.dra.catalog import Catalog, consumption, tolerates
@@ -146,6 +146,9 @@ class Outlines:
                     raise Unevaluable(f"it asks for more than {MAX_DEVICES} devices")
         if not requests:
             return None
+        if all(request.compute_milli == WHOLE for request in requests):
+            # Whole GPUs are one shape, in however many requests they come.
+            requests = [replace(requests[0], count=sum(request.count for request in requests))]
         return GpuDemand(CLAIMED, tuple(requests), Selector(frozenset(models)), apart=True)
 
     def _needs_of(self, ask: Ask) -> set[_Need]:

@@ -36,6 +36,11 @@ class Access:
         """Is chosen once, so that a later `kubectl config use-context` redirects nothing."""
         return choose_context(self._kubeconfig, self._name)
 
+    def flags(self) -> list[str]:
+        """Returns the flags that lead another snugfit command to the same cluster."""
+        flags = {"kubeconfig": self._kubeconfig, "context": self.context and self.context.name}
+        return [f"--{flag}={value}" for flag, value in flags.items() if value]
+
     async def load(self) -> None:
         with self._explained():
             if self.context:

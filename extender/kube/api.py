@@ -49,6 +49,7 @@ class Api:
         self.usual_seconds = 0.0
         """How long the API server has lately taken to begin an answer."""
         self._access = Access(kubeconfig, context)
+        self.flags = self._access.flags
         self._retries = retries
 
     async def __aenter__(self) -> "Api":

@@ -6,7 +6,7 @@ The policy's mix also remembers pods that have gone, which a command that lists 
 from collections import Counter
 from collections.abc import Generator
 
-from extender.state.followers.learner import _teaches, _without_ids
+from extender.state.followers.learner import teaches, without_ids
 from extender.state.store import Store
 from policies.model.demand import Demand
 from policies.workload.possible import could_ever_fit
@@ -24,8 +24,8 @@ def count_gpu_pods(store: Store) -> Generator[None, None, Counter[Demand]]:
     counts: Counter[Demand] = Counter()
     first: dict[Demand, str] = {}
     for number, pod in enumerate(list(store.ledger.pods.values()), 1):
-        if pod.needs.demand.gpu and _teaches(pod):
-            counts[demand := _without_ids(pod.needs.demand)] += 1
+        if pod.needs.demand.gpu and teaches(pod):
+            counts[demand := without_ids(pod.needs.demand)] += 1
             first[demand] = min(first.get(demand, pod.uid), pod.uid)
         if not number % _PODS_PER_STEP:
             yield

@@ -145,8 +145,8 @@ class Verbs:
     def _filter_member(self, asked: Candidates, gang: Members) -> Filtered:
         cluster, pod = self._engine.cluster, asked.pod
         rows = cluster.rows(asked.names)
-        if pod.uid not in self._ledger.pods:  # The scheduler has seen it before the watch has.
-            self._ledger.observe(pod)
+        if pod.uid not in self._ledger.pods:
+            self._store.foresee(pod)
             gang = self._store.followers.roster.of(pod) or gang
         seat = self.seating.visit(pod, gang, rows)
         if isinstance(seat, Refusal):

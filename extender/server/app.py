@@ -41,6 +41,8 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
 
     async def filter_(body: Json, _: web.Request) -> bytes:
         asked = wire.read_candidates(body, service.store.ledger.pods, accelerators)
+        if asked.pod.resource_claims:
+            await service.wait_for_claims(asked.pod)
         refresh_after_reply()
         return wire.filter_reply(asked, service.verbs.filter(asked))
 

@@ -4,14 +4,12 @@ import asyncio
 from collections import Counter
 from functools import partial
 from importlib.resources import files
-from weakref import WeakKeyDictionary, proxy
 
 import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from extender.observability.advice import Adviser
 from extender.observability.queue import queue_json
 from extender.observability.reuse import Reused
 from extender.reports.gangs import gang_state
@@ -24,15 +22,10 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_ADVISERS: WeakKeyDictionary[Service, Adviser] = WeakKeyDictionary()
-"""A server's two ports share one, so that only one child process runs."""
 
 
 def ops_routes(service: Service) -> list[web.RouteDef]:
     queue = Reused(partial(queue_json, service.store))
-    adviser = _ADVISERS.setdefault(
-        service, Adviser(service.store, partial(_cluster_flags, proxy(service)))
-    )
     unbound = service.store.followers.census.unbound
 
     async def healthz(_: web.Request) -> web.Response:
@@ -77,7 +70,7 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
         namespace, name = request.match_info["namespace"], request.match_info["name"]
         for pod in unbound.values():
             if pod.name == name and pod.namespace == namespace:
-                return _json(adviser.ask(pod))
+                return _json(service.adviser.ask(pod))
         raise web.HTTPNotFound(text="no such pod is waiting\n")
 
     async def decisions(_: web.Request) -> web.Response:
@@ -99,13 +92,6 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
             if file.name.endswith((".css", ".js"))
         ),
     ]
-
-
-def _cluster_flags(service: Service) -> list[str]:
-    """Returns the flags that lead a command to the cluster that this server watches."""
-    access = service._api._access
-    flags = {"kubeconfig": access._kubeconfig, "context": access.context and access.context.name}
-    return [f"--{flag}={value}" for flag, value in flags.items() if value]
 
 
 def _json(value: object) -> web.Response:

@@ -3,6 +3,7 @@
 from extender.config import Config
 from extender.reports.survey import Surveyor
 from extender.server.node_names import split_off
+from extender.state.snapshot import fill
 from extender.state.store import Store
 from policies.scoring import DEFAULT_POLICY
 from policies.warm_up import warm_up
@@ -12,4 +13,8 @@ def compile_kernels(policy: str = DEFAULT_POLICY) -> None:
     """All that a server runs. The image's build calls this too."""
     warm_up(policy)
     split_off(b'{"Pod":{},"NodeNames":["a"]}')
-    Surveyor(Store(Config(policy=policy))).nodes([])
+    gpu = {"nvidia.com/gpu": "1"}
+    node = {"metadata": {"name": "a"}, "status": {"allocatable": {"cpu": "1", **gpu}}}
+    spec = {"containers": [{"name": "a", "resources": {"limits": gpu}}]}
+    pod = {"metadata": {"name": "a", "namespace": "a", "uid": "a"}, "spec": spec}
+    Surveyor(fill(Store(Config(policy=policy)), {"Node": [node], "Pod": [pod]})).nodes(["a"])

@@ -73,7 +73,8 @@ class Assumed:
 
     def withdraw(self, name: str) -> None:
         """End an assumption, unless its write may land. Then only the watch can end it."""
-        if not self.is_sent(name) and self._assumptions.pop(name, None):
+        if name in self._assumptions and not self.is_sent(name):
+            del self._assumptions[name]
             self._count(name, None, self.unreserved[name])
 
     def _count(self, name: str, assumed: Json | None, raw: Json | None = None) -> bool:

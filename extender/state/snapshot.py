@@ -15,7 +15,7 @@ from extender.kube.feed import Feed
 from extender.kube.mirror import locate
 from extender.parsing.fields import Json, mapping, objects, shown, text
 from extender.parsing.files import read_documents
-from extender.state.store import Store
+from extender.state.store import DRA_APIS, Store
 
 MAX_SNAPSHOT_BYTES = 2 << 30
 
@@ -26,6 +26,7 @@ _UNWATCHED = {
     "PersistentVolumeClaim": "/api/v1/persistentvolumeclaims",
     "PersistentVolume": "/api/v1/persistentvolumes",
     "Namespace": "/api/v1/namespaces",
+    "ResourceClaimTemplate": f"{DRA_APIS[0]}/resourceclaimtemplates",
 }
 """Optional kinds that only the commands read. In a server, kube-scheduler has applied them."""
 

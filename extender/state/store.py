@@ -10,7 +10,7 @@ from extender.config import Config
 from extender.kube.feed import Feed
 from extender.objects.budget import Budgets
 from extender.objects.node import read_node
-from extender.objects.pod import read_any_pod
+from extender.objects.pod import Pod, read_any_pod
 from extender.objects.pod_fields import POD_FIELDS
 from extender.objects.reporters import katalyst, kubelet
 from extender.objects.reporters.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
@@ -54,6 +54,7 @@ class Store:
         self.claims = Claims(self.ledger, self.inventory)
         self.assumed = Assumed(self.claims) if config.dra_allocate else None
         self.ranker = Ranker(self.ledger, config)
+        self._foreseen: set[str] = set()
         usage = [self._usage_feed()] if config.reclaim else []
         self.budgets = Budgets()
         optional = (
@@ -166,17 +167,35 @@ class Store:
         )
         return replace(feed, essential=False, poll_seconds=self.config.usage_seconds)
 
+    def foresee(self, pod: Pod) -> None:
+        """Take in a pod that kube-scheduler has seen before the watch has.
+
+        A comparison lists the pods at the watch's version. It must not take this one for deleted.
+        """
+        self._foreseen.add(pod.uid)
+        self.ledger.observe(pod)
+
     def _pod_feed(self) -> Feed:
-        ledger = self.ledger
+        ledger, foreseen = self.ledger, self._foreseen
+
+        def apply(raw: Json, listed: bool) -> bool:
+            pod = read_any_pod(raw, self.config.accelerators)
+            foreseen.discard(pod.uid)
+            return ledger.observe(pod, listed)
+
+        def delete(uid: str) -> bool:
+            foreseen.discard(uid)
+            return ledger.forget(uid)
+
         return Feed(
             "Pod",
             "pods",
             ("/api/v1",),
             _uid,
-            lambda raw, listed: ledger.observe(read_any_pod(raw, self.config.accelerators), listed),
-            ledger.forget,
-            ledger.pods.keys,
-            lambda: [uid for uid, hold in ledger.holds.items() if hold.stage is Stage.WRITTEN],
+            apply,
+            delete,
+            lambda: ledger.pods.keys() - foreseen if foreseen else ledger.pods.keys(),
+            lambda: [*foreseen, *(u for u, h in ledger.holds.items() if h.stage is Stage.WRITTEN)],
             # A pod that leaves the selection is shown as it was, without the kubelet's reason.
             selector="status.phase!=Succeeded",
             fields=POD_FIELDS,

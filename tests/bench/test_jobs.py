@@ -130,7 +130,7 @@ def test_compare_gives_ratios_of_means_to_the_rival_without_moves(jobs, tmp_path
     for run in runs:
         waits[run["policy"], "moves" in run] += run["mean_wait_8_gpu_seconds"]
     assert len(runs) == 2 * len(waits) == 8
-    row = next(line for line in printed.splitlines() if "best-fit + moves" in line)
+    row = next(line for line in printed.splitlines() if "| best-fit + moves" in line)
     assert row.split(" | ")[7] == f"{waits['best-fit', True] / waits['gpu-binpack', False]:.3f}"
 
 

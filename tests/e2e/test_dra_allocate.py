@@ -1,10 +1,13 @@
 """`dra_allocate` under the real kube-scheduler. The tests share it, and each has its own nodes."""
 
 import asyncio
+import json
+import subprocess
 
 import pytest
 
 from bench.faults.proxy import open_proxy
+from bench.plane.binaries import fetch
 from bench.plane.control_plane import control_plane
 from bench.plane.objects import NODES
 from extender.dra.writing import FINALIZER, MARK
@@ -12,7 +15,7 @@ from tests.dra import DRIVER, PATHS, claim, claiming, device_class, gpu, resourc
 from tests.e2e.cluster import Cluster, until
 from tests.manifests import node, pod
 
-GATES = ("DRAConsumableCapacity", "DRAExtendedResource", "DRADeviceTaints")
+GATES = ("DRAConsumableCapacity", "DRAExtendedResource")
 CLAIMS = PATHS["ResourceClaim"]
 
 
@@ -29,7 +32,6 @@ async def dra():
         await create(cluster, served)
         await cluster.start({"dra_allocate": True}, kubeconfig=proxy.kubeconfig)
         yield cluster
-        print(cluster.snugfit.log.read_text())
 
 
 async def create(cluster, *objects):
@@ -93,11 +95,17 @@ async def test_a_share_takes_the_tightest_device(dra):
 async def test_the_allocation_is_the_one_that_kube_scheduler_writes(dra):
     there = await host(dra, "same", gpu(0, allowMultipleAllocations=True))
     config = [opaque(of="claim"), {**opaque(of="request"), "requests": ["gpu"]}]
-    gang = {"snugfit.io/gang": "g", "snugfit.io/gang-size": "2"}
     for name in ("ours", "theirs", "mate"):
         waiting = claiming(name, **there)
-        waiting["metadata"]["labels"] = {} if name == "ours" else gang
-        await create(dra, claim(name, gib=10, config=config), waiting)
+        if name != "ours":  # A gang's devices are left to kube-scheduler.
+            waiting["metadata"]["labels"] = {"snugfit.io/gang": "g"}
+            waiting["metadata"]["annotations"] = {"snugfit.io/gang-size": "2"}
+        kubectl = [fetch("kubernetes-client") / "kubectl", "--kubeconfig", dra.plane.kubeconfig]
+        manifest = json.dumps(claim(name, gib=10, config=config))
+        subprocess.run(
+            [*kubectl, "create", "--validate=false", "-f-"], input=manifest, text=True, check=True
+        )
+        await create(dra, waiting)
     assert {await dra.node_of(name) for name in ("ours", "theirs", "mate")} == {"same"}
     ours, theirs = [await dra.api.get(f"{CLAIMS}/{name}") for name in ("ours", "theirs")]
     assert MARK in ours["metadata"]["annotations"]
@@ -107,6 +115,14 @@ async def test_the_allocation_is_the_one_that_kube_scheduler_writes(dra):
     assert len({a["devices"]["results"][0].pop("shareID") for a in (ours, theirs)}) == 2
     assert len(ours["devices"]["config"]) == 3
     assert ours == theirs
+
+
+async def test_a_claim_that_cannot_be_patched_is_left_to_kube_scheduler(dra):
+    """This client writes spaces into opaque config, and a patch that drops them changes the spec."""
+    there = await host(dra, "spaced", gpu(0))
+    await create(dra, claim("spaced", config=[opaque(of="claim")]), claiming("spaced", **there))
+    assert await dra.node_of("spaced") == "spaced"
+    assert "annotations" not in (await dra.api.get(f"{CLAIMS}/spaced"))["metadata"]
 
 
 async def test_no_device_is_given_twice_when_both_allocate(dra):
@@ -138,6 +154,15 @@ async def test_the_two_allocators_take_turns_on_a_node(dra):
     assert "allocating devices on the node" in await ask(dra, "plain", "turns")
     await dra.api.call("PATCH", f"{NODES}/turns", {"spec": {"unschedulable": True}})
     await undone(dra, "second")
+
+
+async def test_filter_waits_for_a_claim_that_kube_scheduler_has_seen_first(dra):
+    await host(dra, "early", gpu(0))
+    await dra.create(claiming("hasty", schedulerName="nobody"))
+    asking = asyncio.create_task(ask(dra, "hasty", "early"))
+    await asyncio.sleep(0.05)
+    await create(dra, claim("hasty"))
+    assert "allocating the pod's devices" in await asking
 
 
 async def test_an_allocation_that_the_watch_has_yet_to_show_is_respected(dra):

@@ -8,9 +8,11 @@ from bench.faults.run import fault_run
 from bench.plane.objects import PODS, current_version
 from extender.config import Config
 from extender.kube.mirror import Mirror
+from extender.objects.pod import read_pod
 from extender.state.store import Store
 from tests.e2e.cluster import until
 from tests.extender.scheduling import free_milli
+from tests.gangs import member
 from tests.manifests import INDEX, feed_of, hami_node, node, pod, share, update, vgpu
 
 
@@ -25,6 +27,8 @@ async def test_one_seed_of_every_fault():
     run = await fault_run(0, list(FAULTS))
     assert run["violations"] == []
     assert run["binds_audited"] > 30
+    assert run["gangs_begun"] > 2
+    assert run["allocations_audited"] > 5
 
 
 async def test_a_deletion_during_a_silent_watch_is_not_missed(cluster, proxy):
@@ -97,6 +101,19 @@ async def test_drift_is_repaired_and_counted(cluster):
     update(store, pod("phantom", share(300, index=1), on="n"))
     await pods.compare()
     assert (pods.repairs, free_milli(store)) == (2, [400, 1000])
+
+
+async def test_a_member_that_the_watch_has_yet_to_show_is_not_drift(cluster):
+    store = Store(Config())
+    pods = Mirror(cluster.api, feed_of(store, "Pod"), 15)
+    await pods.list()
+    await cluster.create(member("early", 0))
+    store.foresee(early := read_pod(await cluster.pod("early-0")))
+    await pods.compare()
+    assert (pods.repairs, list(store.ledger.pods)) == (0, [early.uid])
+    await cluster.delete("early-0")
+    await pods.list()
+    assert not store.ledger.pods
 
 
 async def test_returning_only_the_winner_still_honours_a_preference(cluster):

@@ -2,6 +2,10 @@
 
 The driver does not offer its GPUs as shareable. Here they are, with a capacity `compute` beside
 the driver's `memory`, so that a trace's shares can be stated.
+
+With consumable capacity on, kube-scheduler 1.34 judges a request's nth device by the capacity left on
+a slice's nth, whichever it is trying. It would refuse a node once its first GPU is full. So each GPU
+has a slice of its own here, and each GPU that a pod wants has a request of its own.
 """
 
 import json
@@ -50,7 +54,8 @@ class Dra(Rendering):
         ]
 
     def claim(self, name: str, pod: Arrival) -> Json:
-        requests = [{"name": "gpu", "exactly": self._exactly(pod)}]
+        exactly, count = self._exactly(pod), pod.demand.gpu_count
+        requests = [{"name": f"gpu-{number}", "exactly": exactly} for number in range(count)]
         return _object("ResourceClaim", name, {"devices": {"requests": requests}})
 
     def devices(self, pod: Json) -> tuple[int, ...]:
@@ -71,12 +76,12 @@ class Dra(Rendering):
             }
             for index, device in enumerate(node.devices)
         ]
-        return [{"devices": devices}]
+        return [{"devices": [device]} for device in devices]
 
     def _exactly(self, pod: Arrival) -> Json:
         assert pod.demand.gpu is not None
         request, models = pod.demand.gpu.largest, pod.demand.gpu.models.include
-        exactly: Json = {"deviceClassName": DRIVER, "count": request.count}
+        exactly: Json = {"deviceClassName": DRIVER}
         if request.compute_milli < WHOLE:  # A request that names no capacity takes all of it.
             amounts = {"memory": f"{request.memory}Mi", "compute": str(request.compute_milli)}
             exactly["capacity"] = {"requests": amounts}

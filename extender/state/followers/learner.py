@@ -37,20 +37,22 @@ class Learner:
             self._engine.lifetimes.ended(tenant)
 
     def _learn(self, pods: Iterable[Pod]) -> None:
-        teaching = list(filter(_teaches, pods))
+        teaching = list(filter(teaches, pods))
         for gang in (pod.gang for pod in teaching[-WINDOW:] if pod.needs.demand.gpu):
             self._engine.domains.observe(*((gang.within, gang.near) if gang else ()))
         demands = [pod.needs.demand for pod in teaching]
         last_gpu_pods = [number for number, demand in enumerate(demands) if demand.gpu][-WINDOW:]
         for number in sorted({*last_gpu_pods, *range(len(demands))[-WINDOW:]}):
-            self._engine.observe(_without_ids(demands[number]))
+            self._engine.observe(without_ids(demands[number]))
 
 
-def _teaches(pod: Pod) -> bool:
+def teaches(pod: Pod) -> bool:
+    """Whether the pod belongs in a mix."""
     huge = len(pod.needs.requests.containers) > _MOST_CONTAINERS
     return not (pod.daemon or pod.needs.invalid or huge)
 
 
-def _without_ids(demand: Demand) -> Demand:
+def without_ids(demand: Demand) -> Demand:
+    """Returns the demand as if it named no particular device."""
     gpu = demand.gpu
     return replace(demand, gpu=replace(gpu, ids=ANY)) if gpu and gpu.ids != ANY else demand

@@ -4,7 +4,6 @@ import asyncio
 
 from extender.observability import advice
 from extender.observability.queue import queue_json
-from extender.server import ops
 from tests.fleet import asking, operator_node
 
 
@@ -18,9 +17,11 @@ async def test_a_verb_is_answered_while_6000_waiting_pods_are_listed(serve):
 
 
 async def test_one_pod_is_explained_at_a_time_and_a_failure_is_kept(serve, monkeypatch, tmp_path):
-    monkeypatch.setattr(ops, "_cluster_flags", lambda _: [f"--kubeconfig={tmp_path}/none"])
     monkeypatch.setattr(advice, "_SECONDS", 0.01)
     client = await serve(operator_node("n"), asking("a"), asking("b"))
+    client.service.adviser = advice.Adviser(
+        client.service.store, lambda: [f"--kubeconfig={tmp_path}/none"]
+    )
 
     async def ask(name):
         return await (await client.get(f"/api/v1/waiting/default/{name}")).json()

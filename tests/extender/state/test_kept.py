@@ -52,12 +52,12 @@ def test_the_node_that_will_be_ready_soonest_is_kept(nodes, soonest):
 @pytest.mark.parametrize(
     ("pod", "config"),
     [
-        (waiting("young", seconds=10), {}),
+        (waiting("young", seconds=10), {"reserve_after_seconds": 86_400}),
         (waiting("huge", 9), {}),
         (waiting("fits", 2), {}),
         (waiting("elsewhere", nodeSelector={"team": "none"}), {}),
         (waiting("gated", schedulingGates=[{"name": "x"}]), {}),
-        (waiting("forged", seconds=10, reserved="a,0"), {}),
+        (waiting("forged", seconds=10, reserved="a,0"), {"reserve_after_seconds": 86_400}),
         (waiting("forged", 9, reserved="a,0"), {}),
         (waiting("off", reserved="a,0"), {"reserve_after_seconds": None}),
     ],

@@ -1,0 +1,68 @@
+import pytest
+
+from bench.faults.gangs import Gang, owed_room
+from bench.plane.dra.audit import ClaimAudit, left_allocated
+from bench.plane.dra.mig import Mig, mig_trace
+from bench.plane.dra.render import Dra
+from bench.traces.generate import demo_trace
+
+
+def claim(name, device, compute=None):
+    result = {"pool": "node-00", "device": device}
+    if compute:
+        result |= {"shareID": name, "consumedCapacity": {"compute": compute}}
+    allocation = {"devices": {"results": [result]}}
+    return {"metadata": {"name": name}, "status": {"allocation": allocation}}
+
+
+def books():
+    shared = Dra().slices(Dra().adapt(demo_trace(1)).nodes[0])
+    partitioned = Mig().slices(mig_trace(1).nodes[0])[3]
+    partitioned["spec"]["devices"].pop(0)
+    return ClaimAudit([*shared, partitioned])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "found"),
+    [
+        (("gpu-0", "600"), ("gpu-0", "400"), ""),
+        (("gpu-0", "600"), ("gpu-0", "401"), "compute of node-00/gpu-0, which is taken by a"),
+        (("gpu-0",), ("gpu-0", "1"), "taken by a"),
+        (("gpu-0",), ("gpu-0",), "taken by a"),
+        (("gpu-0",), ("gpu-9",), "is not there to give"),
+        (("gpu-3-mig-4g20gb-5-0",), ("gpu-3-mig-3g20gb-9-4",), ""),
+        (("gpu-3-mig-4g20gb-5-0",), ("gpu-3-mig-1g5gb-19-3",), "memory-slice-3"),
+    ],
+)
+def test_nothing_may_be_held_twice(first, second, found):
+    audit = books()
+    audit.see_all([claim("a", *first), claim("b", *second)])
+    assert [found in violation for violation in audit.violations] == [True] * bool(found)
+
+
+def test_a_device_may_pass_from_one_claim_to_another():
+    audit = books()
+    audit.see_all([claim("a", "gpu-0")])
+    audit.see_all([claim("b", "gpu-0")])
+    assert (audit.violations, audit.allocations) == ([], 2)
+
+
+@pytest.mark.parametrize(("node", "left"), [("node-00", 0), ("", 1)])
+def test_an_allocation_needs_a_bound_pod(node, left):
+    pod = {"spec": {"nodeName": node, "resourceClaims": [{"resourceClaimName": "a"}]}}
+    assert len(left_allocated([claim("a", "gpu-0")], [pod])) == left
+
+
+@pytest.mark.parametrize(
+    ("nodes", "waiting"), [(["n", "", ""], 2), (["", "", ""], 0), (["n", ""], 0)]
+)
+def test_only_the_rest_of_a_complete_and_begun_gang_is_owed_room(nodes, waiting):
+    pods = [{"metadata": {"labels": {}, "annotations": {}}, "spec": {"nodeName": n}} for n in nodes]
+    for pod in pods:
+        Gang("g", 3).declare(pod)
+    assert sum(not pod["spec"]["nodeName"] for pod in owed_room(pods)) == waiting
+
+
+def test_a_gang_exists_once_its_last_member_does():
+    assert not Gang("g", 2, {"g-0": 5}).existed_at("9")
+    assert [Gang("g", 2, {"g-0": 5, "g-1": 9}).existed_at(v) for v in ("8", "10")] == [False, True]

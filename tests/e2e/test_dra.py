@@ -1,0 +1,163 @@
+"""Counting and ranking DRA devices, under the real scheduler with DRA's feature gates on."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from bench.plane.control_plane import control_plane, stock_profile
+from bench.plane.objects import NODES, PODS, create_all, delete_all
+from extender.config import Config
+from extender.dra.allocator import allocate
+from extender.dra.objects import read_claim
+from extender.dra.selectors import Unevaluable
+from extender.state.snapshot import fetch_snapshot, fill
+from extender.state.store import Store
+from tests.dra import (
+    PATHS,
+    claim,
+    claiming,
+    device_class,
+    gpu,
+    resource_slice,
+    template,
+    templated,
+)
+from tests.e2e.cluster import Cluster, until
+from tests.e2e.test_making_room import APPS, defrag
+from tests.extender.dra.generated import SORTS, claim_for, slices_of
+from tests.manifests import node, pod
+
+GATES = (
+    "DRAExtendedResource",
+    "DRAConsumableCapacity",
+    "DRAPartitionableDevices",
+    "DRADeviceTaints",
+)
+CLAIMS = PATHS["ResourceClaim"]
+
+
+@pytest.fixture(scope="module")
+async def gated():
+    async with control_plane(feature_gates=GATES) as plane:
+        path = "/api/v1/namespaces/default"
+        namespace = await until(lambda: plane.api.get(path))
+        namespace["metadata"]["labels"]["resource.kubernetes.io/admin-access"] = "true"
+        await plane.api.call("PUT", path, namespace)
+        yield plane
+
+
+@pytest.fixture
+async def cluster(gated):
+    running = len(gated.processes)
+    yield Cluster(gated)
+    gated.kill(keep=running)
+    for held in await gated.api.items(CLAIMS):
+        held["metadata"]["finalizers"] = []
+        await gated.api.call("PUT", f"{CLAIMS}/{held['metadata']['name']}", held)
+    for path in (PODS, NODES, *PATHS.values()):
+        await delete_all(gated.api, path)
+
+
+async def create(cluster, *objects):
+    for kind, path in (PATHS | {"Node": NODES, "Pod": PODS}).items():
+        await create_all(cluster.api, path, [raw for raw in objects if raw["kind"] == kind])
+
+
+def fleet(names, gpus=8, **spec):
+    slices = (resource_slice(name, map(gpu, range(gpus))) for name in names)
+    return [device_class(**spec), *map(node, names), *slices]
+
+
+async def listed(cluster):
+    store = Store(Config())
+    return fill(store, await fetch_snapshot(cluster.api, store.feeds))
+
+
+async def until_allocated(cluster, gpus):
+    async def counted():
+        models = (await cluster.http("/api/v1/cluster"))["totals"]["models"]
+        return models["NVIDIA-A100"]["allocated"] == gpus
+
+    await until(counted, 15)
+
+
+async def test_the_allocator_agrees_with_kube_scheduler_on_what_fits(cluster):
+    seeded = random.Random(18)
+    sorts = {f"n{number}": (*SORTS, "whole")[number % 4] for number in range(40)}
+    slices = [one for name, sort in sorts.items() for one in slices_of(seeded, name, sort)]
+    await create(cluster, device_class(), device_class("mig", "mig"), *map(node, sorts), *slices)
+    await cluster.plane.start_scheduler(stock_profile())
+    seen = Counter()
+    for turn in range(5):
+        store, fits, objects = await listed(cluster), {}, []
+        for where, sort in sorts.items():
+            name = f"p{turn}-{where}"
+            claims = [
+                claim_for(seeded, f"{name}-{n}", sort) for n in range(seeded.choice((1, 1, 2)))
+            ]
+            try:
+                found = allocate(store.claims.catalog, where, map(read_claim, claims))
+            except Unevaluable as error:
+                assert "asks for all devices of the pool" in str(error)
+                continue
+            fits[name] = found is not None
+            seen[sort, fits[name]] += 1
+            names = (one["metadata"]["name"] for one in claims)
+            selector = {"kubernetes.io/hostname": where}
+            objects += [*claims, claiming(name, *names, nodeSelector=selector)]
+        await create(cluster, *objects)
+        bound = {raw["metadata"]["name"] for raw in await cluster.settled(f"p{turn}-")}
+        assert bound == {name for name in fits if fits[name]}
+        for name in fits.keys() - bound:
+            await cluster.delete(name)
+    assert min(seen[sort, fit] for sort in SORTS for fit in (True, False)) >= 10
+
+
+async def test_small_claims_from_a_template_share_a_node_and_a_large_one_binds(cluster):
+    await create(cluster, *fleet("abcd"), template("one", claim("one")), claim("large", 8))
+    await cluster.plane.start_controllers("resourceclaim-controller")
+    await cluster.start()
+    await create(cluster, *(templated(f"small-{number}", "one") for number in range(8)))
+    used = {await cluster.node_of(f"small-{number}") for number in range(8)}
+    assert len(used) == 1
+    await create(cluster, claiming("large"))
+    assert await cluster.node_of("large") not in used
+    await until_allocated(cluster, 16)
+    await cluster.delete("large")
+    await until_allocated(cluster, 8)
+
+
+async def test_ordinary_gpu_pods_fill_a_dra_node_and_count_once(cluster):
+    await create(cluster, *fleet("a", 4, extendedResourceName="nvidia.com/gpu"))
+    await cluster.start()
+    for number, total in enumerate((2, 4)):
+        await create(cluster, pod(f"p{number}", limits={"nvidia.com/gpu": 2}))
+        assert await cluster.node_of(f"p{number}") == "a"
+        await until_allocated(cluster, total)
+    assert len(await cluster.api.items(CLAIMS)) == 2
+    report = await cluster.http("/api/v1/nodes/a")
+    assert [tenant["name"] for tenant in report["tenants"]] == ["default/p0", "default/p1"]
+    assert report["problems"] == []
+
+
+async def test_defrag_moves_a_replica_with_a_claim(cluster):
+    await create(cluster, *fleet("a", 2), template("one", claim("one")))
+    await cluster.plane.start_controllers("resourceclaim-controller", "replicaset")
+    await cluster.start()
+    replica = templated("", "one", terminationGracePeriodSeconds=0)
+    replica["metadata"] = {"labels": {"app": "mover"}}
+    spec = {"selector": {"matchLabels": {"app": "mover"}}, "template": replica}
+    await cluster.api.call(
+        "POST", f"{APPS}/replicasets", {"metadata": {"name": "mover"}, "spec": spec}
+    )
+    await until_allocated(cluster, 1)
+    there = {"kubernetes.io/hostname": "b"}
+    await create(cluster, *fleet("b", 2)[1:], claim("fixed"), claiming("fixed", nodeSelector=there))
+    await cluster.node_of("fixed")
+    await create(cluster, claim("wide", 2), claiming("wide"))
+    await cluster.refusal_of("wide")
+    status, printed = await defrag(cluster, "--for", "wide", "--apply")
+    await delete_all(cluster.api, f"{APPS}/replicasets")
+    assert status == 0, printed
+    assert await cluster.node_of("wide") == "a"

@@ -1,0 +1,28 @@
+import pytest
+
+from bench.plane.control_plane import control_plane
+from bench.plane.dra.mig import Mig, mig_trace
+from bench.plane.dra.render import CLAIMS, Dra
+from bench.plane.live import STOCK, live
+from bench.sim.replay import Settings
+from bench.traces.generate import demo_trace
+from bench.traces.stream import stream
+
+
+@pytest.mark.parametrize(
+    ("rendering", "trace", "policy"),
+    [(Dra(), demo_trace(nodes=2), "snug"), (Mig(), mig_trace(1), STOCK)],
+    ids=["shares, allocated by snugfit", "MIG, by first fit"],
+)
+async def test_claims_fill_the_gpus_and_those_of_refused_pods_are_freed(rendering, trace, policy):
+    trace = rendering.adapt(trace)
+    arrivals = stream(trace, 1, 130)
+    async with control_plane(rendering.feature_gates) as plane:
+        run = (plane, trace, arrivals, Settings(policy), rendering, lambda: None)
+        result = await live(*run, dra_allocate=policy != STOCK)
+        claims = await plane.api.items(CLAIMS)
+    assert result.summary["violations"] == []
+    assert result.summary["allocated_pct"] > 70
+    assert result.summary["refused"] > 0
+    assert not any("allocating" in reason for reason in result.summary["reasons"])
+    assert len(claims) == sum(bool(seat and pod.demand.gpu) for pod, seat in result.outcomes)
