@@ -74,11 +74,13 @@ def allocation(catalog: Catalog, raw: Json, node: str, results: Sequence[Result]
         entries.append(entry)
 
     served = {result.request for result in results}
+    by_class: dict[str, list[str]] = {}
+    for name in filter(served.__contains__, asks):
+        by_class.setdefault(text(asks[name], "deviceClassName"), []).append(name)
     config = [
-        {**one, "source": "FromClass"}
-        for name, ask in asks.items()
-        if name in served
-        for one in catalog.classes[text(ask, "deviceClassName")].config
+        {**one, "source": "FromClass", "requests": names}
+        for device_class, names in by_class.items()
+        for one in catalog.classes[device_class].config
     ]
     served |= {name.partition("/")[0] for name in served}
     config += [

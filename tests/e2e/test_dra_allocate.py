@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from bench.faults.proxy import open_proxy
-from bench.plane.binaries import fetch
+from bench.plane.binaries import KUBERNETES, fetch
 from bench.plane.control_plane import control_plane
 from bench.plane.objects import NODES
 from extender.dra.writing import FINALIZER, MARK
@@ -95,12 +95,13 @@ async def test_a_share_takes_the_tightest_device(dra):
 async def test_the_allocation_is_the_one_that_kube_scheduler_writes(dra):
     there = await host(dra, "same", gpu(0, allowMultipleAllocations=True))
     config = [opaque(of="claim"), {**opaque(of="request"), "requests": ["gpu"]}]
+    programs = fetch(f"kubernetes-client={KUBERNETES}")
+    kubectl = [programs / "kubectl", "--kubeconfig", dra.plane.kubeconfig]
     for name in ("ours", "theirs", "mate"):
         waiting = claiming(name, **there)
         if name != "ours":  # A gang's devices are left to kube-scheduler.
             waiting["metadata"]["labels"] = {"snugfit.io/gang": "g"}
             waiting["metadata"]["annotations"] = {"snugfit.io/gang-size": "2"}
-        kubectl = [fetch("kubernetes-client") / "kubectl", "--kubeconfig", dra.plane.kubeconfig]
         manifest = json.dumps(claim(name, gib=10, config=config))
         subprocess.run(
             [*kubectl, "create", "--validate=false", "-f-"], input=manifest, text=True, check=True
