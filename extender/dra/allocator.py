@@ -178,10 +178,13 @@ class _Search:
         rivals = stock.rivals(device)
         self._spend(len(rivals) // 4)
         lost = sorted(map(stock.size, stock.ruled_out_by(device)), reverse=True)
+        # Partitions of one size can differ in how many of the smallest they rule out. On an A100, a
+        # 3g.20gb in the lower half costs four, and strands a compute slice. In the upper it costs three.
+        smallest = lost.count(min(map(stock.size, rivals), default=0))
         used = any(stock.held[other.id] for other in rivals) or any(
             stock.free(device, name) < capacity.milli for name, capacity in device.capacity.items()
         )
-        return taken.get(memory, 0), parts * scale, lost, not used, sorted(taken.items())
+        return taken.get(memory, 0), parts * scale, smallest, lost, not used, sorted(taken.items())
 
     def _spend(self, steps: int) -> None:
         self._steps += steps

@@ -46,6 +46,17 @@ class Stock:
     def overdrawn(self) -> bool:
         return any(amount < 0 for left in self._left.values() for amount in left.values())
 
+    def is_overbooked(self, identity: DeviceId) -> bool:
+        """Whether claims hold more of this device, or of its GPU's counters, than there is."""
+        if (device := self._catalog.device(identity)) is None:
+            return False
+        left = self._left.get(identity[:2], {})
+        return (
+            self.held[identity] > 1
+            or any(self.free(device, name) < 0 for name in device.capacity)
+            or any(left.get(key, 0) < 0 for key in device.counters)
+        )
+
     def size(self, device: DraDevice) -> float:
         """Returns the mean of a partition's parts of its GPU's counters."""
         if device.id not in self._sizes:

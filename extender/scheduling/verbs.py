@@ -10,6 +10,7 @@ from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.scheduling.calls import Candidates, Filtered, Victims
 from extender.scheduling.dra.chooser import HALF_WRITTEN, Chooser
+from extender.scheduling.dra.guard import Guard
 from extender.scheduling.gangs.seating import Seating
 from extender.scheduling.preempt import preempt
 from extender.scheduling.retry import Retrier
@@ -58,8 +59,10 @@ class Verbs:
         decisions: Decisions,
         turns: Turns,
         chooser: Chooser | None = None,
+        guard: Guard | None = None,
     ) -> None:
         self._chooser = chooser
+        self._guard = guard or Guard(store, bool)
         self._store = store
         self._engine = store.engine
         self._ledger = store.ledger
@@ -77,6 +80,8 @@ class Verbs:
 
         # 1. Refuse outright what cannot be judged.
         if refusal := objection(pod, self._doubt()) or self._ledger.too_late(pod):
+            return self._refuse(asked, refusal)
+        if pod.resource_claims and (refusal := self._guard.overbooked(pod)):
             return self._refuse(asked, refusal)
         if self._chooser and (refusal := self._chooser.asked(pod)):
             return self._refuse(asked, refusal)
@@ -168,6 +173,8 @@ class Verbs:
 
     def _rank(self, pod: Pod, rows: Ints) -> Ranking:
         busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()
+        if pod.resource_claims:
+            busy = [*busy, *self._guard.misjudged_nodes()]
         avoid = (np.isin(rows, self._engine.cluster.rows(busy)), BUSY) if busy else None
         return self._store.ranker.rank(pod, rows, avoid)
 

@@ -42,7 +42,7 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
     async def filter_(body: Json, _: web.Request) -> bytes:
         asked = wire.read_candidates(body, service.store.ledger.pods, accelerators)
         if asked.pod.resource_claims:
-            await service.wait_for_claims(asked.pod)
+            await service.guard.before_filter(asked.pod)
         refresh_after_reply()
         return wire.filter_reply(asked, service.verbs.filter(asked))
 
@@ -53,7 +53,8 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
 
     async def bind(body: Json, call: web.Request) -> bytes:
         request = wire.read_bind(body)
-        refusal = await service.binder.bind(request, lambda: call.transport is not None)
+        refusal = await service.guard.before_bind(request.uid)
+        refusal = refusal or await service.binder.bind(request, lambda: call.transport is not None)
         service.metrics.binds.labels(refusal.code if refusal else "bound").inc()
         tenant = service.store.cluster.tenant(request.uid)
         service.decisions.bound(request.uid, tenant.placement if tenant else None, refusal)

@@ -2,20 +2,19 @@
 
 import asyncio
 import logging
-import time
 from functools import partial
 from pathlib import Path
 
 from extender.config import Config, load_config
 from extender.errors import UserError
 from extender.kube.api import Api
-from extender.objects.pod import Pod
 from extender.observability.advice import Adviser
 from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
 from extender.scheduling.binder import Binder
 from extender.scheduling.dra.chooser import Chooser
+from extender.scheduling.dra.guard import Guard
 from extender.scheduling.dra.writer import Writer
 from extender.scheduling.gangs.usher import usher
 from extender.scheduling.keep_nodes import keep_nodes
@@ -31,7 +30,6 @@ from extender.state.sync import Sync
 log = logging.getLogger(__name__)
 
 _CHORE_SECONDS = 0.5
-_CLAIM_SECONDS = 0.5
 
 
 class Service:
@@ -47,8 +45,16 @@ class Service:
         self.decisions = Decisions(store.cluster.nodes)
         self.turns = Turns(api, store)
         self.chooser = Chooser(store, store.assumed, self._sees_dra) if store.assumed else None
+        self.guard = Guard(store, self._sees_dra)
         self.verbs = Verbs(
-            store, self.doubt, self.retrier, self.metrics, self.decisions, self.turns, self.chooser
+            store,
+            self.doubt,
+            self.retrier,
+            self.metrics,
+            self.decisions,
+            self.turns,
+            self.chooser,
+            self.guard,
         )
         self.binder = Binder(
             api, store.ledger, self.turns, self.doubt, partial(in_burst, store), config.accelerators
@@ -82,12 +88,6 @@ class Service:
             if self._config_file:
                 tasks.create_task(self._reload_ratio_model(self._config_file))
             await self._keep_house()
-
-    async def wait_for_claims(self, pod: Pod) -> None:
-        """A claim is often made just before its pod, and kube-scheduler's watch may show it first."""
-        deadline = time.monotonic() + _CLAIM_SECONDS
-        while self.store.claims.missing(pod) and self._sees_dra() and time.monotonic() < deadline:
-            await asyncio.sleep(0.005)
 
     def _sees_dra(self) -> bool:
         """Whether the view of DRA is current. Ranking goes on without it, but allocating must not."""

@@ -141,6 +141,24 @@ async def test_ordinary_gpu_pods_fill_a_dra_node_and_count_once(cluster):
     assert report["problems"] == []
 
 
+async def test_a_pod_is_not_bound_to_a_device_that_was_allocated_twice(cluster):
+    """The test writes what kube-scheduler's race would, since it cannot be made to happen."""
+    await create(cluster, *fleet("ab", 2), claim("first"), claim("second"))
+    await cluster.start()
+    await create(cluster, claiming("first"))
+    where = await cluster.node_of("first")
+    taken = (await cluster.api.get(f"{CLAIMS}/first"))["status"]["allocation"]
+    await cluster.api.call("PATCH", f"{CLAIMS}/second/status", {"status": {"allocation": taken}})
+
+    await create(cluster, claiming("direct", "second", schedulerName="nobody"))
+    await cluster.until_metric("snugfit_pods", 2)
+    assert "another claim too" in await cluster.bind(await cluster.pod("direct"), where)
+
+    await create(cluster, claiming("second"))
+    await cluster.node_of("second")
+    assert (await cluster.api.get(f"{CLAIMS}/second"))["status"]["allocation"] != taken
+
+
 async def test_defrag_moves_a_replica_with_a_claim(cluster):
     await create(cluster, *fleet("a", 2), template("one", claim("one")))
     await cluster.plane.start_controllers("resourceclaim-controller", "replicaset")

@@ -1,1 +1,1 @@
-"""With `dra_allocate`, snugfit chooses a pod's DRA devices and writes the allocation itself."""
+"""Choosing a pod's DRA devices under `dra_allocate`, and checking those that kube-scheduler chose."""

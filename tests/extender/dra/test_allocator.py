@@ -51,6 +51,12 @@ def test_partitions_keep_the_largest_profiles_and_whole_gpus_possible():
     assert given(slices, *claims) == ["gpu-0-mig-3g20gb-4", "gpu-0-mig-4g20gb-0", "gpu-1"]
 
 
+def test_a_partition_goes_where_it_strands_no_compute():
+    slices = [partitionable("n", index, slices=2) for index in range(2)]
+    claims = mig_claim("a", "1g.5gb"), mig_claim("b", "3g.20gb"), mig_claim("c", "4g.20gb")
+    assert given(slices, *claims)[1:] == ["gpu-1-mig-3g20gb-4", "gpu-0-mig-4g20gb-0"]
+
+
 def test_distinct_attribute_spreads_shares():
     slices = [resource_slice("n", [shared(0), shared(1)])]
     rule = [{"distinctAttribute": f"{DRIVER}/index"}]
