@@ -93,7 +93,8 @@ async def live(
     pods = {f"pod-{number:06}": pod for number, pod in enumerate(arrivals)}
     await create_all(api, NODES, map(rendering.node, trace.nodes))
     dra = rendering if isinstance(rendering, Dra) else None
-    books = ClaimAudit(await dra.publish(api, trace.nodes) if dra else ())
+    slices = await dra.publish(api, trace.nodes) if dra else []
+    books = ClaimAudit(slices)
     kubelets, extender = _Kubelets(api, trace, rendering, settings.policy == STOCK), None
     if settings.policy == STOCK:
         await plane.start_scheduler(profile or stock_profile())
@@ -118,6 +119,9 @@ async def live(
 
     bound, seats = await api.items(PODS), {}
     claims = {raw["metadata"]["name"]: raw for raw in await api.items(CLAIMS)}
+    twice = {"allocated_twice": len(books.violations)} if dra else {}
+    if not dra_allocate:  # kube-scheduler's own mistakes are violations only if they have lasted.
+        books = ClaimAudit(slices)
     books.see_all(claims.values())
     violations = kubelets.violations + books.violations + left_allocated(claims.values(), bound)
     for raw in bound:
@@ -135,6 +139,7 @@ async def live(
         **figures(outcomes, trace.capacity_milli),
         "failed": reasons.pop(_NO_DEVICE, 0),
         "reasons": dict(reasons.most_common()),
+        **twice,
         "seconds": round(seconds, 3),
         "violations": violations + audit(trace.nodes, outcomes, refusals=False),
     }
