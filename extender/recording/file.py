@@ -3,7 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -22,7 +22,7 @@ class Header(msgspec.Struct):
 
 
 class Event(msgspec.Struct, omit_defaults=True):
-    time: float
+    time: Annotated[float, msgspec.Meta(ge=0, le=1e10)]
     """Unix seconds."""
     kind: Literal["Pod", "Node", "Start", "Listed", "Alive"]
     """A recorder writes Start, then what differs from the file, and then Listed. Between the last

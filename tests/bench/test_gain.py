@@ -155,6 +155,14 @@ def test_a_recording_that_shows_nothing_says_why(tmp_path):
     assert "no node in it has GPUs" in bench("gain", *recording(tmp_path, 1)).output
 
 
+def test_a_time_in_milliseconds_is_refused_with_its_line(tmp_path):
+    words = recording(tmp_path, 1, joins(operator_node("n")))
+    words[1].write_text(words[1].read_text().replace("1700000000.0", "1700000000000"))
+    printed = bench("gain", *words).output
+    assert "line 4" in printed
+    assert "$.time" in printed
+
+
 def test_a_dump_forgets_the_kubelets_report_beside_an_agents(tmp_path):
     dump = snapshot_file(tmp_path, operator_node("a"), katalyst("a"), kubelet("a", free=(1, 2)))
     (node,) = read_cluster(tmp_path / dump)
