@@ -121,6 +121,8 @@ class _Run:
                 if not self.waiting or (node and len(self._bound) == self._warm + 1):
                     self._cpu_seconds.append(self._used())
         self.send(signal.SIGSTOP)
+        if not self.waiting:
+            del self._events  # Or its watch would still be open when the event loop closes.
         self._elapsed = time.perf_counter() - zero
 
     def send(self, number: signal.Signals) -> None:

@@ -13,6 +13,8 @@ from policies.workload.mix import Mix
 
 _MILLI_PER_POINT = 10
 _BEHIND = 1
+_CLOSING_COST = 100
+"""The first NUMA-bound pod in a zone closes it to ordinary pods, so the next ones should join it."""
 _REPRICE_EVERY = 16
 """Changes to the cluster."""
 
@@ -30,6 +32,13 @@ class Snug(Policy):
         self._estimate: Estimate | None = None
 
     def costs(self, options: Options) -> Floats:
+        costs, wants = self._packing_costs(options), options.fit.demand.zones
+        if wants.numa_binding and not wants.exclusive:
+            closes = ~options.before.nodes["pins_all"][options.rows]
+            costs = costs + _CLOSING_COST * closes * _zones_entered(options)
+        return costs
+
+    def _packing_costs(self, options: Options) -> Floats:
         period = self.cluster.revision // _REPRICE_EVERY
         if self._learned != (current := (self.mix.epoch, self.cluster.kinds.version)):
             self._learned, self._priced = current, -1
@@ -56,9 +65,14 @@ class Snug(Policy):
         """With no GPU to pack, all that is left to spare is zones for exclusive pods."""
         if not (self._expects_exclusive and options.fit.zone_choices):
             return np.zeros(len(options))
-        before = options.before.zones["vacant"][options.rows].sum(axis=1)
-        costs: Floats = (before - options.after.zones["vacant"].sum(axis=1)).astype(np.float64)
-        return costs
+        return _zones_entered(options)
+
+
+def _zones_entered(options: Options) -> Floats:
+    """Returns for each option how many vacant zones it puts the pod in."""
+    before = options.before.zones["vacant"][options.rows].sum(axis=1)
+    entered: Floats = (before - options.after.zones["vacant"].sum(axis=1)).astype(np.float64)
+    return entered
 
 
 def _priced(worth: Worth, options: Options) -> Floats:
