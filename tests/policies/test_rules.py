@@ -126,15 +126,12 @@ def test_all_agree_on_numa_bound_pods(free, alignment, cores, gpus, exclusive):
 
 
 def test_a_bound_pod_joins_a_closed_zone_before_it_closes_another():
-    """By GPUs alone it would go to the node whose last free GPUs are in a vacant zone."""
     need = ((CPU, 2000),)
     bound = replace(wants(2, 1000), zones=ZoneDemand(True, False, need, need))
     engine = Engine()
     for name, free in {"closed": [3, 8], "open": [8, 8]}.items():
         engine.cluster.set_node(replace(zoned(free, Alignment.NONE, kubelet=False), name=name))
     engine.observe(wants(1, 1000))
-    for key in "abc":
-        placement = engine.place(wants(1, 1000), engine.cluster.rows(["open"]))
-        engine.cluster.add(key, Tenant(key, wants(1, 1000), placement))
-    placement = engine.place(bound)
-    assert (placement.node, placement.zones) == ("closed", (0,))
+    ranking = engine.rank(bound)
+    assert (ranking.placement().node, ranking.placement().zones) == ("closed", (0,))
+    assert np.ptp(ranking.costs) > 50
