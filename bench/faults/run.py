@@ -10,8 +10,8 @@ from bench.faults.gangs import owed_room
 from bench.faults.proxy import open_proxy
 from bench.faults.scene import DRA, RENDERING, Scene, until
 from bench.plane.control_plane import control_plane, metric
-from bench.plane.dra.audit import claim_of, left_allocated
-from bench.plane.dra.render import CLAIMS, claimed_gpus
+from bench.plane.dra.audit import claim_of, left_allocated, left_by_kube_scheduler
+from bench.plane.dra.render import CLAIMS, claimed_gpus, delete_claim
 from bench.plane.objects import NODES, PODS
 from bench.sim.audit import audit
 from bench.sim.outcome import Seat
@@ -124,6 +124,8 @@ async def _settle(scene: Scene) -> list[str]:
         present = {raw["metadata"]["name"] for raw in await scene.api.items(NODES)}
         pods = await scene.api.items(PODS)
         claims = {raw["metadata"]["name"]: raw for raw in await scene.api.items(CLAIMS)}
+        for name in left_by_kube_scheduler(claims.values(), pods):
+            await delete_claim(scene.api, name)  # As its owner would have to.
         outcomes = [_outcome(scene, raw, claims.get(claim_of(raw), {})) for raw in owed_room(pods)]
         kept = [(pod, seat) for pod, seat in outcomes if not seat or seat.node in present]
         waiting_last = sorted(kept, key=lambda outcome: outcome[1] is None)

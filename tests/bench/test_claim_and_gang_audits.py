@@ -1,10 +1,11 @@
 import pytest
 
 from bench.faults.gangs import Gang, owed_room
-from bench.plane.dra.audit import ClaimAudit, left_allocated
+from bench.plane.dra.audit import ClaimAudit, left_allocated, left_by_kube_scheduler
 from bench.plane.dra.mig import Mig, mig_trace
 from bench.plane.dra.render import Dra
 from bench.traces.generate import demo_trace
+from tests.dra import allocated, claim, claiming
 
 
 def claim(name, device, compute=None):
@@ -66,3 +67,19 @@ def test_only_the_rest_of_a_complete_and_begun_gang_is_owed_room(nodes, waiting)
 def test_a_gang_exists_once_its_last_member_does():
     assert not Gang("g", 2, {"g-0": 5}).existed_at("9")
     assert [Gang("g", 2, {"g-0": 5, "g-1": 9}).existed_at(v) for v in ("8", "10")] == [False, True]
+
+
+def test_only_kube_schedulers_own_leftovers_are_excused():
+    def left(name, writer, **metadata):
+        raw = allocated(claim(name), "n", "gpu-0")
+        raw["metadata"] |= {"managedFields": [{"manager": writer, "subresource": "status"}]}
+        raw["metadata"] |= metadata
+        return raw
+
+    claims = [
+        left("theirs", "kube-scheduler"),
+        left("waited-for", "kube-scheduler"),
+        left("ours", "snugfit"),
+        left("marked", "kube-scheduler", annotations={"snugfit.io/allocation": "a b c"}),
+    ]
+    assert left_by_kube_scheduler(claims, [claiming("waited-for")]) == ["theirs"]

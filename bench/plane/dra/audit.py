@@ -96,6 +96,24 @@ def left_allocated(claims: Iterable[Json], pods: Iterable[Json]) -> list[str]:
     ]
 
 
+def left_by_kube_scheduler(claims: Iterable[Json], pods: Iterable[Json]) -> list[str]:
+    """Returns the claims that kube-scheduler allocated for a pod that was then deleted unbound.
+
+    Kubernetes frees only a claim that is still reserved, and a failed bind ends the reservation.
+    """
+    named = set(map(claim_of, pods))
+    return [
+        raw["metadata"]["name"]
+        for raw in claims
+        if results(raw) and raw["metadata"]["name"] not in named
+        if not (raw["status"].get("reservedFor") or raw["metadata"].get("annotations"))
+        if not any(
+            (entry["manager"], entry.get("subresource")) == ("snugfit", "status")
+            for entry in raw["metadata"]["managedFields"]
+        )
+    ]
+
+
 def claim_of(pod: Json) -> str:
     """Returns the name of the pod's claim, if it has one."""
     return str(next((c["resourceClaimName"] for c in pod["spec"].get("resourceClaims", ())), ""))
