@@ -5,7 +5,7 @@ from bench.plane.dra.audit import ClaimAudit, left_allocated, left_by_kube_sched
 from bench.plane.dra.mig import Mig, mig_trace
 from bench.plane.dra.render import Dra
 from bench.traces.generate import demo_trace
-from tests.dra import allocated, claim, claiming
+from tests.dra import claiming
 
 
 def claim(name, device, compute=None):
@@ -71,7 +71,7 @@ def test_a_gang_exists_once_its_last_member_does():
 
 def test_only_kube_schedulers_own_leftovers_are_excused():
     def left(name, writer, **metadata):
-        raw = allocated(claim(name), "n", "gpu-0")
+        raw = claim(name, "gpu-0")
         raw["metadata"] |= {"managedFields": [{"manager": writer, "subresource": "status"}]}
         raw["metadata"] |= metadata
         return raw
