@@ -41,7 +41,8 @@ async def test_a_gang_is_finished_first_after_snugfit_is_killed_between_binds(cl
         def all_but_the_first_binding_are_lost(request):
             if request.path.endswith("/binding"):
                 bindings.append(request.path)
-            return 3600 if request.path.endswith("/binding") and len(bindings) > 1 else 0
+            # The first pod may need another try, if it was woken while its Binding was on the way.
+            return 3600 if request.path.endswith("/binding") and request.path != bindings[0] else 0
 
         proxy.delay = all_but_the_first_binding_are_lost
         await cluster.start(kubeconfig=proxy.kubeconfig)

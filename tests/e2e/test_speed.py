@@ -29,6 +29,7 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
     assert found["startup"]["objects"] == 620
     cpu = found["throughput"]["cpu_ms_per_pod"]
     assert cpu["snugfit"].keys() - cpu["stock"].keys() == {"extender"}
-    assert cpu["stock"]["kube-scheduler"] < cpu["stock"]["all"]
+    # Twenty pods can take less than one tick of the CPU clock, so any of these may be 0.
+    assert cpu["stock"].pop("all") == pytest.approx(sum(cpu["stock"].values()))
     assert found["ranking"]["ms_per_pod"].keys() >= {"base", "tenfold_nodes", "nominated"}
     assert 0 < found["odd_pods"]["placed"] < found["odd_pods"]["pods"]
