@@ -17,15 +17,23 @@ log = logging.getLogger(__name__)
 
 _SEARCH_SECONDS = 0.1
 """Of CPU time. Once some node is known to work, the search gets half of this."""
+_GANG_SECONDS = 0.16
+"""Before that, for planning a member's whole gang. With 512 members it takes about 0.1 s."""
+_CALL_SECONDS = 0.2
+"""For both together."""
 
 
 def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str, Victims]:
     """The nodes on which evictions would let the pod fit."""
     kept: dict[str, Victims] = {}
-    started = time.thread_time()
+    called = started = time.thread_time()
+
+    def may_plan() -> bool:
+        return time.thread_time() - called < _GANG_SECONDS
 
     def may_go_on() -> bool:
-        return time.thread_time() - started < _SEARCH_SECONDS / (2 if kept else 1)
+        limit = _SEARCH_SECONDS / (2 if kept else 1)
+        return time.thread_time() < min(started + limit, called + _CALL_SECONDS)
 
     trial = Trial(store.ledger.reservations.engine_for(pod).cluster)
     # The scheduler prefers few violations and few victims, so those nodes are searched first.
@@ -40,7 +48,7 @@ def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str
     )
     if gang := store.followers.roster.of(pod):
         try:
-            names = worth_clearing(store, pod, gang, names, may_go_on)
+            names = worth_clearing(store, pod, gang, names, may_plan)
         except (OutOfWork, TooEntangled):
             names = []
         started = time.thread_time() if names else started
@@ -49,7 +57,7 @@ def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str
             break
         if enough := _complete(store, trial, pod, name, proposed[name], may_go_on):
             kept[name] = enough
-    if not (kept or may_go_on()):
+    if not (kept or (may_go_on() if names else may_plan())):
         log.warning("%s: the search for victims reached its limit, and found none", pod.full_name)
     # kube-scheduler knows nothing of gangs, so it is left only the nodes that harm them least.
     harm = {name: (some.violations, _in_gangs(store, some.uids)) for name, some in kept.items()}

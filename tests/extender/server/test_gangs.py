@@ -1,6 +1,8 @@
 """Gangs, with the test in kube-scheduler's part. tests/e2e has them under the real one."""
 
 import time
+from itertools import chain, repeat
+from types import SimpleNamespace
 
 import pytest
 
@@ -215,6 +217,20 @@ async def test_nobody_is_evicted_unless_the_whole_gang_would_then_fit(start, sec
     pods = gang("g", 2, priority=5)
     tenants = [asking("a", 8, on="r0-0"), asking("b", 8, on="r0-1", priority=second)]
     assert await (await start(*racks(2), *tenants, *pods)).victims(pods[0], r0_0="a") == evicts
+
+
+@pytest.mark.parametrize(("planning_seconds", "evicts"), [(0.15, ["r0-0"]), (0.17, [])])
+async def test_a_gangs_plan_has_a_budget_of_its_own_in_preemption(
+    start, monkeypatch, caplog, planning_seconds, evicts
+):
+    pods = gang("g", 2, priority=5)
+    scheduler = await start(*racks(2), asking("a", 8, on="r0-0"), *pods)
+    clock = chain([0.0], repeat(planning_seconds))
+    monkeypatch.setattr(
+        "extender.scheduling.preempt.time", SimpleNamespace(thread_time=clock.__next__)
+    )
+    assert await scheduler.victims(pods[0], r0_0="a") == evicts
+    assert ("reached its limit" in caplog.text) == (not evicts)
 
 
 async def test_no_more_is_evicted_than_the_gang_lacks(start):
