@@ -73,6 +73,8 @@ class Seating:
 
     def finish_partial(self) -> None:
         """Gives the gangs that are partly bound their seats, before another pod can take the room."""
+        if not self._roster.mixed:
+            return  # Every pod comes by here, and reading the CPU clock is a system call.
         started = time.thread_time()
         for gang in list(self._roster.mixed.values()):
             progress = self._gangs.get(gang.name)

@@ -32,12 +32,10 @@ def busy_time_costs(
 ) -> Floats:
     """With no end in sight, the fullest node is the cheapest."""
     nodes = table.nodes
-    horizons = lifetimes.horizons
-    alive = 1 - lifetimes.chances[lifetimes.group(demand, signs), BINS]
-    weights = alive * horizons * (horizons <= max(signs.deadline or np.inf, horizons[0])) + 1e-12
-    extensions = _extensions(
-        lifetimes.stays, rows, lifetimes.chances, horizons, weights / weights.sum(), lifetimes.now
-    )
+    chances, horizons = lifetimes.chances, lifetimes.horizons
+    ended = chances[lifetimes.group(demand, signs), BINS]
+    weights = _life_by_horizon(ended, horizons, float(signs.deadline or np.inf))
+    extensions = _extensions(lifetimes.stays, rows, chances, horizons, weights, lifetimes.now)
     idle_cost = IDLE_COST if lifetimes.has_evidence else _BLIND_IDLE_COST
     left = (idle_by_row(table, rows) - demand.gpu_milli) / WHOLE
     costs: Floats = EXTENSION_COST * extensions * nodes["device_count"][rows] + idle_cost * left
@@ -53,6 +51,17 @@ def _within_kinds(costs: Floats, kinds: Ints) -> Floats:
     for position, kind in enumerate(kinds):
         lowest[kind] = min(lowest[kind], costs[position])
     return costs - (1 - _ACROSS_KINDS) * lowest[kinds]
+
+
+@kernel
+def _life_by_horizon(ended: Floats, horizons: Floats, deadline: float) -> Floats:
+    """Returns the part of a new pod's expected life that each horizon stands for."""
+    weights = np.full(HORIZONS, 1e-12)
+    for step, horizon in enumerate(horizons):
+        if step == 0 or horizon <= deadline:
+            weights[step] += (1 - ended[step]) * horizon
+    parts: Floats = weights / weights.sum()
+    return parts
 
 
 @kernel
