@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from extender.state.store import Store
 from policies.capacity.cluster import UNKNOWN
 from policies.compiled.kernel import Ints
 from policies.constraints.zoning import zones
-from policies.model.demand import NO_ZONES, Demand
+from policies.model.demand import Demand
 from policies.workload.pod_counts import pod_counts
 from policies.workload.shapes import SHAPE, Shapes, acceptance, shape_fields
 
@@ -78,8 +78,7 @@ class Retrier:
         unknown = tuple(names[position] for position in np.flatnonzero(rows == UNKNOWN).tolist())
         key = _Key(pod.needs.demand, np.packbits(np.bincount(rows) > 0).tobytes(), unknown)
         self.forget(pod.uid)
-        # Zones are left to the filter: a shape knows only their outline, and could refuse wrongly.
-        shape = (1, *shape_fields(replace(key.demand, zones=NO_ZONES)))
+        shape = (1, *shape_fields(key.demand))
         self._group_of[pod.uid] = group = self._groups.setdefault(key, _Group(key, shape))
         group.pods[pod.uid] = (pod, time.monotonic() + _GRACE_SECONDS)
 
@@ -158,7 +157,8 @@ class Retrier:
             some = groups[start : start + step]
             accepts = acceptance([group.key.demand.gpu for group in some], cluster.kinds)
             shapes = Shapes(np.array([group.shape for group in some], SHAPE), accepts)
-            for group, counts in zip(some, pod_counts(cluster.table, rows, shapes).T, strict=True):
+            fitting = pod_counts(cluster.table, rows, shapes, by_zone=False)
+            for group, counts in zip(some, fitting.T, strict=True):
                 yield group, rows[counts > 0]
             await asyncio.sleep(0)
 

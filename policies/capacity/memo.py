@@ -85,6 +85,8 @@ def _look_up(
         node = nodes[row]
         key = _scramble(_scramble(_scramble(1, node["cpu"]), node["memory"]), int(node["pins_all"]))
         key = _scramble(key, node["alignment"] + 8 * min(node["pods"], _AMPLE_PODS))
+        if node["zone_count"]:
+            key = _scramble(key, node["ordinary_cpu"])
         for column in range(COMPANIONS):
             key = _scramble(key, node["extras"][column])
         # Summed, so that the order of devices makes no difference.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from policies.capacity.room import Room
-from policies.capacity.table import ALIGNMENTS, COMPANIONS, DEVICE, UNLIMITED
+from policies.capacity.table import ALIGNMENTS, COMPANIONS, DEVICE, NEVER_CLOSED, UNLIMITED
 from policies.compiled.kernel import Ints, Records
 from policies.model.demand import CPU, MEMORY
 from policies.model.node import Alignment
@@ -40,6 +40,7 @@ def node_record(free: Room, companions: Sequence[str] = ()) -> tuple[object, ...
         else 1,
         UNLIMITED if free.pods is None else free.pods,
         companion_amounts(free.extras, companions),
+        zones.ordinary_cpu_milli if zones and not zones.pins_all else NEVER_CLOSED,
     )
 
 

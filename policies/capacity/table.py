@@ -39,6 +39,7 @@ NODE = np.dtype(
         ("part", np.float64),  # of a physical GPU, for the mean device
         ("pods", np.int64),  # how many more it may take
         ("extras", np.int64, (COMPANIONS,)),  # what is left of each of Kinds.companions
+        ("ordinary_cpu", np.int64),  # what pods that are not NUMA-bound request, or NEVER_CLOSED
     ],
     align=True,
 )
@@ -72,6 +73,8 @@ ZONE = np.dtype(
 )
 UNLIMITED = 1 << 56
 """A zone's amount of a resource that it does not list."""
+NEVER_CLOSED = -1
+"""A node's `ordinary_cpu` if no agent closes the zones of NUMA-bound pods to other pods."""
 ALIGNMENTS = tuple(Alignment)
 
 

@@ -5,7 +5,7 @@ A *unit* is one share of one device. `picks[option, unit]` is the index of the d
 
 import numpy as np
 
-from policies.capacity.table import UNLIMITED
+from policies.capacity.table import NEVER_CLOSED, UNLIMITED
 from policies.compiled.kernel import Bools, Ints, Records, kernel
 from policies.constraints.devices import PASSED
 from policies.constraints.rules import ANY_ZONE, is_in_zones, lacks, memory_needed
@@ -157,6 +157,7 @@ def take(
     cpu: int,
     memory: int,
     exclusive: bool,
+    bound: bool = True,
 ) -> None:
     """Subtract each option from its own row of a table."""
     running = np.empty((devices.shape[1], 3), np.int64)
@@ -181,6 +182,8 @@ def take(
         zone_cpu, zone_memory = site["cpu"], site["memory"]
         zone_devices = len(units) * site["holds_devices"]
         whole_cpu = whole_memory = 0
+        ordinary = not bound and node["ordinary_cpu"] != NEVER_CLOSED
+        node["ordinary_cpu"] += cpu * ordinary
         for index in range(node["zone_count"]):
             zone = zones[option, index]
             if site["zones"] >> zone["id"] & 1:
@@ -192,7 +195,7 @@ def take(
                 zone["memory"] -= taken_memory
                 zone_cpu -= taken_cpu
                 zone_memory -= taken_memory
-                zone["vacant"] = False
+                zone["vacant"] &= ordinary
                 if zone["devices_size"] < UNLIMITED:
                     taken = zone["devices"] if exclusive else min(zone_devices, zone["devices"])
                     zone["devices"] -= taken

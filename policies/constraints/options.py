@@ -54,7 +54,12 @@ class Options:
         table = Table(*(array.take(self.rows, axis=0) for array in self.before))
         requests = request_records(demand.gpu) if demand.gpu else _NO_REQUESTS
         units = _units(demand.gpu.requests) if demand.gpu else _NO_UNITS
-        host = (demand.cpu_milli, demand.memory_bytes, demand.zones.exclusive)
+        host = (
+            demand.cpu_milli,
+            demand.memory_bytes,
+            demand.zones.exclusive,
+            demand.zones.numa_binding,
+        )
         take(
             table.nodes, table.devices, table.zones, self.sites, requests, units, self.picks, *host
         )

@@ -5,7 +5,7 @@ A *domain* is the nodes that share a value of some label, such as a rack.
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools, Floats, Ints
 from policies.constraints.zoning.work import OutOfWork
 from policies.engine import Engine
-from policies.model.demand import NO_ZONES, Demand
+from policies.model.demand import Demand
 from policies.model.placement import Placement, Tenant
 from policies.model.signs import NO_SIGNS, Signs
 from policies.planning.neighbours import Neighbours
@@ -157,13 +157,10 @@ class _Counts:
         )
         self._by_row = np.zeros((len(cluster.names), len(self._demands)))
         for number, demand in enumerate(self._demands):
-            # A shape knows only the outline of a pod's zones, and could refuse wrongly.
-            shape = np.array([(1, *shape_fields(replace(demand, zones=NO_ZONES)))], SHAPE)
+            shape = np.array([(1, *shape_fields(demand))], SHAPE)
             own = cluster.rows_for(demand, self._rows)
-            fitting = pod_counts(
-                cluster.table, own, Shapes(shape, acceptance([demand.gpu], cluster.kinds))
-            )
-            self._by_row[own, number] = fitting[:, 0]
+            shapes = Shapes(shape, acceptance([demand.gpu], cluster.kinds))
+            self._by_row[own, number] = pod_counts(cluster.table, own, shapes, by_zone=False)[:, 0]
 
     def short(self, rows: Ints) -> float:
         return float((self._wanted - self._by_row[rows].sum(axis=0)).clip(0).sum())

@@ -8,23 +8,36 @@ from policies.constraints.rules import is_in_zones, times_on_device, times_on_ho
 from policies.constraints.zoning.zone_rules import (
     MOST_ZONE_SETS,
     NEVER,
+    is_ordinary,
+    may_close,
     needs_zone,
     next_zone_set,
     occupy_zones,
+    times_in_open_zones,
     times_in_zones,
     zone_span,
 )
 from policies.workload.shapes import Shapes
 
 
-def pod_counts(table: Table, rows: Ints, shapes: Shapes) -> Floats:
-    """Returns an array with a line for each row and a column for each shape."""
-    return _counts(table.nodes, table.devices, table.zones, rows, shapes.records, shapes.accepts)
+def pod_counts(table: Table, rows: Ints, shapes: Shapes, by_zone: bool = True) -> Floats:
+    """Returns an array with a line for each row and a column for each shape.
+
+    A shape knows only the outline of a pod's zones, and could refuse wrongly. So whoever needs an
+    upper bound counts without `by_zone`, and leaves zones to the filter.
+    """
+    return _counts(*table, rows, shapes.records, shapes.accepts, by_zone)
 
 
 @kernel
 def _counts(
-    nodes: Records, devices: Records, zones: Records, rows: Ints, shapes: Records, accepts: Bools
+    nodes: Records,
+    devices: Records,
+    zones: Records,
+    rows: Ints,
+    shapes: Records,
+    accepts: Bools,
+    by_zone: bool,
 ) -> Floats:
     found = np.zeros((len(rows), len(shapes)))
     shares = np.empty(devices.shape[1], np.int64)
@@ -39,7 +52,10 @@ def _counts(
                     if accepts[number, devices[row, index]["kind"]]:
                         shares[index] = times_on_device(shape, devices[row, index])
                 most = _pods(shares, node["device_count"], shape["count"], most)
-            if most and needs_zone(shape, node):
+            if most and by_zone and is_ordinary(shape, node):
+                count, ordinary_cpu = node["zone_count"], node["ordinary_cpu"]
+                most = min(most, times_in_open_zones(shape, zones[row], count, ordinary_cpu))
+            if most and by_zone and needs_zone(shape, node):
                 most = _in_zones(node, devices[row], zones[row].copy(), shares, shape, most)
             found[position, number] = most
     return found
@@ -69,6 +85,7 @@ def _in_zones(
     pods, chosen, local = 0, (1 << span) - 1, np.empty_like(shares)
     for _ in range(MOST_ZONE_SETS):
         here, zone_ids = times_in_zones(shape, zones, chosen)
+        here *= may_close(zones, node["zone_count"], chosen, node["ordinary_cpu"])
         if here and shape["count"]:
             for index in range(node["device_count"]):
                 local[index] = shares[index] * is_in_zones(devices[index], zone_ids)

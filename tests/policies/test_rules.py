@@ -125,6 +125,24 @@ def test_all_agree_on_numa_bound_pods(free, alignment, cores, gpus, exclusive):
     assert len(set(found.values())) == 1, found
 
 
+@given(zone_cores, st.lists(st.sampled_from([2, 7, 12]), max_size=2), st.data())
+def test_all_agree_on_zones_that_are_closed_to_ordinary_pods(free, tenants, data):
+    engine = filled(zoned(free, Alignment.NONE, kubelet=False), [wants(n) for n in tenants])
+    cores = data.draw(st.sampled_from([2, 6, 12]))
+    need = ((CPU, 1000 * cores),)
+    zones = data.draw(st.sampled_from([ZoneDemand(), ZoneDemand(True, False, need, need)]))
+    demand, cluster = replace(wants(cores, 1000), zones=zones), engine.cluster
+    found = answers(engine, demand)
+    assert len(set(found.values())) == 1, found
+    if found["filter"]:
+        ranking = engine.rank(demand)
+        foreseen = ranking.options.after.nodes["ordinary_cpu"][ranking.best_options[0]]
+        counted = pod_counts(cluster.table, cluster.rows(), shapes({demand: 1}, cluster.kinds))
+        cluster.add("first", Tenant("t", demand, ranking.placement()))
+        assert foreseen == cluster.table.nodes["ordinary_cpu"][cluster.rows()[0]]
+        assert zones.numa_binding or counted[0, 0] == 1 + placed_in_a_row(engine, demand)
+
+
 def test_a_bound_pod_joins_a_closed_zone_before_it_closes_another():
     need = ((CPU, 2000),)
     bound = replace(wants(2, 1000), zones=ZoneDemand(True, False, need, need))

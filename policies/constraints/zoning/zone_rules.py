@@ -6,9 +6,9 @@ devices, about a set that has a bit for each position in the node's row of zones
 
 from collections.abc import Iterable, Mapping
 
-from policies.capacity.table import ALIGNMENTS, UNLIMITED
+from policies.capacity.table import ALIGNMENTS, NEVER_CLOSED, UNLIMITED
 from policies.compiled.kernel import Record, Records, kernel
-from policies.constraints.rules import ANY_ZONE, times
+from policies.constraints.rules import ANY_ZONE, ENDLESS, times
 from policies.model.node import Alignment
 
 NEVER = -1
@@ -128,6 +128,44 @@ def times_in_zones(shape: Record, zones: Records, chosen: int) -> tuple[int, int
     if shape["exclusive"]:
         most = min(most, int(vacant))
     return most, zone_ids if shape["numa_binding"] or need[2] else ANY_ZONE
+
+
+@kernel
+def is_ordinary(shape: Record, node: Record) -> bool:
+    """Whether the node's agent keeps such a pod out of the zones that hold NUMA-bound pods."""
+    ordinary: bool = (node["ordinary_cpu"] != NEVER_CLOSED) & (not shape["numa_binding"])
+    return ordinary
+
+
+@kernel
+def times_in_open_zones(shape: Record, zones: Records, count: int, ordinary_cpu: int) -> int:
+    """Returns how many more ordinary pods the agent would admit. It sums only their CPU."""
+    cpu, memory, open_zones = _open_room(zones, count, 0)
+    if open_zones == count:
+        return ENDLESS
+    if zones[0]["memory_size"] < UNLIMITED and shape["host_memory"] > memory:
+        return 0
+    return times(cpu - ordinary_cpu, shape["cpu"]) if zones[0]["cpu_size"] < UNLIMITED else ENDLESS
+
+
+@kernel
+def may_close(zones: Records, count: int, chosen: int, ordinary_cpu: int) -> bool:
+    """Whether the ordinary pods keep enough CPU if a NUMA-bound pod enters a set of zones."""
+    if ordinary_cpu <= 0 or zones[0]["cpu_size"] >= UNLIMITED:
+        return True
+    cpu, _, open_zones = _open_room(zones, count, chosen)
+    return cpu >= ordinary_cpu or open_zones == _open_room(zones, count, 0)[2]
+
+
+@kernel
+def _open_room(zones: Records, count: int, without: int) -> tuple[int, int, int]:
+    """Returns the CPU, memory and number of the vacant zones outside a set."""
+    cpu = memory = found = 0
+    for number in range(count):
+        if zones[number]["vacant"] and not without >> number & 1:
+            cpu, memory = cpu + zones[number]["cpu_size"], memory + zones[number]["memory_size"]
+            found += 1
+    return cpu, memory, found
 
 
 @kernel

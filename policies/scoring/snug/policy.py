@@ -14,7 +14,8 @@ from policies.workload.mix import Mix
 _MILLI_PER_POINT = 10
 _BEHIND = 1
 _CLOSING_COST = 100
-"""The first NUMA-bound pod in a zone closes it to ordinary pods, so the next ones should join it."""
+"""The first NUMA-bound pod in a zone closes it to ordinary pods, so the next ones should join it.
+The look ahead sees that too, but not in a burst of bound pods, when the mix has no ordinary ones."""
 _REPRICE_EVERY = 16
 """Changes to the cluster."""
 

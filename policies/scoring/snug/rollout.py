@@ -8,9 +8,12 @@ from policies.constraints.rules import ANY_ZONE, is_in_zones, lacks, memory_need
 from policies.constraints.zoning.zone_rules import (
     MOST_ZONE_SETS,
     NEVER,
+    is_ordinary,
+    may_close,
     needs_zone,
     next_zone_set,
     occupy_zones,
+    times_in_open_zones,
     times_in_zones,
     zone_span,
 )
@@ -44,17 +47,17 @@ def expected_use(
     fitting = np.empty(devices.shape[1], np.int64)
     for position, row in enumerate(rows):
         node = nodes[row]
-        total = 0
+        total, zone_count = 0, node["zone_count"]
         for sequence in range(len(sequences)):
             live = 0
             for index in range(node["device_count"]):
                 if _is_live(devices[row, index], smallest):
                     free[live] = devices[row, index]
                     live += 1
-            for index in range(node["zone_count"]):
+            for index in range(zone_count):
                 free_zones[index] = zones[row, index]
             cpu, memory, last_refused = node["cpu"], node["memory"], -1
-            pods, extras = node["pods"], _extras(node)
+            pods, extras, ordinary_cpu = node["pods"], _extras(node), node["ordinary_cpu"]
 
             for step in range(sequences.shape[1]):
                 if not live:
@@ -67,6 +70,9 @@ def expected_use(
                 left = (extras[0] - wants[0], extras[1] - wants[1], extras[2] - wants[2])
                 if min(left) < 0:
                     continue
+                ordinary = is_ordinary(pod, node)
+                if ordinary and not times_in_open_zones(pod, free_zones, zone_count, ordinary_cpu):
+                    continue
 
                 # Find the devices with room: anywhere, or in the first zones that have enough.
                 span = zone_span(pod, node, free_zones) if needs_zone(pod, node) else 0
@@ -75,7 +81,9 @@ def expected_use(
                 found, chosen, tightest = -1, (1 << span) - 1, _NONE
                 for _ in range(MOST_ZONE_SETS):
                     room, where = times_in_zones(pod, free_zones, chosen) if span else (1, ANY_ZONE)
-                    if room:
+                    if room and (
+                        not span or may_close(free_zones, zone_count, chosen, ordinary_cpu)
+                    ):
                         found, tightest = 0, _NONE
                         for index in range(live):
                             device = free[index]
@@ -87,7 +95,7 @@ def expected_use(
                             tightest = min(tightest, key if fits else _NONE)
                     if found >= pod["count"] or not span:
                         break
-                    chosen = next_zone_set(chosen, node["zone_count"])
+                    chosen = next_zone_set(chosen, zone_count)
                     if not chosen:
                         break
                 if found < pod["count"]:
@@ -96,6 +104,7 @@ def expected_use(
                 last_refused, pods, extras = refused_before, pods - 1, left
                 cpu -= pod["cpu"]
                 memory -= pod["host_memory"]
+                ordinary_cpu += pod["cpu"] * ordinary
                 if span:
                     spare_cpu, spare_memory = occupy_zones(pod, free_zones, chosen, 1)
                     cpu -= spare_cpu
