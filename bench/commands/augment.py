@@ -85,7 +85,9 @@ def augment(
         pods.resolve(),
     }:
         raise click.UsageError("--out would overwrite an input; choose another folder")
-    rng, cluster, workload = random.Random(seed), openb.read_nodes(nodes), openb.read_pods(pods)
+    # With the bare seed, a replay's shuffle would put the pods that are picked here first.
+    rng = random.Random(f"augment {seed}")
+    cluster, workload = openb.read_nodes(nodes), openb.read_pods(pods)
     for_nodes: add.Columns = {}
     for_pods: add.Columns = {}
     if zones:

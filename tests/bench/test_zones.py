@@ -4,7 +4,9 @@ import pytest
 
 from bench.sim.audit import audit
 from bench.sim.outcome import Seat
-from bench.traces.trace import gpu_node, gpu_pod, with_numa_binding, with_zones
+from bench.traces.openb import read_nodes, read_pods
+from bench.traces.stream import stream
+from bench.traces.trace import Trace, gpu_node, gpu_pod, with_numa_binding, with_zones
 from tests.bench.files import bench, write
 
 
@@ -51,3 +53,13 @@ def test_an_augmented_trace_replays_cleanly_and_trips_a_blind_policy(tmp_path):
     files = ["--nodes", out / "nodes.csv", "--pods", out / "pods.csv", "--load", 900, "--json"]
     assert json.loads(bench("replay", *files).stdout)["violations"] == []
     assert json.loads(bench("replay", *files, "--numa-blind").stdout)["rejected_by_node"] > 0
+
+
+def test_bound_pods_arrive_all_through_a_replay_with_the_same_seed(tmp_path):
+    header = "name,cpu_milli,memory_mib,num_gpu,gpu_milli\n"
+    files = write(tmp_path, pods=header + "".join(f"p{n},1,1,1,1\n" for n in range(400)))
+    out = tmp_path / "numa"
+    bench("augment", *files, "--out", out, "--zones", 2, "--binding", 25, "--seed", 7)
+    trace = Trace("t", read_nodes(out / "nodes.csv"), read_pods(out / "pods.csv"))
+    first = stream(trace, 7, 100)[:100]
+    assert 10 < sum(pod.demand.zones.numa_binding for pod in first) < 40
