@@ -39,7 +39,7 @@ def test_an_augmented_trace_replays_cleanly_and_trips_a_blind_policy(tmp_path):
         "--zones",
         2,
         "--binding",
-        50,
+        25,
         "--exclusive",
         25,
         "--ratio",
@@ -49,7 +49,7 @@ def test_an_augmented_trace_replays_cleanly_and_trips_a_blind_policy(tmp_path):
     ]
     bench("augment", *write(tmp_path), "--out", out, *options)
     pods = (out / "pods.csv").read_text()
-    assert (pods.count("binding"), pods.count("exclusive")) == (2, 1)
+    assert (pods.count("binding"), pods.count("exclusive")) == (1, 1)
     files = ["--nodes", out / "nodes.csv", "--pods", out / "pods.csv", "--load", 900, "--json"]
     assert json.loads(bench("replay", *files).stdout)["violations"] == []
     assert json.loads(bench("replay", *files, "--numa-blind").stdout)["rejected_by_node"] > 0
