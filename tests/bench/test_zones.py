@@ -33,31 +33,24 @@ def test_the_zone_audit_finds(fault):
     assert fault in violation
 
 
+HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli\n"
+
+
 def test_an_augmented_trace_replays_cleanly_and_trips_a_blind_policy(tmp_path):
+    # Three of these pods fit the 64-core node, but only one fits each of its zones.
+    source = write(tmp_path, pods=HEADER + "".join(f"p{n},20000,1,1,500\n" for n in range(8)))
     out = tmp_path / "numa"
-    options = [
-        "--zones",
-        2,
-        "--binding",
-        25,
-        "--exclusive",
-        25,
-        "--ratio",
-        1.5,
-        "--gpu-memory",
-        16384,
-    ]
-    bench("augment", *write(tmp_path), "--out", out, *options)
+    zones = ["--zones", 2, "--binding", 75, "--exclusive", 25]
+    bench("augment", *source, "--out", out, *zones, "--ratio", 1.5, "--gpu-memory", 16384)
     pods = (out / "pods.csv").read_text()
-    assert (pods.count("binding"), pods.count("exclusive")) == (1, 1)
+    assert (pods.count("binding"), pods.count("exclusive")) == (6, 2)
     files = ["--nodes", out / "nodes.csv", "--pods", out / "pods.csv", "--load", 900, "--json"]
     assert json.loads(bench("replay", *files).stdout)["violations"] == []
     assert json.loads(bench("replay", *files, "--numa-blind").stdout)["rejected_by_node"] > 0
 
 
 def test_bound_pods_arrive_all_through_a_replay_with_the_same_seed(tmp_path):
-    header = "name,cpu_milli,memory_mib,num_gpu,gpu_milli\n"
-    files = write(tmp_path, pods=header + "".join(f"p{n},1,1,1,1\n" for n in range(400)))
+    files = write(tmp_path, pods=HEADER + "".join(f"p{n},1,1,1,1\n" for n in range(400)))
     out = tmp_path / "numa"
     bench("augment", *files, "--out", out, "--zones", 2, "--binding", 25, "--seed", 7)
     trace = Trace("t", read_nodes(out / "nodes.csv"), read_pods(out / "pods.csv"))
