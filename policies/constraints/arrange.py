@@ -5,7 +5,7 @@ A *unit* is one share of one device. `picks[option, unit]` is the index of the d
 
 import numpy as np
 
-from policies.capacity.table import NEVER_CLOSED, UNLIMITED
+from policies.capacity.table import UNLIMITED
 from policies.compiled.kernel import Bools, Ints, Records, kernel
 from policies.constraints.devices import PASSED
 from policies.constraints.rules import ANY_ZONE, is_in_zones, lacks, memory_needed
@@ -17,6 +17,7 @@ from policies.constraints.search import (
     search,
     spare,
 )
+from policies.constraints.zoning.zone_rules import is_ordinary
 from policies.model.node import MAX_ZONES, NO_ZONE
 
 SITE = np.dtype(
@@ -182,7 +183,7 @@ def take(
         zone_cpu, zone_memory = site["cpu"], site["memory"]
         zone_devices = len(units) * site["holds_devices"]
         whole_cpu = whole_memory = 0
-        ordinary = not bound and node["ordinary_cpu"] != NEVER_CLOSED
+        ordinary = is_ordinary(bound, node)
         node["ordinary_cpu"] += cpu * ordinary
         for index in range(node["zone_count"]):
             zone = zones[option, index]

@@ -52,7 +52,7 @@ def _counts(
                     if accepts[number, devices[row, index]["kind"]]:
                         shares[index] = times_on_device(shape, devices[row, index])
                 most = _pods(shares, node["device_count"], shape["count"], most)
-            if most and by_zone and is_ordinary(shape, node):
+            if most and by_zone and is_ordinary(shape["numa_binding"], node):
                 count, ordinary_cpu = node["zone_count"], node["ordinary_cpu"]
                 most = min(most, times_in_open_zones(shape, zones[row], count, ordinary_cpu))
             if most and by_zone and needs_zone(shape, node):

@@ -131,9 +131,9 @@ def times_in_zones(shape: Record, zones: Records, chosen: int) -> tuple[int, int
 
 
 @kernel
-def is_ordinary(shape: Record, node: Record) -> bool:
+def is_ordinary(numa_binding: bool, node: Record) -> bool:
     """Whether the node's agent keeps such a pod out of the zones that hold NUMA-bound pods."""
-    ordinary: bool = (node["ordinary_cpu"] != NEVER_CLOSED) & (not shape["numa_binding"])
+    ordinary: bool = (node["ordinary_cpu"] != NEVER_CLOSED) & (not numa_binding)
     return ordinary
 
 

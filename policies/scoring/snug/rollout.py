@@ -70,7 +70,7 @@ def expected_use(
                 left = (extras[0] - wants[0], extras[1] - wants[1], extras[2] - wants[2])
                 if min(left) < 0:
                     continue
-                ordinary = is_ordinary(pod, node)
+                ordinary = is_ordinary(pod["numa_binding"], node)
                 if ordinary and not times_in_open_zones(pod, free_zones, zone_count, ordinary_cpu):
                     continue
 
