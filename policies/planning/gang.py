@@ -21,7 +21,7 @@ from policies.model.signs import NO_SIGNS, Signs
 from policies.planning.neighbours import Neighbours
 from policies.trial import Trial
 from policies.workload.pod_counts import pod_counts
-from policies.workload.shapes import SHAPE, Shapes, acceptance, shape_fields
+from policies.workload.shapes import lone_shape
 
 _MOST_COUNTED = 8
 """Of a gang's different demands, this many are counted before any member is placed."""
@@ -157,10 +157,9 @@ class _Counts:
         )
         self._by_row = np.zeros((len(cluster.names), len(self._demands)))
         for number, demand in enumerate(self._demands):
-            shape = np.array([(1, *shape_fields(demand))], SHAPE)
             own = cluster.rows_for(demand, self._rows)
-            shapes = Shapes(shape, acceptance([demand.gpu], cluster.kinds))
-            self._by_row[own, number] = pod_counts(cluster.table, own, shapes, by_zone=False)[:, 0]
+            shape = lone_shape(demand, cluster.kinds)
+            self._by_row[own, number] = pod_counts(cluster.table, own, shape, by_zone=False)[:, 0]
 
     def short(self, rows: Ints) -> float:
         return float((self._wanted - self._by_row[rows].sum(axis=0)).clip(0).sum())

@@ -9,14 +9,14 @@ from policies.constraints.rules import lacks
 from policies.constraints.search import is_hopeless
 from policies.constraints.zoning.zone_rules import NEVER, holds, needs_zone, zone_span
 from policies.model.demand import Demand
-from policies.workload.shapes import SHAPE, acceptance, shape_fields
+from policies.workload.shapes import lone_shape
 
 _NO_REQUESTS = np.empty(0, REQUEST)
 
 
 def could_ever_fit(cluster: Cluster, demand: Demand) -> bool:
-    records = np.array([(1, *shape_fields(demand))], SHAPE)
-    accepts, rows = acceptance([demand.gpu], cluster.kinds), cluster.rows()
+    records, accepts = lone_shape(demand, cluster.kinds)
+    rows = cluster.rows()
     if demand.reach:
         rows = rows[cluster.labels.reached(demand.reach)[rows]]
     if demand.gpu and demand.gpu.one_gpu_nodes:

@@ -75,6 +75,11 @@ def shapes(weights: Mapping[Demand, float], kinds: Iterable[Kind]) -> Shapes:
     return Shapes(records, acceptance([a.gpu for a in accesses], kinds) & reached(accesses, kinds))
 
 
+def lone_shape(demand: Demand, kinds: Iterable[Kind]) -> Shapes:
+    """Returns one pod's shape, for a caller that checks its node pools and extras by itself."""
+    return Shapes(np.array([(1, *shape_fields(demand))], SHAPE), acceptance([demand.gpu], kinds))
+
+
 def shape_fields(demand: Demand) -> tuple[int, ...]:
     """A SHAPE record, less its weight, and with no extras."""
     share, kind = (0, 0, 0, 0), (0, 0)
