@@ -62,7 +62,7 @@ class Verbs:
         guard: Guard | None = None,
     ) -> None:
         self._chooser = chooser
-        self._guard = guard or Guard(store, bool)
+        self._guard = guard
         self._store = store
         self._engine = store.engine
         self._ledger = store.ledger
@@ -81,7 +81,7 @@ class Verbs:
         # 1. Refuse outright what cannot be judged.
         if refusal := objection(pod, self._doubt()) or self._ledger.too_late(pod):
             return self._refuse(asked, refusal)
-        if pod.resource_claims and (refusal := self._guard.overbooked(pod)):
+        if self._guard and pod.resource_claims and (refusal := self._guard.overbooked(pod)):
             return self._refuse(asked, refusal)
         if self._chooser and (refusal := self._chooser.asked(pod)):
             return self._refuse(asked, refusal)
@@ -173,7 +173,7 @@ class Verbs:
 
     def _rank(self, pod: Pod, rows: Ints) -> Ranking:
         busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()
-        if pod.resource_claims:
+        if self._guard and pod.resource_claims:
             busy = [*busy, *self._guard.misjudged_nodes()]
         avoid = (np.isin(rows, self._engine.cluster.rows(busy)), BUSY) if busy else None
         return self._store.ranker.rank(pod, rows, avoid)

@@ -14,6 +14,7 @@ from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
 from extender.scheduling.binder import Binder
 from extender.scheduling.dra.chooser import Chooser
+from extender.scheduling.dra.claim_api import ClaimApi
 from extender.scheduling.dra.guard import Guard
 from extender.scheduling.dra.writer import Writer
 from extender.scheduling.gangs.usher import usher
@@ -45,7 +46,7 @@ class Service:
         self.decisions = Decisions(store.cluster.nodes)
         self.turns = Turns(api, store)
         self.chooser = Chooser(store, store.assumed, self._sees_dra) if store.assumed else None
-        self.guard = Guard(store, self._sees_dra)
+        self.guard = Guard(store, self._sees_dra, ClaimApi(api))
         self.verbs = Verbs(
             store,
             self.doubt,

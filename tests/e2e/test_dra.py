@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from bench.faults.proxy import open_proxy
 from bench.plane.control_plane import control_plane, stock_profile
 from bench.plane.objects import NODES, PODS, create_all, delete_all
 from extender.config import Config
@@ -157,6 +158,28 @@ async def test_a_pod_is_not_bound_to_a_device_that_was_allocated_twice(cluster):
     await create(cluster, claiming("second"))
     await cluster.node_of("second")
     assert (await cluster.api.get(f"{CLAIMS}/second"))["status"]["allocation"] != taken
+
+
+async def test_a_pod_is_bound_only_once_its_claim_is_reserved_however_late_the_watch(cluster):
+    """The test calls bind as a kube-scheduler would whose write of the claim was cancelled."""
+    await create(cluster, *fleet("a", 2), claim("p"), claiming("p"))
+    waiting = await cluster.pod("p")
+    device = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "a", "device": "gpu-0"}
+    allocated = {"allocation": {"devices": {"results": [device]}}}
+    reserved = {
+        "reservedFor": [{"resource": "pods", "name": "p", "uid": waiting["metadata"]["uid"]}]
+    }
+    async with open_proxy(cluster.plane) as proxy:
+        await cluster.start({"stale_seconds": 60}, scheduler=False, kubeconfig=proxy.kubeconfig)
+        proxy.hung = True
+        for status in (allocated, reserved):
+            assert (
+                await cluster.bind(waiting, "a")
+                == "the claim default/p is not reserved for the pod"
+            )
+            await cluster.api.call("PATCH", f"{CLAIMS}/p/status", {"status": status})
+        assert await cluster.bind(waiting, "a") == ""
+    assert await cluster.node_of("p") == "a"
 
 
 async def test_defrag_moves_a_replica_with_a_claim(cluster):

@@ -1,8 +1,11 @@
-"""Keeps a pod off a device that kube-scheduler has allocated twice.
+"""Keeps a pod from being bound when kube-scheduler has not given it devices of its own.
 
-Up to 1.34.3 it can do so when pods for one node follow each other closely, as they do under packing
-(kubernetes/kubernetes#136269). bind refuses such a pod, and so does filter on its next try, after
-which kube-scheduler clears the allocation and makes another.
+Up to 1.34.3 it can allocate a device twice when pods for one node follow each other closely, as they
+do under packing (kubernetes/kubernetes#136269). bind refuses such a pod, and so does filter on its
+next try, after which kube-scheduler clears the allocation and makes another.
+
+While it shuts down, it takes a cancelled write of a claim for a success, and still calls bind
+(kubernetes/kubernetes#140402). That pod could never start, so bind leaves it to the next leader.
 """
 
 import asyncio
@@ -11,7 +14,11 @@ from collections.abc import Callable
 
 from extender.dra.objects import DeviceId
 from extender.dra.stock import Stock
+from extender.kube.api import ApiError
 from extender.objects.pod import Pod
+from extender.parsing.fields import mapping, objects, text
+from extender.scheduling.dra.claim_api import ClaimApi
+from extender.scheduling.dra.passes import claim_names
 from extender.state.store import Store
 from policies.model.placement import Refusal
 
@@ -20,9 +27,9 @@ _LAG_SECONDS = 0.5
 
 
 class Guard:
-    def __init__(self, store: Store, is_current: Callable[[], bool]) -> None:
+    def __init__(self, store: Store, is_current: Callable[[], bool], api: ClaimApi) -> None:
         """`is_current` says whether the watches of DRA's objects can be trusted."""
-        self._store, self._is_current = store, is_current
+        self._store, self._is_current, self._api = store, is_current, api
         self._forgotten: dict[DeviceId, str] = {}
         """The devices that were allocated twice, each with its node."""
 
@@ -37,8 +44,10 @@ class Guard:
         pod = hold.pod if hold else store.ledger.pods.get(uid)
         if not (pod and pod.resource_claims):
             return None
-        await self._until(lambda: all(uid in claim.reserved_for for claim in store.claims.of(pod)))
-        if refusal := None if store.ledger.too_late(pod) else self.overbooked(pod):
+        await self._until(lambda: not self._not_seen_reserved(pod))
+        if store.ledger.too_late(pod):
+            return None
+        if refusal := self.overbooked(pod) or await self._unreserved(pod):
             store.ledger.give_up(uid)
         return refusal
 
@@ -65,6 +74,25 @@ class Guard:
         catalog = self._store.claims.catalog
         self._forgotten = {d: n for d, n in self._forgotten.items() if Stock(catalog, n).held[d]}
         return list(self._forgotten.values())
+
+    def _not_seen_reserved(self, pod: Pod) -> list[str]:
+        seen = {claim.name for claim in self._store.claims.of(pod) if pod.uid in claim.reserved_for}
+        return [name for name in claim_names(pod) if name not in seen]
+
+    async def _unreserved(self, pod: Pod) -> Refusal | None:
+        """Asks the API server about the claims that the watch has not shown as the pod's."""
+        for name in self._not_seen_reserved(pod):
+            try:
+                raw = await self._api.get(name)
+            except ApiError as error:
+                if error.status == 403:
+                    return None  # snugfit may run without rights to claims.
+                return Refusal("api_error", f"the claim {name} cannot be read: {error}")
+            users = objects(mapping(raw or {}, "status"), "reservedFor")
+            # A user that is not a pod may stand for a group of them.
+            if not any(text(u, "uid") == pod.uid or text(u, "resource") != "pods" for u in users):
+                return Refusal("dra_unreserved", f"the claim {name} is not reserved for the pod")
+        return None
 
     async def _until(self, seen: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _LAG_SECONDS

@@ -14,19 +14,18 @@ from contextlib import suppress
 from extender.dra.selectors import Unevaluable
 from extender.dra.writing import allocating, is_allocated, marking
 from extender.kube.api import Api, ApiError
-from extender.kube.mirror import locate
 from extender.observability.metrics import Metrics
 from extender.parsing.fields import Json
 from extender.scheduling.dra.chooser import PASS_SECONDS, Chooser, Plan
+from extender.scheduling.dra.claim_api import CALL_SECONDS, ClaimApi
 from extender.scheduling.dra.passes import patience
 from extender.scheduling.retry import touch
 from extender.state.assumed import Assumed, Marked
-from extender.state.store import DRA_APIS, Store
+from extender.state.store import Store
 
 log = logging.getLogger(__name__)
 
 _WRITERS = 16
-_CALL_SECONDS = 10
 _ROUND_SECONDS = 0.25
 _WAKE_SECONDS = 1.0
 """A claim's update usually wakes its pod well within this."""
@@ -44,7 +43,7 @@ class Writer:
     ) -> None:
         self._api, self._store, self._assumed, self._chooser = api, store, assumed, chooser
         self._counter = metrics.allocations
-        self._group = ""
+        self._claims = ClaimApi(api)
         self._changed = asyncio.Event()
         assumed.on_change = self._changed.set
 
@@ -88,8 +87,8 @@ class Writer:
 
         # 2. Mark the claims, and let the watch catch up with that.
         for name in plan.claims:
-            await self._patch(name, marking(self._open(name), plan.mark))
-        await self._until(is_marked, _CALL_SECONDS, "the watch of claims is behind")
+            await self._claims.patch(name, marking(self._open(name), plan.mark))
+        await self._until(is_marked, CALL_SECONDS, "the watch of claims is behind")
 
         # 3. Make sure that no write of an earlier leader, or of a failed plan, can still land.
         for name in self._rivals(node):
@@ -108,7 +107,7 @@ class Writer:
         for name in plan.claims:
             assumed.assume(name, found[name], sending=True)
         for name in plan.claims:
-            await self._patch(name, allocating(raws[name], found[name]), "/status")
+            await self._claims.patch(name, allocating(raws[name], found[name]), "/status")
 
     def _open(self, name: str) -> Json:
         if not self._assumed.is_open(name):
@@ -189,8 +188,8 @@ class Writer:
             return False
         raw = self._assumed.unreserved[name]
         if allocated := is_allocated(raw):
-            raw = await self._patch(name, allocating(raw, None), "/status")
-        await self._patch(name, marking(raw, None))
+            raw = await self._claims.patch(name, allocating(raw, None), "/status")
+        await self._claims.patch(name, marking(raw, None))
         return allocated
 
     async def _wake(self) -> None:
@@ -204,11 +203,3 @@ class Writer:
                     if not error.definite or error.status == 429:
                         waiting.setdefault(pod.uid, entry)
                         return
-
-    async def _patch(self, name: str, patch: Json, part: str = "") -> Json:
-        if not self._group:
-            found = await locate(self._api, DRA_APIS, "resourceclaims")
-            self._group = found.removesuffix("/resourceclaims")
-        namespace, _, short = name.partition("/")
-        path = f"{self._group}/namespaces/{namespace}/resourceclaims/{short}{part}"
-        return await self._api.call("PATCH", path, patch, seconds=_CALL_SECONDS)

@@ -1,0 +1,31 @@
+"""Reads and patches single resource claims, in whichever version the API server serves."""
+
+from extender.kube.api import Api
+from extender.kube.mirror import locate
+from extender.parsing.fields import Json
+from extender.state.store import DRA_APIS
+
+CALL_SECONDS = 10
+
+
+class ClaimApi:
+    """A claim's name includes its namespace. A call that fails raises ApiError."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._group = ""
+
+    async def get(self, name: str) -> Json | None:
+        return await self._api.get(await self._path(name), CALL_SECONDS)
+
+    async def patch(self, name: str, patch: Json, part: str = "") -> Json:
+        return await self._api.call(
+            "PATCH", await self._path(name) + part, patch, seconds=CALL_SECONDS
+        )
+
+    async def _path(self, name: str) -> str:
+        if not self._group:
+            found = await locate(self._api, DRA_APIS, "resourceclaims")
+            self._group = found.removesuffix("/resourceclaims")
+        namespace, _, short = name.partition("/")
+        return f"{self._group}/namespaces/{namespace}/resourceclaims/{short}"
