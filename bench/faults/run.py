@@ -12,7 +12,7 @@ from bench.faults.scene import DRA, RENDERING, Scene, until
 from bench.plane.control_plane import control_plane, metric
 from bench.plane.dra.audit import claim_of, left_allocated, left_by_kube_scheduler
 from bench.plane.dra.render import CLAIMS, claimed_gpus, delete_claim
-from bench.plane.objects import NODES, PODS
+from bench.plane.objects import NODES, PODS, finish_deletions
 from bench.sim.audit import audit
 from bench.sim.outcome import Seat
 from bench.traces.trace import Arrival
@@ -118,26 +118,45 @@ def _outcome(scene: Scene, raw: Json, claim: Json) -> tuple[Arrival, Seat | None
 async def _settle(scene: Scene) -> list[str]:
     """Waits until every pod that fits is bound, and no hold or unused allocation is left.
     Returns what stayed wrong."""
-    found: list[str] = []
+    found = ["the cluster could not be read"]
 
     async def clean() -> bool:
-        present = {raw["metadata"]["name"] for raw in await scene.api.items(NODES)}
-        pods = await scene.api.items(PODS)
-        claims = {raw["metadata"]["name"]: raw for raw in await scene.api.items(CLAIMS)}
-        for name in left_by_kube_scheduler(claims.values(), pods):
-            await delete_claim(scene.api, name)  # As its owner would have to.
-        outcomes = [_outcome(scene, raw, claims.get(claim_of(raw), {})) for raw in owed_room(pods)]
-        kept = [(pod, seat) for pod, seat in outcomes if not seat or seat.node in present]
-        waiting_last = sorted(kept, key=lambda outcome: outcome[1] is None)
-        found[:] = audit([scene.nodes[name] for name in present], waiting_last)
-        found.extend(left_allocated(claims.values(), pods))
-        for replica in scene.replicas:
-            if not await metric(replica.extender, "snugfit_ready"):
-                found.append("a replica is not ready")
-            if await metric(replica.extender, "snugfit_holds"):
-                found.append("a hold is left")
+        found[:] = await _faults_left(scene)
         return not found
 
     with suppress(UserError):
         await until(clean, "the cluster to settle")
     return found
+
+
+async def _faults_left(scene: Scene) -> list[str]:
+    await finish_deletions(scene.api)
+    present = {raw["metadata"]["name"] for raw in await scene.api.items(NODES)}
+    pods = await scene.api.items(PODS)
+    claims = {raw["metadata"]["name"]: raw for raw in await scene.api.items(CLAIMS)}
+    for name in left_by_kube_scheduler(claims.values(), pods):
+        await delete_claim(scene.api, name)  # As its owner would have to.
+    outcomes = [_outcome(scene, raw, claims.get(claim_of(raw), {})) for raw in owed_room(pods)]
+    kept = [(pod, seat) for pod, seat in outcomes if not seat or seat.node in present]
+    waiting_last = sorted(kept, key=lambda outcome: outcome[1] is None)
+    found = audit([scene.nodes[name] for name in present], waiting_last)
+    found = [_with_the_schedulers_word(violation, pods) for violation in found]
+    found.extend(left_allocated(claims.values(), pods))
+    for replica in scene.replicas:
+        if not await metric(replica.extender, "snugfit_ready"):
+            found.append("a replica is not ready")
+        if await metric(replica.extender, "snugfit_holds"):
+            found.append("a hold is left")
+    return found
+
+
+def _with_the_schedulers_word(violation: str, pods: list[Json]) -> str:
+    """Adds what kube-scheduler last said of the pod that a violation begins with."""
+    said = (
+        condition["message"]
+        for raw in pods
+        if violation.startswith(f"{raw['metadata']['name']} ")
+        for condition in raw["status"].get("conditions", ())
+        if condition.get("message")
+    )
+    return "; kube-scheduler said: ".join((violation, *said))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from extender.kube.api import Api, ApiError
@@ -30,6 +31,17 @@ async def create_all(api: Api, path: str, objects: Iterable[Json]) -> None:
 async def delete_pod(api: Api, name: str) -> None:
     """At once: with no kubelet, a grace period would never end."""
     await api.call("DELETE", f"{PODS}/{name}", query={"gracePeriodSeconds": 0})
+
+
+async def finish_deletions(api: Api) -> None:
+    """Removes the pods that are terminating, as kubelets and the pod garbage collector would.
+
+    A deletion is two writes. If the caller or the API server stops between them, the pod stays.
+    """
+    for pod in await api.items(PODS):
+        if pod["metadata"].get("deletionTimestamp"):
+            with suppress(ApiError):
+                await delete_pod(api, pod["metadata"]["name"])
 
 
 async def delete_all(api: Api, path: str) -> None:

@@ -5,7 +5,7 @@ import pytest
 from bench.faults.faults import FAULTS
 from bench.faults.proxy import open_proxy
 from bench.faults.run import fault_run
-from bench.plane.objects import PODS, current_version
+from bench.plane.objects import PODS, current_version, finish_deletions
 from extender.config import Config
 from extender.kube.mirror import Mirror
 from extender.objects.pod import read_pod
@@ -29,6 +29,14 @@ async def test_one_seed_of_every_fault():
     assert run["binds_audited"] > 30
     assert run["gangs_begun"] > 2
     assert run["allocations_audited"] > 5
+
+
+async def test_the_run_removes_a_pod_whose_deletion_stopped_half_way(cluster):
+    await cluster.create(node("n"), pod("stays", on="n"), pod("leaves", on="n"))
+    await cluster.api.call("DELETE", f"{PODS}/leaves")
+    assert "deletionTimestamp" in (await cluster.pod("leaves"))["metadata"]
+    await finish_deletions(cluster.api)
+    assert [raw["metadata"]["name"] for raw in await cluster.api.items(PODS)] == ["stays"]
 
 
 async def test_a_deletion_during_a_silent_watch_is_not_missed(cluster, proxy):
