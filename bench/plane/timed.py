@@ -78,7 +78,8 @@ class _Run:
                 await self._decision(visit)
             elif visit.number == visit.gang[-1]:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._whole[visit.gang].wait(), _SEATING_SECONDS)
+                    async with asyncio.timeout(_SEATING_SECONDS):
+                        await self._whole[visit.gang].wait()
             advance()
 
     async def show_ages(self, extender: Extender | None, startup_seconds: float) -> None:
@@ -122,7 +123,8 @@ class _Run:
 
     async def _decision(self, visit: Visit) -> None:
         try:
-            await asyncio.wait_for(self._decided[visit.pod.name].wait(), _PATIENCE_SECONDS)
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await self._decided[visit.pod.name].wait()
         except TimeoutError:
             raise UserError(f"the scheduler has decided nothing about {visit.pod.name}") from None
 

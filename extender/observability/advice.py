@@ -81,7 +81,8 @@ async def _snugfit(command: str, *words: str) -> bytes:
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Each thread would reserve a buffer.
     )
     try:
-        printed, complaint = await asyncio.wait_for(child.communicate(), _SECONDS)
+        async with asyncio.timeout(_SECONDS):
+            printed, complaint = await child.communicate()
     except TimeoutError:
         raise UserError(f"{command} took over {_SECONDS} s") from None
     finally:

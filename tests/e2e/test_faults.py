@@ -163,6 +163,7 @@ async def test_no_binding_is_sent_for_a_scheduler_that_has_hung_up(cluster, prox
     await cluster.start(scheduler=False, kubeconfig=proxy.kubeconfig)
     proxy.delay = lambda _: 1.5
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(cluster.bind(await cluster.pod("p"), "n"), 0.5)
+        async with asyncio.timeout(0.5):
+            await cluster.bind(await cluster.pod("p"), "n")
     await cluster.until_metric("snugfit_binds_total", 1, result="scheduler_gone")
     assert "nodeName" not in (await cluster.pod("p"))["spec"]

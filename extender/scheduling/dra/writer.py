@@ -133,7 +133,8 @@ class Writer:
                 raise _Overtaken(otherwise)
             self._changed.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _ROUND_SECONDS)
+                async with asyncio.timeout(_ROUND_SECONDS):
+                    await self._changed.wait()
 
     def _tidy(self) -> None:
         chooser, assumed, ledger = self._chooser, self._assumed, self._store.ledger

@@ -51,7 +51,8 @@ async def usher(api: Api, store: Store, seating: Seating, doubt: Callable[[], st
             tasks.create_task(wake())
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _ROUND_SECONDS)
+                async with asyncio.timeout(_ROUND_SECONDS):
+                    await changed.wait()
             changed.clear()
             started = time.thread_time()
             if not doubt():

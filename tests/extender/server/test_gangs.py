@@ -1,15 +1,19 @@
 """Gangs, with the test in kube-scheduler's part. tests/e2e has them under the real one."""
 
+import asyncio
 import time
 from itertools import chain, repeat
 from types import SimpleNamespace
 
 import pytest
 
+from extender.config import Config
 from extender.objects.pod import RESERVED_NODE
 from extender.reports.status import status
-from extender.scheduling.gangs.usher import plan_round
+from extender.scheduling.gangs.seating import Seating
+from extender.scheduling.gangs.usher import plan_round, usher
 from extender.scheduling.keep_nodes import Keeper
+from extender.state.store import Store
 from tests.fleet import asking, ranked
 from tests.gangs import WAYS, gang, member, pod_group, racks
 from tests.manifests import ago, pod, pod_affinity, update, with_uid
@@ -266,3 +270,16 @@ async def test_room_is_gathered_for_one_starving_gang_at_a_time(start):
     scheduler.store.ledger.forget("t1")
     assert await scheduler.run(pods[::-1]) == ["r0-0", "r0-1"]
     assert all("nodeName" in raw["spec"] for raw in pods[:2])
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_shutdown_that_meets_a_change_to_a_gang_still_ends_the_usher(turns):
+    store = Store(Config())
+    running = asyncio.create_task(usher(None, store, Seating(store), str))
+    await asyncio.sleep(0.01)
+    store.followers.roster.on_change()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    running.cancel()
+    await asyncio.wait([running], timeout=5)
+    assert running.cancelled()
