@@ -17,7 +17,7 @@ from extender.scheduling.retry import Retrier
 from extender.scheduling.shortlist import shortlist
 from extender.scheduling.turns import BUSY, Turns
 from extender.state.followers.roster import Members
-from extender.state.ledger import BIND_IN_PROGRESS
+from extender.state.ledger import BIND_IN_PROGRESS, NOT_WAITING
 from extender.state.store import Store
 from policies.compiled.kernel import Ints
 from policies.engine import TOP_SCORE, Ranking
@@ -166,7 +166,9 @@ class Verbs:
 
     def _refuse(self, asked: Candidates, refusal: Refusal) -> Filtered:
         self._metrics.refused(refusal)
-        error = refusal.message if refusal.code in _ERRORS else ""
+        # After a plain refusal kube-scheduler clears the pod's claims, which a bound pod needs.
+        has_devices = refusal is NOT_WAITING and asked.pod.resource_claims
+        error = refusal.message if refusal.code in _ERRORS or has_devices else ""
         everywhere = [(refusal, np.arange(len(asked.names)))]
         self._decisions.filtered(asked.pod, everywhere)
         return Filtered(np.arange(0), everywhere, error)

@@ -70,6 +70,11 @@ def fleet(names, gpus=8, **spec):
     return [device_class(**spec), *map(node, names), *slices]
 
 
+def reserved_for(raw):
+    user = {"resource": "pods", "name": raw["metadata"]["name"], "uid": raw["metadata"]["uid"]}
+    return {"reservedFor": [user]}
+
+
 async def listed(cluster):
     store = Store(Config())
     return fill(store, await fetch_snapshot(cluster.api, store.feeds))
@@ -153,32 +158,39 @@ async def test_a_pod_is_not_bound_to_a_device_that_was_allocated_twice(cluster):
 
     await create(cluster, claiming("direct", "second", schedulerName="nobody"))
     await cluster.until_metric("snugfit_pods", 2)
-    assert "another claim too" in await cluster.bind(await cluster.pod("direct"), where)
+    direct = await cluster.pod("direct")
+    await cluster.api.call("PATCH", f"{CLAIMS}/second/status", {"status": reserved_for(direct)})
+    assert "another claim too" in await cluster.bind(direct, where)
+    await cluster.api.call("PATCH", f"{CLAIMS}/second/status", {"status": {"reservedFor": None}})
 
     await create(cluster, claiming("second"))
     await cluster.node_of("second")
     assert (await cluster.api.get(f"{CLAIMS}/second"))["status"]["allocation"] != taken
 
 
-async def test_a_pod_is_bound_only_once_its_claim_is_reserved_however_late_the_watch(cluster):
+async def test_a_pod_is_bound_only_once_the_watch_shows_its_claim_reserved(cluster):
     """The test calls bind as a kube-scheduler would whose write of the claim was cancelled."""
     await create(cluster, *fleet("a", 2), claim("p"), claiming("p"))
     waiting = await cluster.pod("p")
     device = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "a", "device": "gpu-0"}
     allocated = {"allocation": {"devices": {"results": [device]}}}
-    reserved = {
-        "reservedFor": [{"resource": "pods", "name": "p", "uid": waiting["metadata"]["uid"]}]
-    }
     async with open_proxy(cluster.plane) as proxy:
-        await cluster.start({"stale_seconds": 60}, scheduler=False, kubeconfig=proxy.kubeconfig)
+        await cluster.start(scheduler=False, kubeconfig=proxy.kubeconfig)
         proxy.hung = True
-        for status in (allocated, reserved):
+        for status in (allocated, reserved_for(waiting)):
             assert (
                 await cluster.bind(waiting, "a")
                 == "the claim default/p is not reserved for the pod"
             )
             await cluster.api.call("PATCH", f"{CLAIMS}/p/status", {"status": status})
-        assert await cluster.bind(waiting, "a") == ""
+        assert "watch of claims is behind" in await cluster.bind(waiting, "a")
+        proxy.hung = False
+        proxy.cut_watches()
+
+        async def bound():
+            return await cluster.bind(waiting, "a") == ""
+
+        await until(bound)
     assert await cluster.node_of("p") == "a"
 
 

@@ -9,7 +9,7 @@ import pytest
 from bench.faults.proxy import open_proxy
 from bench.plane.binaries import KUBERNETES, fetch
 from bench.plane.control_plane import control_plane
-from bench.plane.objects import NODES
+from bench.plane.objects import NODES, PODS, delete_pod
 from extender.dra.writing import FINALIZER, MARK
 from tests.dra import DRIVER, PATHS, claim, claiming, device_class, gpu, resource_slice
 from tests.e2e.cluster import Cluster, until
@@ -189,6 +189,23 @@ async def test_an_earlier_leaders_write_can_no_longer_land(dra):
     await ghost(dra, "new", "led")
     await until(lambda: allocation_of(dra, "new"))
     assert "annotations" not in (await dra.api.get(f"{CLAIMS}/old"))["metadata"]
+
+
+async def test_a_bound_pod_keeps_its_devices_while_its_claim_is_not_reserved(dra):
+    """kube-scheduler ends the reservation if bind fails, even if the Binding has landed."""
+    await host(dra, "landed", gpu(0))
+    await ghost(dra, "lucky", "landed")
+    await until(lambda: allocation_of(dra, "lucky"))
+    unbound = await dra.pod("lucky")
+    binding = {"metadata": {"name": "lucky"}, "target": {"kind": "Node", "name": "landed"}}
+    await dra.api.call("POST", f"{PODS}/lucky/binding", binding)
+    await asyncio.sleep(3)
+    assert await allocation_of(dra, "lucky")
+    # After a refusal that is not an error, kube-scheduler would clear the claim itself.
+    retried = await dra.http("/filter", {"Pod": unbound, "NodeNames": ["landed"]})
+    assert "already bound" in retried["Error"]
+    await delete_pod(dra.api, "lucky")
+    await undone(dra, "lucky")
 
 
 async def test_a_hung_watch_allocates_nothing_and_a_restart_undoes_what_is_unused(dra):

@@ -10,7 +10,7 @@ While it shuts down, it takes a cancelled write of a claim for a success, and st
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from extender.dra.objects import DeviceId
 from extender.dra.stock import Stock
@@ -24,6 +24,9 @@ from policies.model.placement import Refusal
 
 _LAG_SECONDS = 0.5
 """How long a verb waits for the watch of claims to show what kube-scheduler has seen or written."""
+_CATCH_UP_SECONDS = 5
+"""How much longer bind waits, once the API server has shown that the watch is late."""
+_BEHIND = Refusal("not_ready", "snugfit is not ready: its watch of claims is behind")
 
 
 class Guard:
@@ -35,7 +38,7 @@ class Guard:
 
     async def before_filter(self, pod: Pod) -> None:
         """A claim is often made just before its pod, and kube-scheduler may see it first."""
-        await self._until(lambda: not self._store.claims.missing(pod))
+        await self._briefly_until(lambda: not self._store.claims.missing(pod))
 
     async def before_bind(self, uid: str) -> Refusal | None:
         """Once the watch shows the pod's claims as reserved, it has shown all earlier allocations."""
@@ -44,10 +47,10 @@ class Guard:
         pod = hold.pod if hold else store.ledger.pods.get(uid)
         if not (pod and pod.resource_claims):
             return None
-        await self._until(lambda: not self._not_seen_reserved(pod))
+        await self._briefly_until(lambda: not self._not_seen_reserved(pod, {uid}))
         if store.ledger.too_late(pod):
             return None
-        if refusal := self.overbooked(pod) or await self._unreserved(pod):
+        if refusal := await self._catch_up(pod) or self.overbooked(pod):
             store.ledger.give_up(uid)
         return refusal
 
@@ -75,26 +78,34 @@ class Guard:
         self._forgotten = {d: n for d, n in self._forgotten.items() if Stock(catalog, n).held[d]}
         return list(self._forgotten.values())
 
-    def _not_seen_reserved(self, pod: Pod) -> list[str]:
-        seen = {claim.name for claim in self._store.claims.of(pod) if pod.uid in claim.reserved_for}
+    def _not_seen_reserved(self, pod: Pod, users: Set[str]) -> list[str]:
+        claims = self._store.claims.of(pod)
+        seen = {claim.name for claim in claims if not users.isdisjoint(claim.reserved_for)}
         return [name for name in claim_names(pod) if name not in seen]
 
-    async def _unreserved(self, pod: Pod) -> Refusal | None:
-        """Asks the API server about the claims that the watch has not shown as the pod's."""
-        for name in self._not_seen_reserved(pod):
+    async def _catch_up(self, pod: Pod) -> Refusal | None:
+        """Waits for a late watch to show the reservations, if the API server has them."""
+        users = {pod.uid}
+        for name in self._not_seen_reserved(pod, users):
             try:
                 raw = await self._api.get(name)
             except ApiError as error:
                 if error.status == 403:
                     return None  # snugfit may run without rights to claims.
                 return Refusal("api_error", f"the claim {name} cannot be read: {error}")
-            users = objects(mapping(raw or {}, "status"), "reservedFor")
+            listed = objects(mapping(raw or {}, "status"), "reservedFor")
             # A user that is not a pod may stand for a group of them.
-            if not any(text(u, "uid") == pod.uid or text(u, "resource") != "pods" for u in users):
+            users |= {text(user, "uid") for user in listed if text(user, "resource") != "pods"}
+            if users.isdisjoint(text(user, "uid") for user in listed):
                 return Refusal("dra_unreserved", f"the claim {name} is not reserved for the pod")
-        return None
+        await _until(lambda: not self._not_seen_reserved(pod, users), _CATCH_UP_SECONDS)
+        return _BEHIND if self._not_seen_reserved(pod, users) else None
 
-    async def _until(self, seen: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + _LAG_SECONDS
-        while not seen() and self._is_current() and time.monotonic() < deadline:
-            await asyncio.sleep(0.005)
+    async def _briefly_until(self, seen: Callable[[], bool]) -> None:
+        await _until(lambda: seen() or not self._is_current(), _LAG_SECONDS)
+
+
+async def _until(check: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not check() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)

@@ -169,7 +169,8 @@ class Writer:
     def _why_undo(self, marked: Marked) -> str:
         store, mark, age = self._store, marked.mark, time.monotonic() - marked.since
         plan, pod = self._chooser.plans.get(mark.pod), store.ledger.pods.get(mark.pod)
-        if plan and not plan.written:
+        # A bind that seems to have failed ends the reservation, even if its Binding has landed.
+        if (plan and not plan.written) or store.ledger.may_be_on(mark.pod, mark.node):
             return ""
         if mark in self._chooser.unwanted:
             return "its pod cannot use it"
