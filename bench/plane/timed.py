@@ -108,7 +108,8 @@ class _Run:
             await self._until(visit.pod.created or 0.0)
             await self._create(visit)
             advance()
-        await self._decision(self.visits[-1])
+        for visit in self.visits:  # Bindings can land out of order.
+            await self._decision(visit)
         for task in self._background:
             task.cancel()
 
