@@ -49,6 +49,7 @@ class Config(BaseModel):
     reserve_max_percent: float = Field(default=10, gt=0, le=100)
     dra_allocate: bool = False
     failing_node_seconds: float = Field(default=60, ge=0, le=3600)
+    expose_page: bool = False
 
     @field_validator("policy")
     @classmethod

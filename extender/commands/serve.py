@@ -29,7 +29,8 @@ from extender.server.webhook import WebhookPort
     "--ops-listen",
     type=Address.parse,
     metavar="HOST:PORT",
-    help="A second port with the read-only routes, for probes and Prometheus. "
+    help="A second port, for probes and Prometheus. It shows the page only to 127.0.0.1 and ::1, "
+    "unless the config has expose_page. "
     "With no HOST, it takes IPv4 and IPv6.",
 )
 @options.config

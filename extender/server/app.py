@@ -13,7 +13,7 @@ from extender.dialects import gpushare
 from extender.errors import Invalid
 from extender.parsing.fields import Json
 from extender.server import wire
-from extender.server.guard import guard
+from extender.server.guard import guard, only_probes_from_afar
 from extender.server.ops import ops_routes
 from extender.server.service import Service
 
@@ -25,7 +25,10 @@ _UPLOAD_SECONDS = 30
 
 
 def make_app(service: Service, verbs: bool) -> web.Application:
-    app = web.Application(client_max_size=wire.MAX_BODY_BYTES, middlewares=[guard])
+    """Whoever may call the verbs may read the page too, so only the read-only port holds it back."""
+    shows_page = verbs or service.store.config.expose_page
+    middlewares = [guard] if shows_page else [only_probes_from_afar, guard]
+    app = web.Application(client_max_size=wire.MAX_BODY_BYTES, middlewares=middlewares)
     app.add_routes(ops_routes(service))
     if verbs:
         app.add_routes(verb_routes(service))

@@ -7,6 +7,7 @@ from bench.plane.process import answers
 from extender.kube.api import Api
 from tests.e2e.cluster import until
 from tests.e2e.release import LEASE, NAMESPACE, Release
+from tests.extender.server.test_guards import read_from
 from tests.manifests import EXCLUSIVE, katalyst, node, pod, ratio_config_map, share
 from tests.programs import CHART
 
@@ -42,8 +43,10 @@ async def test_the_installed_chart_schedules_pods_with_its_own_arguments_and_rig
     await cluster.create(node("gpu", gpus=1), node("numa"), katalyst("numa", sockets=[[16]]))
     started = [await release.start_snugfit([SNUGFIT]), await release.start_scheduler()]
     cluster.snugfit = started[0]
+    page = f"{cluster.snugfit.url}/api/v1/waiting"
+    assert [(await read_from(f"127.0.0.{last}", page))[0] for last in (1, 2)] == [200, 403]
     if has_ipv6_loopback():  # On an IPv6 cluster, the kubelet probes an IPv6 address.
-        assert await answers(f"http://[::1]:{ports['8080']}/readyz")
+        assert await answers(f"http://[::1]:{ports['8080']}/api/v1/waiting")
 
     await cluster.create(pod("half", share(500)), pod("alone", EXCLUSIVE))
     assert [await cluster.node_of(name) for name in ("half", "alone")] == ["gpu", "numa"]

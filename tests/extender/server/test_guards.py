@@ -1,10 +1,12 @@
 import io
 
+import aiohttp
 import orjson
 import pytest
 
 from bench.speed.realistic import realistic_node
 from extender.server import wire
+from extender.server.service import Service
 from tests.extender.test_cli import snugfit
 from tests.manifests import container, node, pod, share
 
@@ -32,6 +34,45 @@ async def test_any_name_for_loopback_will_do(serve, host):
     client = await serve(node("n"))
     body = {"Pod": pod("p"), "NodeNames": ["n"]}
     assert (await client.post("/filter", json=body, headers={"Host": host})).status == 200
+
+
+async def read_from(source, url, headers=None):
+    connector = aiohttp.TCPConnector(local_addr=(source, 0))
+    async with (
+        aiohttp.ClientSession(connector=connector) as http,
+        http.get(url, headers=headers) as reply,
+    ):
+        return reply.status, await reply.text()
+
+
+@pytest.mark.parametrize("source", ["127.0.0.2", "127.0.0.6"], ids=["another pod", "a mesh"])
+async def test_another_client_gets_only_health_and_metrics(serve, source):
+    tenants = pod("secret", share(500, index=0), on="n"), pod("secret-too", share(600))
+    client = await serve(node("n", gpus=1), *tenants, verbs=False)
+    claims = {"X-Forwarded-For": "127.0.0.1", "X-Real-IP": "::1", "Forwarded": "for=127.0.0.1"}
+    paths = {route.resource.canonical for route in client.app.router.routes()}
+    probes = {"/healthz", "/readyz", "/metrics"}
+    assert probes | {"/", "/api/v1/waiting"} < paths
+    for path in paths:
+        url = client.make_url(path.format(name="n", namespace="default"))
+        status, text = await read_from(source, url, claims)
+        assert "secret" not in text
+        assert status == (200 if path in probes else 403)
+        assert path in probes or ("port-forward" in text and "expose_page" in text)
+
+
+@pytest.mark.parametrize(("source", "exposed"), [("127.0.0.1", False), ("127.0.0.2", True)])
+async def test_a_port_forward_or_one_setting_gives_the_page(serve, source, exposed):
+    client = await serve(node("n"), pod("secret"), verbs=False, expose_page=exposed)
+    assert "secret" in (await read_from(source, client.make_url("/api/v1/waiting")))[1]
+
+
+async def test_only_a_local_client_learns_why_snugfit_is_not_ready(serve, monkeypatch):
+    url = (await serve(verbs=False)).make_url("/readyz")
+    monkeypatch.setattr(Service, "doubt", lambda _: "cannot decode /registry/pods/team/secret")
+    for source, is_told in (("127.0.0.1", True), ("127.0.0.2", False)):
+        status, text = await read_from(source, url)
+        assert (status, "secret" in text) == (503, is_told)
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No snugfit replica is ready, so its pods are not being scheduled.
-          action: Check that the pods run. Their /readyz and their log give the cause.
+          action: Check that the pods run. Their log gives the cause.
       - alert: SnugfitReplicaNotReady
         expr: snugfit_ready == 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: A replica cannot trust its view of the cluster. If it leads, pods wait.
-          action: Read its /readyz, then check its rights and its connection to the API server.
+          action: Read its log, then check its rights and its connection to the API server.
       - alert: SnugfitDeviceOvercommitted
         expr: max(snugfit_problems{code="overcommitted"}) > 0
         for: 5m

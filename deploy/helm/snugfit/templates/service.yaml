@@ -1,4 +1,4 @@
-# The page and the metrics. The verbs never leave the pod.
+# Health and metrics, and the page for a port-forward. The verbs never leave the pod.
 apiVersion: v1
 kind: Service
 metadata: {{- include "snugfit.metadata" . | nindent 2 }}
