@@ -72,6 +72,11 @@ async def replies_of(status: int, scene: Scene) -> None:
 
 
 async def token_rotated(scene: Scene) -> None:
+    async def has_old_token() -> bool:
+        return any([await metric(r.extender, "snugfit_ready") for r in scene.replicas])
+
+    # Replicas that are still restarting would read the new token, and never be refused.
+    await until(has_old_token, "a ready replica")
     scene.proxy.rotate_token()
     await _injected(scene, "401", 1)
 

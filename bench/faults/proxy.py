@@ -37,7 +37,7 @@ class Proxy:
         self._watches: set[asyncio.BaseTransport] = set()
         self._expired_below = 0
         self.kubeconfig = plane.write_kubeconfig(
-            {"tokenFile": str(self._token_file)}, f"http://127.0.0.1:{self.port}"
+            {"tokenFile": str(self._token_file)}, f"https://127.0.0.1:{self.port}"
         )
 
     def cut_watches(self) -> None:
@@ -111,7 +111,11 @@ class Proxy:
 
 @asynccontextmanager
 async def open_proxy(plane: ControlPlane, seed: int = 0) -> AsyncIterator[Proxy]:
-    trust = ssl.create_default_context(cafile=plane.folder / "apiserver.crt")
+    certificate = plane.folder / "apiserver.crt"
+    trust = ssl.create_default_context(cafile=certificate)
+    # snugfit sends its token only over TLS, so the proxy shows the API server's own certificate.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, plane.folder / "apiserver.key")
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust, limit=0)) as http:
         proxy = Proxy(plane, http, seed)
         app = web.Application()
@@ -119,7 +123,7 @@ async def open_proxy(plane: ControlPlane, seed: int = 0) -> AsyncIterator[Proxy]
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         try:
-            await web.TCPSite(runner, "127.0.0.1", proxy.port).start()
+            await web.TCPSite(runner, "127.0.0.1", proxy.port, ssl_context=tls).start()
             yield proxy
         finally:
             await runner.cleanup()

@@ -1,5 +1,6 @@
 """Sets up the official client for one cluster, and renews its credentials for that cluster alone."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -17,8 +18,11 @@ from extender.kube.plugin import run_plugin
 from extender.kube.proxy import choose_proxy
 from extender.parsing.fields import Json, mapping, shown, text, texts
 
+log = logging.getLogger(__name__)
+
 _OWN_CREDENTIALS = {"token", "username", "client-certificate", "client-certificate-data"}
 """A user that has one of these does not run its plugin."""
+_CREDENTIALS = {*_OWN_CREDENTIALS, "tokenFile", "exec", "auth-provider"}
 
 
 class Access:
@@ -60,6 +64,13 @@ class Access:
         cluster, user = context.cluster, dict(self._latest_user(context))
         proxy = choose_proxy(cluster["server"], text(cluster, "proxy-url"))
         self.configuration.client_session_kwargs["headers"] = _impersonation(user)
+        if not cluster["server"].startswith("https://"):
+            # As in kubectl, no credential is read or sent, since anyone on the way could take it.
+            if not self.loads and user.keys() & _CREDENTIALS:
+                log.warning(
+                    "context %s: no credentials go to an http:// server", shown(context.name)
+                )
+            user = {}
         if file := user.pop("tokenFile", None):
             user["token"] = Path(file).read_text().strip()
             if not user["token"]:

@@ -41,7 +41,7 @@ async def mock(aiohttp_server, tmp_path, monkeypatch):
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", handle)
     server = await aiohttp_server(app, ssl=tls)
-    server.calls, server.replies = [], []
+    server.calls, server.replies, server.record = [], [], handle
 
     def write(file, label="a", user=None, current="main", name="main", **cluster):
         """The label is in the server's path and in the token, so a call shows which file won."""
@@ -156,6 +156,37 @@ async def test_the_same_user_calls(mock, kubectl, tmp_path, case):
     }[case]
     _, headers, certificate = await agreed_call(mock, kubectl, mock.write("sub/b", user=user))
     assert headers or certificate
+
+
+@pytest.mark.parametrize("case", ["token", "file", "password", "plugin", "oidc", "as"])
+async def test_an_http_server_gets_no_credential(mock, kubectl, aiohttp_raw_server, tmp_path, case):
+    (tmp_path / "token").write_text("secret")
+    provider = {"id-token": "secret", "client-id": "c", "idp-issuer-url": str(mock.make_url("/"))}
+    user = {
+        "token": {"token": "secret"},
+        "file": {"tokenFile": "token"},
+        "password": {"username": "u", "password": "secret"},
+        "plugin": plugin(tmp_path, {"token": "secret"}, "touch ran"),
+        "oidc": {"auth-provider": {"name": "oidc", "config": provider}},
+        "as": {"token": "secret", "as": "u"},
+    }[case]
+    plain = await aiohttp_raw_server(mock.record)
+    path = mock.write("a", user=user, server=f"http://127.0.0.1:{plain.port}")
+    _, headers, _ = await agreed_call(mock, kubectl, path)
+    assert headers == [("impersonate-user", "u")] * (case == "as")
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_neither_a_redirect_nor_a_renewal_takes_a_token_to_http(mock, aiohttp_raw_server):
+    plain = f"http://127.0.0.1:{(await aiohttp_raw_server(mock.record)).port}"
+    for cluster, reply in (
+        ({}, web.Response(status=307, headers={"Location": f"{plain}/moved"})),
+        ({"server": plain}, web.Response(status=401)),
+    ):
+        mock.replies.append(reply)
+        async with Api(mock.write("a", **cluster)) as api:
+            await api.get("/version")
+    assert [bool(who) for _, who, _ in mock.calls] == [True, False, False, False]
 
 
 async def test_a_plugin_is_told_the_same(mock, kubectl, tmp_path):
