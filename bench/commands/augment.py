@@ -10,6 +10,7 @@ from bench.traces import augment as add
 from bench.traces import openb
 from extender.commands.options import FILE, example
 from extender.objects.reporters.koordinator import HIGHEST_RATIO, LOWEST_RATIO
+from extender.parsing.saving import replacing
 from policies.model.node import MAX_ZONES
 
 _PERCENT = options.Number(0, 100)
@@ -109,6 +110,8 @@ def augment(
         else:
             for_nodes["pool"], for_pods["pool"] = cut
     out.mkdir(parents=True, exist_ok=True)
-    add.write_nodes(nodes, out / "nodes.csv", for_nodes)
-    add.write_pods(pods, out / "pods.csv", for_pods)
+    with replacing(out / "nodes.csv") as new_nodes:
+        add.write_nodes(nodes, new_nodes, for_nodes)
+        with replacing(out / "pods.csv") as new_pods:
+            add.write_pods(pods, new_pods, for_pods)
     click.echo(f"Wrote {out / 'nodes.csv'} and {out / 'pods.csv'}")

@@ -16,7 +16,6 @@ from bench.plane.render import RENDERINGS
 from bench.plane.timed import live_jobs
 from bench.sim.floor import Visit
 from bench.sim.jobs.figures import RIVAL
-from bench.sim.outcome import write_placements
 from bench.sim.replay import Settings
 from bench.traces.jobs import job_stream, read_jobs
 from bench.traces.stream import stream
@@ -133,7 +132,7 @@ def live(
 
     result = options.run(run())
     if placements:
-        write_placements(placements, result.outcomes)
+        options.save_placements(placements, result.outcomes)
     summary = result.summary | {"policy": policy}
     if dialect == "dra":
         summary["dra_allocate"] = dra_allocate
@@ -156,5 +155,5 @@ def _run_jobs(
     summary, visits = options.run(run())
     if placements:
         outcomes = [(visit.pod, visit.seat) for visit in visits]
-        write_placements(placements, outcomes, [visit.running_since for visit in visits])
+        options.save_placements(placements, outcomes, [visit.running_since for visit in visits])
     return summary

@@ -1,17 +1,20 @@
 """Options, progress and printing that the bench commands share."""
 
 import re
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import click
 
+from bench.sim.outcome import Outcomes, write_placements
 from bench.traces.stream import DEFAULT_LOAD_PCT
 from extender.commands.options import FILE, print_json, run_until_signalled
 from extender.errors import UserError
 from extender.parsing.fields import Json
+from extender.parsing.saving import replacing
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 
 T = TypeVar("T")
@@ -103,6 +106,13 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 def needs_extra(error: ModuleNotFoundError) -> UserError:
     return UserError(f"this needs {error.name}: install snugfit with its [bench] extra")
+
+
+def save_placements(
+    path: Path, outcomes: Outcomes, starts: Sequence[float | None] | None = None
+) -> None:
+    with replacing(path) as draft:
+        write_placements(draft, outcomes, starts)
 
 
 def report(summary: Json, as_json: bool) -> None:

@@ -13,7 +13,6 @@ from bench.sim.churn import churn
 from bench.sim.deschedule import METHODS, deschedule
 from bench.sim.inflation import DEFAULT_INFLATION_PCT, inflate
 from bench.sim.jobs.replay import replay_jobs
-from bench.sim.outcome import write_placements
 from bench.traces.jobs import read_jobs
 from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
@@ -107,7 +106,7 @@ def replay(
         settings = sim.Settings(policy, seed, load, mix, cpu_weight)
         result = replay_jobs(read_jobs(jobs.only, jobs.setup), settings, jobs.setup, jobs.moves)
         if placements:
-            write_placements(placements, result.outcomes, result.starts)
+            options.save_placements(placements, result.outcomes, result.starts)
         options.report(result.summary, as_json)
         return
     if timestamps + departures + in_order > 1 or (timestamps and load):
@@ -133,7 +132,7 @@ def replay(
     else:
         result = sim.replay(trace, settings, during)
     if placements:
-        write_placements(placements, result.outcomes, result.starts)
+        options.save_placements(placements, result.outcomes, result.starts)
     summary = result.summary
     if analyze or analyze_every or inflate_pct:
         summary |= _analyse(trace, result, analyses, seed, inflate_pct)

@@ -14,6 +14,7 @@ import orjson
 from bench.sim.replay import Settings
 from bench.traces.trace import Trace
 from extender.parsing.fields import Json
+from extender.parsing.saving import replacing
 
 Runner = Callable[[Trace, Settings], Json]
 
@@ -42,7 +43,7 @@ def saved(job: Job) -> Json | None:
     try:
         result: Json = orjson.loads(job.path.read_bytes())
     except (FileNotFoundError, orjson.JSONDecodeError):
-        return None  # Never run, or interrupted while it was being written.
+        return None  # Never run, or cut short.
     return result
 
 
@@ -59,7 +60,8 @@ def run(
     with context.Pool(min(workers, len(jobs)), _prepare, (traces, runner)) as pool:
         for job, result in pool.imap_unordered(_work, jobs):
             job.path.parent.mkdir(parents=True, exist_ok=True)
-            job.path.write_bytes(orjson.dumps(result))
+            with replacing(job.path) as draft:
+                draft.write_bytes(orjson.dumps(result))
             advance()
 
 

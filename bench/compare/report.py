@@ -10,6 +10,7 @@ from bench.compare.plots import CLASS_WORDS, plots
 from bench.compare.tables import tables
 from bench.compare.verdict import conditions, verdict
 from extender.parsing.fields import Json
+from extender.parsing.saving import save_files
 
 FORMAT = 1
 _PAGE = """<!doctype html>
@@ -59,5 +60,4 @@ def write_report(folder: Path, runs: Sequence[Json]) -> None:
         ),
         **{f"{name}.svg": svg for name, svg in drawn.items()},
     }
-    for name, content in files.items():
-        (folder / name).write_text(content, encoding="utf-8")
+    save_files(folder, files)

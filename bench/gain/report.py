@@ -10,6 +10,7 @@ import orjson
 
 from bench.gain import wording
 from extender.parsing.fields import Json
+from extender.parsing.saving import save_files
 from extender.reports.text import columns, paragraphs
 
 _WIDTH = 100
@@ -50,8 +51,7 @@ def write_report(folder: Path, report: Json) -> None:
         "gain.txt": as_text(report),
         "gain.html": "\n".join(_html(report)),
     }
-    for name, content in files.items():
-        (folder / name).write_text(content + "\n", encoding="utf-8")
+    save_files(folder, {name: content + "\n" for name, content in files.items()})
 
 
 def _html(report: Json) -> Iterator[str]:

@@ -1,8 +1,11 @@
 """Options and error handling that the commands share, `snugfit-bench`'s too."""
 
 import asyncio
+import errno
 import signal
+import sys
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -53,9 +56,14 @@ class Commands(click.Group):
         except MemoryError:
             raise click.ClickException("not enough memory for this input") from None
         except OSError as error:
-            if not error.filename:
+            if error.filename:
+                raise click.ClickException(f"{error.filename}: {error.strerror}") from None
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
-            raise click.ClickException(f"{error.filename}: {error.strerror}") from None
+            # If standard output is what is full, Python would complain of it again as it exits.
+            with suppress(OSError):
+                sys.stdout.close()
+            raise click.ClickException(f"cannot write: {error.strerror}") from None
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:

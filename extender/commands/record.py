@@ -1,8 +1,6 @@
 """`snugfit record`."""
 
 import logging
-import os
-import secrets
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from extender.kube.api import COMMAND_RETRIES, Api
 from extender.recording import recorder
 from extender.recording.aliases import Aliases
 from extender.recording.file import Writer
+from extender.recording.key import load_key
 
 
 @click.command(epilog=options.example("snugfit record --out week.jsonl --replace-names"))
@@ -33,15 +32,8 @@ def record(out: Path, replace_names: bool, kubeconfig: Path | None, context: str
     async def run() -> None:
         async with Api(kubeconfig, context, COMMAND_RETRIES) as api:
             click.echo(api.destination(), err=True)
-            aliases = Aliases(_secret(out.with_name(f"{out.name}.key"))) if replace_names else None
+            aliases = Aliases(load_key(out)) if replace_names else None
             with closing(Writer(out, aliases.name("names") if aliases else "")) as writer:
                 await recorder.record(api, writer, aliases, lambda line: click.echo(line, err=True))
 
     options.run_until_signalled(run())
-
-
-def _secret(path: Path) -> bytes:
-    if not path.exists():
-        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(secrets.token_hex(32))
-    return path.read_bytes().strip()

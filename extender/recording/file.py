@@ -2,6 +2,8 @@
 
 import fcntl
 from collections.abc import Iterator
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -38,20 +40,29 @@ def read_events(path: Path) -> Iterator[Event]:
     return (event for event, _ in _entries(path) if isinstance(event, Event))
 
 
+def open_alone(path: Path) -> FileIO:
+    """Opens a recording for appending, and keeps every other recorder out until it is closed."""
+    file = path.open("ab", buffering=0)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise UserError(f"{path}: another recorder is writing to it") from None
+    return file
+
+
 class Writer:
-    """Appends to a recording, which no other recorder can have open."""
+    """Appends whole lines to a recording. Once a write has failed, so does every later one."""
 
     def __init__(self, path: Path, names: str) -> None:
         self.latest: dict[tuple[str, str], int] = {}
         """By kind and key: a hash of each object as the file last has it."""
-        self._file = path.open("ab")
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"{path}: another recorder is writing to it") from None
-        whole = 0
+        self._path, self._file = path, open_alone(path)
+        self._size = 0
+        """The bytes of the file's whole lines."""
+        self._failure = ""
         for entry, end in _entries(path) if path.stat().st_size else ():
-            whole = end
+            self._size = end
             if isinstance(entry, Event):
                 self._is_news(entry)
             elif entry.names != names:
@@ -61,8 +72,8 @@ class Writer:
                 raise UserError(
                     f"{path}: it was begun with names {how}; do the same, or choose another file"
                 )
-        self._file.truncate(whole)
-        if not whole:
+        self._file.truncate(self._size)
+        if not self._size:
             self._append(Header(FORMAT, VERSION, names))
 
     def write(self, event: Event) -> bool:
@@ -83,8 +94,18 @@ class Writer:
         return before != self.latest.get(key)
 
     def _append(self, entry: Header | Event) -> None:
-        self._file.write(msgspec.json.encode(entry) + b"\n")
-        self._file.flush()
+        line, written = msgspec.json.encode(entry) + b"\n", 0
+        # A line that followed a lost one would hide the gap from whoever reads the recording.
+        while written < len(line) and not self._failure:
+            try:
+                written += self._file.write(line[written:])
+            except OSError as error:
+                self._failure = f"{self._path}: {error.strerror}"
+                with suppress(OSError):
+                    self._file.truncate(self._size)
+        if self._failure:
+            raise UserError(f"{self._failure}; what was recorded is kept, so run it again to go on")
+        self._size += written
 
 
 def _entries(path: Path) -> Iterator[tuple[Header | Event, int]]:

@@ -20,7 +20,11 @@ _ALIVE_SECONDS = 60
 async def record(
     api: Api, writer: Writer, aliases: Aliases | None, say: Callable[[str], None]
 ) -> None:
-    """Runs until it is cancelled. It needs only the rights to list and watch nodes and pods."""
+    """Runs until it is cancelled, or the file cannot be written.
+
+    It needs only the rights to list and watch nodes and pods.
+    """
+    failures: asyncio.Queue[UserError] = asyncio.Queue()
 
     def mirror(
         kind: str, plural: str, field: str, excerpt: Callable[[Json], Json], selector: str = ""
@@ -30,7 +34,11 @@ async def record(
             return aliases.name(stated) if aliases else stated
 
         def put(key: str, kept: Json | None) -> bool:
-            return writer.write(Event(_now(), "Pod" if kind == "Pod" else "Node", key, kept))
+            try:
+                return writer.write(Event(_now(), "Pod" if kind == "Pod" else "Node", key, kept))
+            except UserError as error:  # It must end the recording, whatever a Mirror makes of it.
+                failures.put_nowait(error)
+                return False
 
         feed = Feed(
             kind,
@@ -67,11 +75,19 @@ async def record(
             if is_current():
                 writer.write(Event(_now(), "Alive"))
 
+    async def stop_on_failure() -> None:
+        raise await failures.get()
+
+    work = (*(one.run() for one in mirrors), show_life(), stop_on_failure())
+    tasks = list(map(asyncio.create_task, work))
     try:
-        await asyncio.gather(*(one.run() for one in mirrors), show_life())
+        await asyncio.gather(*tasks)
     except asyncio.CancelledError:
         if is_current():
             writer.write(Event(_now(), "Alive"))
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _now() -> float:

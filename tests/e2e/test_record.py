@@ -1,6 +1,7 @@
 """`snugfit record`, with an account that may only list and watch."""
 
 import asyncio
+import resource
 
 import pytest
 
@@ -70,6 +71,20 @@ async def test_it_survives_a_kill_and_a_cut_line(cluster, reader, tmp_path):
         ("Node", True),
         ("Alive", False),
     ]
+
+
+async def test_a_full_disk_is_one_line_and_the_recording_goes_on_later(cluster, reader, tmp_path):
+    await cluster.create(operator_node("n"))
+    process = await recording(cluster, reader, path := tmp_path / "week.jsonl", "--replace-names")
+    before = path.read_bytes()
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (len(before) + 100,) * 2)
+    await cluster.create(asking("a"), asking("b"))
+    await until(lambda: asyncio.sleep(0, process.exited))
+    _, _, error = process.log.read_text().splitlines()
+    assert error.startswith(f"Error: {path}: File too large")
+    assert path.read_bytes() == before
+    await recording(cluster, reader, path, "--replace-names")
+    assert [e.kind for e in read_events(path)][3:] == ["Start", "Pod", "Pod", "Listed"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--replace-names",)])
