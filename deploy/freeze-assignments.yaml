@@ -1,7 +1,7 @@
-# Stops anyone from editing the annotations that say which devices and zones a bound pod holds.
-# A running snugfit ignores such edits, but after a restart the annotations are all that it has.
-# ASSIGNED and ASSUME_TIME are left out, because node agents write them as they start a pod.
-# Needs Kubernetes 1.30. Apply with: kubectl apply -f freeze-assignments.yaml
+# Stops edits to the annotations that say which devices and zones a bound pod holds.
+# The Helm chart installs this policy itself. Without the chart, and on Kubernetes 1.30 or later:
+#   kubectl apply -f freeze-assignments.yaml
+# If you rename annotations with the PF_GPU_* variables, add the new names to the list.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -13,10 +13,12 @@ spec:
       - apiGroups: [""]
         apiVersions: [v1]
         operations: [UPDATE]
-        resources: [pods]
+        resources: [pods, pods/*]  # A write to pods/status can change annotations too.
   matchConditions:
     - name: bound
       expression: has(oldObject.spec.nodeName)
+    - name: annotated
+      expression: object.metadata.?annotations != oldObject.metadata.?annotations
   variables:
     - name: frozen
       expression: |
@@ -50,9 +52,17 @@ spec:
       expression: >-
         variables.frozen.filter(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key])
+    # An administrator can still correct an assignment, but must mean to. Rights alone do not do,
+    # because a controller with wide rights may copy a tenant's annotations to its pods.
+    - name: repair
+      expression: >-
+        request.options.?fieldManager.orValue('') == 'snugfit-repair'
+        && authorizer.group('').resource('nodes').check('patch').allowed()
   validations:
-    - expression: size(variables.edited) == 0
-      messageExpression: "variables.edited[0] + ' cannot change once the pod is bound'"
+    - expression: size(variables.edited) == 0 || variables.repair
+      messageExpression: >-
+        variables.edited[0] + ' cannot change once the pod is bound. To correct it, someone who may'
+        + ' patch nodes must add --field-manager=snugfit-repair'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

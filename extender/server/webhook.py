@@ -1,6 +1,7 @@
 """The admission webhook that sends a new pod to snugfit by setting its schedulerName.
 
-The MutatingWebhookConfiguration chooses the namespaces. This webhook never refuses a pod.
+The MutatingWebhookConfiguration chooses the namespaces. This webhook never refuses a pod: when it
+leaves one unchanged that only snugfit can place, the chart's outage policy does.
 """
 
 import base64

@@ -63,3 +63,17 @@ def test_only_a_hami_cluster_lets_it_patch_nodes(hami):
 @pytest.mark.parametrize(("cluster", "tag"), [("1.33.2", "v1.33.2"), ("v1.34.3-gke.1", "v1.34.3")])
 def test_the_schedulers_tag_is_the_clusters_version_when_rendered(cluster, tag):
     assert f'kube-scheduler:{tag}"' in helm("template", CHART, "--kube-version", cluster).stdout
+
+
+def test_a_user_can_overrule_where_its_pods_go_and_whether_they_may_be_evicted():
+    preferred = "preferredDuringSchedulingIgnoredDuringExecution"
+    evictable = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    values = {
+        "affinity": {"nodeAffinity": {preferred: [{"weight": 1}]}},
+        "podAnnotations": {evictable: "false"},
+    }
+    flags = [f"--set-json={key}={json.dumps(value)}" for key, value in values.items()]
+    text = helm("template", CHART, "-s", "templates/deployment.yaml", *flags).stdout
+    template = yaml.safe_load(text)["spec"]["template"]
+    assert template["spec"]["affinity"] == values["affinity"]
+    assert template["metadata"]["annotations"][evictable] == "false"

@@ -6,7 +6,6 @@ import yaml
 
 from extender.dialects.counted import ACCELERATORS
 from extender.dialects.whole import MODEL_LABELS
-from extender.objects.gang import _WAYS
 from extender.server.webhook import webhook_app
 from tests.deploy.test_chart import of_kind
 from tests.manifests import pod
@@ -33,16 +32,13 @@ async def test_the_webhook_says_what_is_not_a_review(aiohttp_client, body):
     assert (reply.status, (await reply.text())[:19]) == (400, "bad AdmissionReview")
 
 
-def test_an_optional_extender_has_a_fallback_for_every_accelerator_and_a_guard_for_every_gang():
+def test_an_optional_extender_has_a_fallback_for_every_accelerator():
     objects = rendered(*OPTIONAL, "config.accelerators={example.com/npu}")
     config = yaml.safe_load(of_kind(objects, "ConfigMap")[0]["data"]["scheduler.yaml"])
     fit = config["profiles"][0]["pluginConfig"][-1]["args"]
     scored = {resource["name"] for resource in fit["scoringStrategy"]["resources"]}
     assert scored == {*MODEL_LABELS, *ACCELERATORS, "example.com/npu"}
     assert "ignoredResources" not in fit
-    (policy,) = of_kind(objects, "ValidatingAdmissionPolicy")
-    (keys,) = (v["expression"] for v in policy["spec"]["variables"] if v["name"] == "keys")
-    assert {key for _, key, _ in _WAYS} <= set(json.loads(keys))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +61,7 @@ def test_the_usual_values_reach_both_deployments():
         metadata, spec = (deployment["spec"]["template"][key] for key in ("metadata", "spec"))
         assert deployment["metadata"]["annotations"] == {"a": "b"}
         assert (metadata["annotations"]["c"], metadata["labels"]["e"]) == ("d", "f")
-        assert spec["affinity"] == {"nodeAffinity": {"g": "h"}}
+        assert spec["affinity"]["nodeAffinity"]["g"] == "h"
         assert spec["priorityClassName"] == "own"
         last_arguments |= {(c["name"], c["args"][-1]) for c in spec["containers"]}
     assert {("snugfit", "--policy=fgd"), ("kube-scheduler", "--v=4")} < last_arguments

@@ -3,14 +3,16 @@
 import base64
 import re
 import shutil
+import subprocess
 import sys
 from functools import partial
 
+import pytest
 import yaml
 
 from bench.plane.binaries import CONTROL_PLANE, fetch
 from bench.plane.process import PYTHON_MODULE, Process, answers, free_port
-from tests.programs import CHART, helm
+from tests.programs import CHART, ROOT, helm
 
 NAMESPACE = "/api/v1/namespaces/snugfit"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/snugfit/leases/snugfit"
@@ -110,6 +112,17 @@ class Release:
 
     def _with_own_ports(self, text):
         return re.sub(rf"\b({'|'.join(self.ports)})\b", lambda match: self.ports[match[0]], text)
+
+
+def checked_out(commit, folder):
+    """Puts a released snugfit in a new folder, and returns that."""
+    git = ["git", "-C", ROOT, "archive", commit, "deploy", "extender", "policies"]
+    archive = subprocess.run(git, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip(f"commit {commit} is not in this checkout's history")
+    folder.mkdir()
+    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    return folder
 
 
 # A release's kernels take minutes to compile, so they run as Python. Two things need the compiler:

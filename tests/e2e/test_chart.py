@@ -3,11 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from bench.plane.control_plane import stock_profile
+from bench.plane.objects import PODS, delete_all
 from bench.plane.process import answers
-from extender.kube.api import Api
+from extender.kube.api import Api, ApiError
 from tests.e2e.cluster import until
 from tests.e2e.release import LEASE, NAMESPACE, Release
 from tests.extender.server.test_guards import read_from
+from tests.fleet import GPU, counted_node, operator_node
 from tests.manifests import EXCLUSIVE, katalyst, node, pod, ratio_config_map, share
 from tests.programs import CHART
 
@@ -48,6 +53,11 @@ async def test_the_installed_chart_schedules_pods_with_its_own_arguments_and_rig
     if has_ipv6_loopback():  # On an IPv6 cluster, the kubelet probes an IPv6 address.
         assert await answers(f"http://[::1]:{ports['8080']}/api/v1/waiting")
 
+    upstart = pod("upstart", priorityClassName=own_pod["spec"]["priorityClassName"])
+    with pytest.raises(ApiError, match="only for snugfit's own pods"):
+        await api.call("POST", PODS, upstart)
+    await api.call("POST", f"{NAMESPACE}/pods", release.template, {"dryRun": "All"})
+
     await cluster.create(pod("half", share(500)), pod("alone", EXCLUSIVE))
     assert [await cluster.node_of(name) for name in ("half", "alone")] == ["gpu", "numa"]
     await cluster.create(pod("next", EXCLUSIVE))
@@ -78,3 +88,44 @@ async def test_the_installed_chart_schedules_pods_with_its_own_arguments_and_rig
     )
     assert (denied.returncode, denied.stderr.count("\n")) == (1, 1)
     assert "cannot list nodes" in denied.stderr
+
+
+async def test_its_own_pods_keep_off_gpu_nodes_and_can_be_evicted(cluster, tmp_path):
+    api, release, pods = cluster.api, Release(cluster.plane, tmp_path), f"{NAMESPACE}/pods"
+    await release.label("snugfit", {})
+    release.helm("install", CHART)
+    await release.mount()
+    await cluster.plane.start_scheduler(stock_profile() | {"profiles": [{}]})
+    # The stock scheduler favours large, empty nodes, which GPU nodes are.
+    await cluster.create(
+        operator_node("operator"),
+        counted_node("gke", {GPU: 8}, {"cloud.google.com/gke-accelerator": "nvidia-l4"}),
+        counted_node("cpu", {}, cpu=4),
+        pod("neighbour", on="cpu"),
+    )
+
+    async def node_of_new(name):
+        metadata = release.template["metadata"] | {"name": name}
+        await api.call("POST", pods, release.template | {"metadata": metadata})
+
+        async def bound():
+            return (await api.get(f"{pods}/{name}"))["spec"].get("nodeName")
+
+        return await until(bound)
+
+    try:
+        assert [await node_of_new(name) for name in "ab"] == ["cpu", "cpu"]
+        await cluster.create(counted_node("cpu-2", {}, cpu=4), pod("larger", on="cpu-2", cpu=3))
+        assert await node_of_new("c") == "cpu-2"
+        for name in ("cpu", "cpu-2"):
+            await api.call("PATCH", f"/api/v1/nodes/{name}", {"spec": {"unschedulable": True}})
+        await api.call("PATCH", f"{pods}/a/status", {"status": {"phase": "Running"}})
+        annotations = release.template["metadata"]["annotations"]
+        assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "true"
+        # No replica is ready, so the disruption budget has nothing to spare.
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "a"}}
+        await api.call("POST", f"{pods}/a/eviction", eviction)
+        assert await node_of_new("d") in ("operator", "gke")
+    finally:
+        release.helm("uninstall")
+        await delete_all(api, pods)

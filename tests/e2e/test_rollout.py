@@ -1,5 +1,4 @@
 import signal
-import subprocess
 
 import pytest
 
@@ -8,11 +7,12 @@ from bench.plane.objects import PODS
 from bench.plane.process import free_port
 from extender.kube.api import ApiError
 from tests.e2e.cluster import until
-from tests.e2e.release import NAMESPACE, Release, from_source
-from tests.fleet import asking, operator_node
+from tests.e2e.release import NAMESPACE, Release, checked_out, from_source
+from tests.fleet import GPU, asking, operator_node
 from tests.gangs import WAYS, member
 from tests.manifests import (
     CGPU,
+    ENHANCEMENT,
     EXCLUSIVE,
     INDEX,
     container,
@@ -24,10 +24,10 @@ from tests.manifests import (
     share,
     vgpu,
 )
-from tests.programs import ROOT
 
 LABEL, STOCK = "snugfit.io/scheduler", "default-scheduler"
-LAST_RELEASE = "2662b91"
+SETS = "/apis/apps/v1/namespaces/default/replicasets"
+FIRST_RELEASE = "2662b91"
 
 
 @pytest.fixture
@@ -36,15 +36,38 @@ async def release(cluster, tmp_path):
     await release.label("snugfit", {})
     yield release
     release.attempt("uninstall")
+    await cluster.api.call("DELETE", SETS)
     for namespace in ("default", "kube-system", "snugfit"):
         await release.label(namespace, {LABEL: None})
     await until(lambda: is_admitted(cluster, pod("p", share(500))))
 
 
-def plain(name, **more):
-    raw = asking(name, **more)
+def needing_snugfit():
+    """Returns a pod of each kind that kube-scheduler cannot place alone."""
+    return [
+        *(member("g", 0, way=way) for way in WAYS),
+        pod("p", share(500)),
+        pod("p", EXCLUSIVE),
+        pod("p", {ENHANCEMENT: '{"numa\\u005fbinding": "true"}'}),
+        pod("p", {"nvidia.com/numa-bind": "true"}, limits={GPU: 1}),
+        *(pod("p", limits=limits) for limits in (vgpu(1000), gpu_mem(2), {CGPU: 1})),
+        pod("p", initContainers=[container("init", limits=vgpu(cores=10))]),
+    ]
+
+
+def unrouted(raw):
     del raw["spec"]["schedulerName"]
     return raw
+
+
+def of_a_daemon_set(raw):
+    raw = owned(raw, "DaemonSet")
+    raw["metadata"]["ownerReferences"][0]["apiVersion"] = "apps/v1"
+    return raw
+
+
+def plain(name, **more):
+    return unrouted(asking(name, **more))
 
 
 async def admitted(cluster, raw, namespace="default"):
@@ -54,11 +77,11 @@ async def admitted(cluster, raw, namespace="default"):
     return (await cluster.api.call("POST", path, raw, {"dryRun": "All"}))["spec"]["schedulerName"]
 
 
-async def is_admitted(cluster, raw):
+async def is_admitted(cluster, raw, refusal="takes only whole devices"):
     try:
         return bool(await admitted(cluster, raw))
     except ApiError as error:
-        if "takes only whole devices" not in str(error):
+        if refusal not in str(error):
             raise
         return False
 
@@ -97,8 +120,7 @@ async def test_a_namespace_is_rolled_out_survives_an_outage_and_is_rolled_back(c
         await admitted(cluster, release.template | {"metadata": {"name": "p"}}, "snugfit") == STOCK
     )
     assert await admitted(cluster, pod("p", schedulerName="volcano")) == "volcano"
-    daemon = owned(plain("p"), "DaemonSet")
-    daemon["metadata"]["ownerReferences"][0]["apiVersion"] = "apps/v1"
+    daemon = of_a_daemon_set(plain("p"))
     for raw in (plain("p", on="n"), daemon, labelled(plain("p"), **{LABEL: STOCK})):
         assert await admitted(cluster, raw) == STOCK
 
@@ -136,6 +158,63 @@ async def test_a_namespace_is_rolled_out_survives_an_outage_and_is_rolled_back(c
     assert await cluster.node_of("routed") == "n"
 
 
+async def test_an_outage_holds_back_the_pods_that_only_snugfit_can_place(cluster, release):
+    settings = f"--set=rollout.enabled=true,rollout.port={free_port()}"
+    release.helm("install", release.chart, settings)
+    await release.label("other-team", {LABEL: "another-release"})
+    for namespace in ("kube-system", "default"):
+        await release.label(namespace, {LABEL: "snugfit"})
+
+    def half(**spec):
+        return unrouted(pod("p", share(500), **spec))
+
+    async def is_refused(raw):
+        return not await is_admitted(cluster, raw, "snugfit is down or cannot be reached")
+
+    await until(lambda: is_refused(half()))
+    for raw in needing_snugfit():
+        assert await admitted(cluster, raw) == "snugfit"
+        assert await is_refused(unrouted(raw)), raw
+    for raw in (
+        plain("p"),
+        unrouted(pod("p", containers=[{"name": "bare", "image": "none"}])),
+        unrouted(pod("p", share(0, count=0))),
+        unrouted(pod("p", {ENHANCEMENT: '{"numa_binding": "false", "oom_priority": "1"}'})),
+        labelled(plain("p"), **{"snugfit.io/gang": ""}),
+        half(on="n"),
+        of_a_daemon_set(half()),
+        labelled(half(), **{LABEL: STOCK}),
+    ):
+        assert await admitted(cluster, raw) == STOCK, raw
+    for namespace in ("other-team", "kube-public", "kube-system"):
+        assert await admitted(cluster, half(), namespace) == STOCK
+
+    # A real controller shows the reason, and makes its pod once snugfit is there.
+    await cluster.plane.start_controllers("replicaset-controller")
+    template = {"metadata": {"labels": {"app": "a"}, "annotations": share(500)}}
+    spec = {"selector": {"matchLabels": {"app": "a"}}, "template": half() | template}
+    await cluster.api.call("POST", SETS, {"metadata": {"name": "a"}, "spec": spec})
+
+    async def complaints():
+        return (await cluster.api.get(f"{SETS}/a"))["status"].get("conditions")
+
+    assert (
+        "cannot place a pod with alibabacloud.com/gpu-" in (await until(complaints))[0]["message"]
+    )
+    await release.mount()
+    cluster.snugfit = await release.start_snugfit()
+    # Its pauses have been doubling. A change ends the pause, however long snugfit took to start.
+    await cluster.api.call("PATCH", f"{SETS}/a", {"spec": {"minReadySeconds": 1}})
+    (made,) = await until(lambda: cluster.api.items(PODS))
+    assert made["spec"]["schedulerName"] == "snugfit"
+
+    cluster.snugfit.kill()
+    release.helm("upgrade", release.chart, settings, "--set=hami.enabled=true")
+    await until(lambda: is_refused(plain("p")))
+    assert await is_refused(plain("p", resource="example.com/vGPU"))
+    assert not await is_refused(unrouted(pod("p")))
+
+
 async def test_an_optional_extender_lets_only_whole_devices_through(cluster, release):
     settings = f"--set=wholeDevicesOnly=true,rollout.enabled=true,rollout.port={free_port()}"
     optional = (release.chart, settings, "--set=extenderOptional=true")
@@ -157,39 +236,26 @@ async def test_an_optional_extender_lets_only_whole_devices_through(cluster, rel
         await cluster.create(asking(name, 2))
         assert await cluster.node_of(name) == "n3"
 
-    unrouted = member("g", 0)
-    del unrouted["spec"]["schedulerName"]
-    for raw in (
-        *(member("g", 0, way=way) for way in WAYS),
-        unrouted,
-        pod("p", share(500)),
-        pod("p", EXCLUSIVE),
-        *(pod("p", limits=limits) for limits in (vgpu(1000), gpu_mem(2), {CGPU: 1})),
-        pod("p", initContainers=[container("init", limits=vgpu(cores=10))]),
-    ):
+    for raw in (*needing_snugfit(), unrouted(member("g", 0))):
         assert not await is_admitted(cluster, raw), raw
     assert await is_admitted(cluster, pod("p", share(500), schedulerName="another"))
     assert await is_admitted(cluster, pod("p", containers=[{"name": "bare", "image": "none"}]))
     await cluster.create(asking("large", 9))
     await cluster.refusal_of("large", "Insufficient")
     joining = {"metadata": {"labels": {"snugfit.io/gang": "g"}}}
-    with pytest.raises(ApiError, match=r"this pod has snugfit\.io/gang"):
-        await cluster.api.call("PATCH", f"{PODS}/large", joining)
+    for path in (f"{PODS}/large", f"{PODS}/large/status"):
+        with pytest.raises(ApiError, match=r"this pod has snugfit\.io/gang"):
+            await cluster.api.call("PATCH", path, joining)
 
     cluster.snugfit = await release.start_snugfit()
     await cluster.create(asking("checked"))
     await cluster.until_metric("snugfit_binds_total", 1)
 
 
-async def test_an_upgrade_from_the_last_release_and_back_keeps_running_pods(
+async def test_an_upgrade_from_the_first_release_and_back_keeps_running_pods(
     cluster, release, tmp_path
 ):
-    git = ["git", "-C", ROOT, "archive", LAST_RELEASE, "deploy", "extender", "policies"]
-    archive = subprocess.run(git, capture_output=True, check=False)
-    if archive.returncode:
-        pytest.skip(f"commit {LAST_RELEASE} is not in this checkout's history")
-    (old := tmp_path / "old").mkdir()
-    subprocess.run(["tar", "-xC", old], input=archive.stdout, check=True)
+    old = checked_out(FIRST_RELEASE, tmp_path / "old")
 
     async def device_of(name, milli):
         await cluster.create(pod(name, share(milli)))

@@ -2,21 +2,13 @@ import resource
 import socket
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import aiohttp
-import yaml
 
-from bench.plane.objects import PODS
 from bench.plane.process import answers, free_port
-from extender.kube.api import ApiError
-from extender.objects.pod import READ_ANNOTATIONS
 from extender.scheduler_config import scheduler_config
 from tests import certificates
-from tests.e2e.cluster import until
-from tests.manifests import INDEX, container, node, pod, share
-
-POLICY = Path(__file__).parents[2] / "deploy/freeze-assignments.yaml"
+from tests.manifests import container, node, pod, share
 
 
 async def test_mutual_tls_with_the_real_scheduler_and_new_certificates(cluster, tmp_path):
@@ -57,37 +49,6 @@ async def test_mutual_tls_with_the_real_scheduler_and_new_certificates(cluster, 
     assert [await admitted(new), await admitted(old)] == [True, False]
     async with aiohttp.request("POST", f"http://{ops}/bind", json={}) as reply:
         assert reply.status in (404, 405)
-
-
-async def test_the_admission_policy_freezes_all_that_the_ledger_reads(cluster):
-    async def edit(name, annotations):
-        try:
-            await cluster.api.call(
-                "PATCH", f"{PODS}/{name}", {"metadata": {"annotations": annotations}}
-            )
-        except ApiError as error:
-            return str(error)
-
-    group = "/apis/admissionregistration.k8s.io/v1"
-    paths = [f"{group}/validatingadmissionpolicies", f"{group}/validatingadmissionpolicybindings"]
-    try:
-        for path, raw in zip(paths, yaml.safe_load_all(POLICY.read_text()), strict=True):
-            await cluster.api.call("POST", path, raw)
-        await cluster.create(node("n", gpus=1), pod("bare", on="n"), pod("p", share(500)))
-        await cluster.start()
-        await cluster.node_of("p")
-        numbers = iter(range(1000))
-        await until(lambda: edit("bare", {"GPU_IDX": str(next(numbers))}))
-        assert f"{INDEX} cannot change" in await edit("p", {INDEX: None})
-        for key in READ_ANNOTATIONS:
-            assert f"{key} cannot change" in await edit("p", {key: "7"})
-        for name in ("CORE_POD", "MEM_POD", "CORE_DEVICE", "MEM_DEVICE"):
-            assert "cannot change" in await edit("p", {f"BAIDU_COM_GPU_{name}": "7"})
-        for key in ("note", "BAIDU_COM_GPU_ASSIGNED", "BAIDU_COM_GPU_ASSUME_TIME"):
-            assert await edit("p", {key: "1"}) is None
-    finally:
-        for path in paths:
-            await cluster.api.call("DELETE", path)
 
 
 async def test_no_log_or_metric_holds_a_pods_environment(cluster):

@@ -14,7 +14,7 @@ resources:
 
 # snugfit's config file. See docs/configuration.md.
 config: {}
-# For the extender's container, such as PF_GPU_IDX.
+# For the extender's container, such as PF_GPU_IDX. The annotations that it renames are frozen too.
 env: []
 # More arguments for `snugfit serve`.
 extraArgs: []
@@ -24,7 +24,7 @@ extraArgs: []
 rollout:
   enabled: false
   port: 8443  # the API server must be able to reach it on snugfit's pods
-  timeoutSeconds: 2  # after which the pod is admitted unchanged
+  timeoutSeconds: 2  # after which snugfit counts as down
 
 # Refuses GPU shares, gangs and NUMA-bound pods at admission. Needs Kubernetes 1.30.
 wholeDevicesOnly: false
@@ -79,6 +79,6 @@ priorityClassName: ""
 annotations: {}  # on the Deployments
 podAnnotations: {}
 podLabels: {}
-affinity: {}
+affinity: {}  # The pods prefer nodes without GPUs, unless this has preferred node affinity.
 nodeSelector: {}
 tolerations: []

@@ -32,6 +32,26 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 {{- end -}}
 
+{{/*
+The affinity of the chart's pods, as JSON. A pod on a GPU node keeps an autoscaler from finding it
+empty, so they prefer a node that has none of the usual GPU labels. It is one term, because Karpenter
+heeds only the heaviest. The user's own preferred node affinity takes its place.
+*/}}
+{{- define "snugfit.affinity" -}}
+{{- $term := dict "weight" 100 "preference" (.Files.Get "files/not-a-gpu-node.yaml" | fromYaml) -}}
+{{- $ours := dict "nodeAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $term)) -}}
+{{- merge (deepCopy (.Values.affinity | default dict)) $ours | toJson -}}
+{{- end -}}
+
+{{/*
+The annotations of the chart's pods, as JSON. Without this one, Cluster Autoscaler keeps the node of
+a pod that has an emptyDir, or that is in kube-system with no disruption budget.
+*/}}
+{{- define "snugfit.podAnnotations" -}}
+{{- $ours := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "true" -}}
+{{- merge (deepCopy (.Values.podAnnotations | default dict)) $ours | toJson -}}
+{{- end -}}
+
 {{/* The file is the output of `snugfit scheduler-config`, and a test keeps it so. */}}
 {{- define "snugfit.schedulerConfig" -}}
 {{- $config := .Files.Get "files/scheduler-config.yaml" | fromYaml -}}

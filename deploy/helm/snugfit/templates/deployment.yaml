@@ -10,7 +10,7 @@ spec:
     metadata:
       labels: {{ merge (include "snugfit.labels" . | fromYaml) (.Values.podLabels | default dict) | toJson }}
       annotations:
-        {{- with omit (.Values.podAnnotations | default dict) "checksum/config" "kubectl.kubernetes.io/default-container" }}
+        {{- with omit (include "snugfit.podAnnotations" . | fromJson) "checksum/config" "kubectl.kubernetes.io/default-container" }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
         checksum/config: {{ include (print .Template.BasePath "/configmap.yaml") . | sha256sum }}
@@ -20,10 +20,11 @@ spec:
       priorityClassName: {{ include "snugfit.priorityClassName" . | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      affinity: {{ toJson (.Values.affinity | default dict) }}
+      affinity: {{ include "snugfit.affinity" . }}
       tolerations: {{ toJson .Values.tolerations }}
       topologySpreadConstraints:
-        - maxSkew: 1
+        # At 1, spreading would count as much as the affinity, and send a replica to a GPU node.
+        - maxSkew: 3
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:

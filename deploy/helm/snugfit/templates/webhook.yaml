@@ -37,13 +37,7 @@ webhooks:
         path: /route
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
-    namespaceSelector:
-      matchLabels:
-        snugfit.io/scheduler: {{ quote .Values.schedulerName }}
-      matchExpressions:
-        - key: kubernetes.io/metadata.name
-          operator: NotIn
-          values: {{ list "kube-system" .Release.Namespace | uniq | toJson }}
+    namespaceSelector: {{- include "snugfit.routedNamespaces" . | nindent 6 }}
     objectSelector:
       matchExpressions:
         - {key: snugfit.io/scheduler, operator: NotIn, values: [default-scheduler]}

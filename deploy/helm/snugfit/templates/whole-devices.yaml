@@ -38,6 +38,9 @@ below must be in force from before the extender becomes optional until after it 
 {{- end }}
 
 {{- if .Values.wholeDevicesOnly }}
+{{- if not (include "snugfit.hasPolicies" .) }}
+{{- fail "wholeDevicesOnly needs Kubernetes 1.30" }}
+{{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -47,7 +50,8 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/*]}
   matchConditions:
     - name: waiting
       expression: "!has(object.spec.nodeName)"
@@ -57,54 +61,14 @@ spec:
       expression: >-
         object.spec.schedulerName == '{{ $scheduler }}'
         {{- if (.Values.rollout).enabled }}
-        || object.spec.schedulerName == 'default-scheduler'
-        && !(request.namespace in ['kube-system', '{{ .Release.Namespace }}'])
-        && has(namespaceObject.metadata.labels)
-        && namespaceObject.metadata.labels[?'snugfit.io/scheduler'].orValue('') == '{{ $scheduler }}'
-        && object.metadata.?labels[?'snugfit.io/scheduler'].orValue('') != 'default-scheduler'
+        || {{- include "snugfit.missedByWebhook" . | nindent 8 }}
         {{- end }}
-    - name: keys
-      expression: |
-        [
-          "snugfit.io/gang",
-          "scheduling.x-k8s.io/pod-group",
-          "gang.scheduling.koordinator.sh/name",
-          "kueue.x-k8s.io/pod-group-name",
-          "snugfit.io/gpus",
-          "alibabacloud.com/gpu-count",
-          "alibabacloud.com/gpu-milli",
-          "katalyst.kubewharf.io/memory_enhancement"
-        ]
-    # What an older pod already had is let be, so that it can still be patched and deleted.
-    - name: marks
-      expression: >-
-        variables.keys.filter(key,
-          object.metadata.?labels[?key].hasValue()
-            && (oldObject == null || !oldObject.metadata.?labels[?key].hasValue())
-          || object.metadata.?annotations[?key].hasValue()
-            && (oldObject == null || !oldObject.metadata.?annotations[?key].hasValue()))
-    # The API server has copied limits to requests by now.
-    - name: shares
-      expression: >-
-        oldObject != null ? [] :
-        (object.spec.containers + object.spec.?initContainers.orValue([]))
-          .map(c, c.?resources.?requests.orValue({}).filter(name, name.matches(
-            'cgpu(_core|_memory)?$|^aliyun[.]com/gpu-|^alibabacloud[.]com/gpu-|^nvidia[.]com/(gpumem|gpucores|priority)|^resource[.]katalyst[.]')))
-          .filter(names, size(names) > 0).map(names, names[0])
+    {{- include "snugfit.needsVariables" . | nindent 4 }}
   validations:
-    {{- range list "marks" "shares" }}
-    - expression: "!variables.ours || size(variables.{{ . }}) == 0"
+    - expression: "!variables.ours || size(variables.needs) == 0"
       messageExpression: >-
         'the scheduler {{ $scheduler }} takes only whole devices, and no shares, gangs or NUMA-bound pods, but this pod has '
-        + string(variables.{{ . }}[0])
-    {{- end }}
+        + variables.needs[0]
 ---
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: {{ $name }}
-  labels: {{- include "snugfit.labels" . | nindent 4 }}
-spec:
-  policyName: {{ $name }}
-  validationActions: [Deny]
+{{ include "snugfit.policyBinding" (list . $name) }}
 {{- end }}

@@ -1,0 +1,34 @@
+# How the admission policies recognise a pod that kube-scheduler cannot place without the extender.
+# Tests hold these lists to what the extender reads.
+
+# The labels and annotations that name a gang. Any value but an empty one counts.
+gangs:
+  - snugfit.io/gang
+  - scheduling.x-k8s.io/pod-group
+  - gang.scheduling.koordinator.sh/name
+  - kueue.x-k8s.io/pod-group-name
+
+# The annotations that ask for a share, certain devices or a NUMA zone, with the values that count.
+annotations:
+  snugfit.io/gpus: '\S'
+  alibabacloud.com/gpu-count: '[^0]'
+  alibabacloud.com/gpu-milli: '[^0]'
+  nvidia.com/use-gputype: '\S'
+  nvidia.com/nouse-gputype: '\S'
+  nvidia.com/use-gpuuuid: '\S'
+  nvidia.com/nouse-gpuuuid: '\S'
+  nvidia.com/numa-bind: '^[1tT]'
+  # The value is JSON, in which a backslash could spell the same words in another way.
+  katalyst.kubewharf.io/memory_enhancement: '"numa_binding"\s*:\s*"true"|\\'
+
+# The names of the resources of shares, and Katalyst's reclaimed ones.
+resources:
+  - 'cgpu(_core|_memory)?$'
+  - '^aliyun[.]com/gpu-'
+  - '^alibabacloud[.]com/gpu-'
+  - '^nvidia[.]com/(gpumem|gpucores|priority)'
+  - '^resource[.]katalyst[.]'
+
+# HAMi's agent cannot start even a whole GPU without an assignment, and its resources can be renamed.
+hamiResources:
+  - '(?i)gpu'
