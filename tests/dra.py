@@ -10,6 +10,12 @@ PATHS = {
     "ResourceClaim": f"/apis/{API}/namespaces/default/resourceclaims",
     "ResourceClaimTemplate": f"/apis/{API}/namespaces/default/resourceclaimtemplates",
 }
+CRASHING = (
+    r"{'a':true}['%s'.format([b'\xff'])]",
+    "dyn('%é').format([1])==''",
+    r"isSemver('%s'.format([b'\xff']))",
+)
+"""Selectors that the API server accepts, and on which the CEL library raises or crashes."""
 
 
 def _object(kind, name, spec, **metadata):

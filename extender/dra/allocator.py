@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from extender.dra.catalog import Catalog, consumption, tolerates
 from extender.dra.objects import Ask, Claim, DraDevice, Result, qualified
-from extender.dra.selectors import Unevaluable
+from extender.dra.selectors import Unevaluable, cost_of
 from extender.dra.stock import Stock
 
 _MOST_RESULTS = 32
 """The API server's limit for one claim."""
 _MOST_DEVICES = 128
 _MOST_STEPS = 100_000
+_COST_PER_STEP = 50
+"""A selector takes one step on a device, and another for each so many units of its cost."""
 _MATCH, _DISTINCT = "matchAttribute", "distinctAttribute"
 
 
@@ -66,6 +68,7 @@ class _Search:
         for claim in [*claims, *catalog.claims_on(node)]:
             if claim.unreadable:
                 raise Unevaluable(f"the claim {claim.name} is unreadable: {claim.unreadable}")
+        cost_of(ask for claim in claims for asks in claim.requests for ask in asks)
         for claim in claims:
             if any(not (rule.get(_MATCH) or rule.get(_DISTINCT)) for rule in claim.constraints):
                 raise Unevaluable(f"the claim {claim.name} has an unknown kind of constraint")
@@ -85,11 +88,12 @@ class _Search:
     def _option(self, ask: Ask) -> _Option:
         catalog = self._catalog
         catalog.device_class(ask)
+        steps = 1 + cost_of([ask]) // _COST_PER_STEP
         for device in catalog.devices_on(""):
-            self._spend(1)
+            self._spend(steps)
             if catalog.selects(ask, device):
                 raise Unevaluable(f"{device.id.name} of {device.id.pool} is not local to one node")
-        self._spend(len(self._stock.devices))
+        self._spend(steps * len(self._stock.devices))
         devices = [device for device in self._stock.devices if catalog.selects(ask, device)]
         picks = []
         for device in devices:

@@ -5,13 +5,14 @@ and no MIG geometry. The allocator is exact.
 """
 
 import re
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from extender.dra.catalog import Catalog, consumption, tolerates
 from extender.dra.objects import Ask, Claim, DeviceId, DraDevice, qualified
-from extender.dra.selectors import Unevaluable
+from extender.dra.selectors import Unevaluable, cost_of
 from policies.model.demand import CLAIMED, WHOLE, GpuDemand, GpuRequest, Selector
 from policies.model.node import MAX_DEVICES, Device, Offer
 from policies.model.placement import Share
@@ -20,7 +21,12 @@ _ACCELERATORS = re.compile(r"(gpu|tpu|gaudi|neuron)\.")
 """The names of their drivers start like this. Other drivers' devices are left to kube-scheduler."""
 _MIB = 1000 << 20
 _SLICES = re.compile(r"([1-9])g\.")
-_MOST_SORTS = 4096
+_MOST_SORTS = 1024
+_MOST_REMEMBERED = 256
+_SECONDS = 0.05
+"""Trying one pod's requests on the sorts of device may take this much CPU time."""
+
+_Requests = tuple[tuple[Ask, ...], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,27 +129,46 @@ class Outlines:
         self.by_node: dict[str, Gpus] = {}
         self._catalog = catalog
         self._sorts: dict[object, tuple[DraDevice, Share]] | None = None
-        self._needs: dict[Ask, set[_Need] | str] = {}
+        self._demands: dict[_Requests, GpuDemand | str | None] = {}
         self._all: dict[str, int] = {}
 
     def forget(self) -> None:
         """Call when a slice or a class has changed."""
         self._sorts = None
-        self._needs.clear()
+        self._demands.clear()
         self._all.clear()
 
     def demand(self, claims: Iterable[Claim]) -> GpuDemand | None:
-        requests: list[GpuRequest] = []
-        models: set[str] = set()
+        """Returns what one pod's claims ask for together. Raises Unevaluable."""
+        requests: _Requests = ()
         for claim in claims:
             if claim.unreadable:
                 raise Unevaluable(claim.unreadable)
-            for alternatives in claim.requests:
-                needs = {n for ask in alternatives if not ask.admin for n in self._needs_of(ask)}
-                requests += _least(needs) if needs else []
-                models |= {need.model for need in needs}
-                if sum(request.count for request in requests) > MAX_DEVICES:
-                    raise Unevaluable(f"it asks for more than {MAX_DEVICES} devices")
+            requests += claim.requests
+        if requests not in self._demands:
+            # This comes first, so that nothing past the limits is kept in memory.
+            cost_of(ask for alternatives in requests for ask in alternatives)
+            if len(self._demands) >= _MOST_REMEMBERED:
+                del self._demands[next(iter(self._demands))]
+            try:
+                self._demands[requests] = self._outline(requests)
+            except Unevaluable as error:
+                self._demands[requests] = str(error)
+        if isinstance(known := self._demands[requests], str):
+            raise Unevaluable(known)
+        return known
+
+    def _outline(self, asked: _Requests) -> GpuDemand | None:
+        requests: list[GpuRequest] = []
+        models: set[str] = set()
+        self._each_sort()  # Gathering the sorts is no claim's doing, so it is not timed.
+        deadline = time.thread_time() + _SECONDS
+        for alternatives in asked:
+            needs = {n for ask in alternatives if not ask.admin for n in self._try(ask, deadline)}
+            requests += _least(needs) if needs else []
+            models |= {need.model for need in needs}
+            if sum(request.count for request in requests) > MAX_DEVICES:
+                raise Unevaluable(f"it asks for more than {MAX_DEVICES} devices")
         if not requests:
             return None
         if all(request.compute_milli == WHOLE for request in requests):
@@ -151,21 +176,11 @@ class Outlines:
             requests = [replace(requests[0], count=sum(request.count for request in requests))]
         return GpuDemand(CLAIMED, tuple(requests), Selector(frozenset(models)), apart=True)
 
-    def _needs_of(self, ask: Ask) -> set[_Need]:
-        if ask not in self._needs:
-            if len(self._needs) >= _MOST_SORTS:
-                self._needs.clear()
-            try:
-                self._needs[ask] = set(self._try(ask))
-            except Unevaluable as error:
-                self._needs[ask] = str(error)
-        if isinstance(known := self._needs[ask], str):
-            raise Unevaluable(known)
-        return known
-
-    def _try(self, ask: Ask) -> Iterator[_Need]:
+    def _try(self, ask: Ask, deadline: float) -> Iterator[_Need]:
         self._catalog.device_class(ask)
         for device, whole in self._each_sort():
+            if time.thread_time() > deadline:
+                raise Unevaluable("trying its claims on the cluster's devices takes too long")
             if not (self._catalog.selects(ask, device) and tolerates(ask, device)):
                 continue
             if device.taints:  # The engine closes a device to all pods or to none.
