@@ -1,5 +1,1 @@
 """What fits where, and what it costs. No I/O, no clock, no Kubernetes field names."""
-
-from policies import aliases
-
-aliases.install()
