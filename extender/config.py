@@ -48,6 +48,10 @@ class Config(BaseModel):
     reserve_after_seconds: float | None = Field(default=None, ge=0)
     reserve_max_percent: float = Field(default=10, gt=0, le=100)
     dra_allocate: bool = False
+    hami_config_map: str = Field(
+        default="kube-system/hami-scheduler-device",
+        pattern=r"^[a-z0-9][-a-z0-9]*/[a-z0-9][-a-z0-9.]*$",
+    )
     failing_node_seconds: float = Field(default=60, ge=0, le=3600)
     expose_page: bool = False
 

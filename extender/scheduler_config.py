@@ -1,13 +1,13 @@
 """The kube-scheduler profile under which snugfit's choice of node wins."""
 
-from extender.dialects import hami
+from extender.dialects.names import HamiConfig
 from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json
 
 DEFAULT_URL = "http://127.0.0.1:8888"
 VERB_TIMEOUT_SECONDS = 30
 """A HAMi bind takes up to five calls to the API server, for which the default of 5 s can be short."""
-UNADVERTISED = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY, *hami.UNADVERTISED)
+UNADVERTISED = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY, *HamiConfig().unadvertised)
 """Resources that no node lists. `managedResources` could say so too, but would hide all other pods
 from the extender."""
 

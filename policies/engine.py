@@ -28,6 +28,8 @@ from policies.workload.possible import could_ever_fit
 
 MISALIGNED_COST = 1000.0
 """More than any packing gain: a node that can align the pod always comes first."""
+LAST_RESORT_COST = 100_000.0
+"""More than any other cost, for a node that should be used only if no other fits."""
 SPLIT_COST = 5.0
 """For devices in different zones."""
 TOP_SCORE = 10

@@ -15,7 +15,7 @@ CRASHING = (
     "dyn('%é').format([1])==''",
     r"isSemver('%s'.format([b'\xff']))",
 )
-"""Selectors that the API server accepts, and on which the CEL library raises or crashes."""
+"""Selectors on which the CEL library raises or crashes."""
 
 
 def _object(kind, name, spec, **metadata):

@@ -110,7 +110,8 @@ def feed_of(store, kind):
 
 
 def update(store, raw):
-    return feed_of(store, raw["kind"]).apply(with_uid(raw), False)
+    feeds = (feed for feed in store.feeds if feed.kind == raw["kind"])
+    return any(feed.apply(with_uid(raw), False) for feed in feeds)
 
 
 def snapshot_file(folder, *objects):

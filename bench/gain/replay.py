@@ -14,6 +14,7 @@ import numpy as np
 from bench.gain.history import History, Life, NodeChange, Stay
 from extender.config import Config
 from extender.errors import UserError
+from extender.objects.node import ZONE_LABEL
 from extender.state.followers.census import is_replica
 from extender.state.followers.learner import Learner
 from policies.capacity.cluster import Cluster
@@ -53,7 +54,7 @@ class _Replay:
         self._learner = Learner(self._engine)
         self._learner.learning = True
         spreads, always = config.spread_replicas != "never", config.spread_replicas == "always"
-        self._spreader = Spreader(self._engine, always) if ours and spreads else None
+        self._spreader = Spreader(self._engine, always, ZONE_LABEL) if ours and spreads else None
         self._neighbours = _neighbours(history.lives)
         self._events: list[tuple[float, int, int, Callable[[], None]]] = []
         self._numbers = count()
@@ -164,11 +165,8 @@ class _Replay:
             ranking = self._engine.rank(demand, rows, signs=pod.signs)
         except OutOfWork:
             return []
-        if self._spreader and len(ranking) > 1 and is_replica(pod):
-            hosts = self._hosts[pod.owner]
-            if hosts[cluster.names[ranking.rows[ranking.winner]]]:
-                siblings = np.array([hosts[cluster.names[row]] for row in ranking.rows])
-                ranking = self._spreader.spread(ranking, siblings)
+        if self._spreader and is_replica(pod):
+            ranking = self._spreader.spread(ranking, +self._hosts[pod.owner])
         return [(life, ranking.placement())] if len(ranking) else []
 
     def _seat_gang(self, name: Hashable, first: Life) -> list[tuple[Life, Placement]]:

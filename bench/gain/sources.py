@@ -116,7 +116,7 @@ class _Reader:
 
     def _pod(self, uid: str, raw: Json | None) -> None:
         seen = self.sightings.get(uid)
-        if raw is None or (pod := read_any_pod(raw, self._store.config.accelerators)).finished:
+        if raw is None or (pod := read_any_pod(raw, self._store.names)).finished:
             if seen:
                 seen.ended = min(seen.ended, self.now)
             return

@@ -12,6 +12,7 @@ from bench.traces.trace import Arrival, Trace
 from extender.config import Config
 from extender.dialects.counted import read_counted
 from extender.dialects.dialect import NodeView
+from extender.dialects.names import ResourceNames
 from extender.errors import Invalid, UserError
 from extender.objects.eligibility import read_eligibility
 from extender.objects.pod import Pod, read_pod
@@ -47,7 +48,7 @@ def read_workload(path: Path, nodes: list[Node], accelerators: Sequence[str] = (
     arrivals = []
     for number, raw in enumerate(read_snapshot(path).get("Pod", ()), 1):
         try:
-            pod = read_pod(raw, accelerators=accelerators)
+            pod = read_pod(raw, ResourceNames(tuple(accelerators)))
             lifetime = _lifetime(pod, raw)
         except Invalid as error:
             raise UserError(f"{path}: Pod number {number}: {error}") from None
@@ -95,7 +96,9 @@ class Worth:
                 return float(gpus / units)
         # No node offers it, but the name of a MIG profile still gives its size.
         one = {resource: 1}
-        (counted,), _ = read_counted(NodeView(one, {}, {}, one, [resource]), with_gpus=True)
+        (counted,), _ = read_counted(
+            NodeView(one, {}, {}, one, ResourceNames((resource,))), with_gpus=True
+        )
         return counted.device.part
 
     def _units_and_gpus(self, resource: str) -> Floats:

@@ -57,7 +57,7 @@ def explain(
             for claim in claims:
                 store.claims.set_claim("{namespace}/{name}".format_map(claim["metadata"]), claim)
             objects = {**objects, "ResourceClaim": [*objects.get("ResourceClaim", ()), *claims]}
-        pod = read_pod(raw, accelerators=store.config.accelerators)
+        pod = read_pod(raw, store.names)
         eligibility, said = read_eligibility(mapping(raw, "spec")), scheduler_message(raw)
         causes = [] if pod.node else list(obstacles(raw, objects))
     except Invalid as error:

@@ -18,7 +18,8 @@ from extender.dialects.dialect import GPUS, Dialect, NodeView, PodView, check_co
 from extender.dialects.gpu_milli import GpuMilli
 from extender.dialects.gpushare import Gpushare
 from extender.dialects.hami import Hami
-from extender.dialects.whole import NVIDIA, WholeGpus
+from extender.dialects.names import ResourceNames
+from extender.dialects.whole import WholeGpus
 from extender.errors import Invalid
 from extender.parsing.requests import outline
 from policies.model.demand import CPU, MEMORY, Amounts, GpuDemand
@@ -69,7 +70,7 @@ def read_bound_demand(pod: PodView, node: Node) -> GpuDemand | None:
 
     def is_heeded(name: str) -> bool:
         """Another model's resources, in the same dialect, are not."""
-        owned = any(d.owns(name) for d in DIALECTS) or is_accelerator(name, pod.accelerators)
+        owned = any(d.owns(name) for d in DIALECTS) or is_accelerator(name, pod.names.accelerators)
         return name in offered or not owned
 
     total = {n: v for n, v in pod.requests.total.items() if is_heeded(stem(n))}
@@ -78,10 +79,12 @@ def read_bound_demand(pod: PodView, node: Node) -> GpuDemand | None:
     return _only(list(demands.values())) or accelerator_demand(view)
 
 
-def other_resources(total: Mapping[str, int], gpu: GpuDemand | None) -> Amounts:
+def other_resources(
+    total: Mapping[str, int], gpu: GpuDemand | None, names: ResourceNames
+) -> Amounts:
     """Returns the resources that kube-scheduler counts for a pod, and that `gpu` does not stand for."""
-    own = {gpu.resource, *[NVIDIA] * (gpu.resource == hami.RESOURCE)} if gpu else set()
-    passed_over = {CPU, MEMORY, *hami.UNADVERTISED}
+    own = {gpu.resource, *[names.hami.gpus] * (gpu.resource == hami.RESOURCE)} if gpu else set()
+    passed_over = {CPU, MEMORY, *names.hami.unadvertised}
     return outline(
         tuple(e for e in total.items() if e[0] not in passed_over and stem(e[0]) not in own)
     )

@@ -16,7 +16,6 @@ from extender.dialects.dialect import (
 )
 from extender.dialects.whole import MODEL_LABELS, whole_demand
 from extender.errors import Invalid
-from extender.parsing.requests import Requests
 from policies.capacity.room import Room
 from policies.model.demand import ANY, MEMORY_ONLY, WHOLE, GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
@@ -91,10 +90,10 @@ class Cgpu(Dialect):
         return _grants(annotations, INDEX, gpu)
 
     def write(
-        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         indexes = join_indexes(placement.devices)
-        core, memory = (requests.total.get(gpu.resource + name, 0) for name in (CORE, MEMORY))
+        core, memory = (pod.requests.total.get(gpu.resource + name, 0) for name in (CORE, MEMORY))
         held = core if core or memory else 100 * gpu.peak_count
         written = {INDEX: indexes, POD_CORE: str(held)}
         if memory:

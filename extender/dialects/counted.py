@@ -38,7 +38,7 @@ def is_accelerator(resource: str, configured: Collection[str]) -> bool:
 def accelerator_demand(pod: PodView) -> GpuDemand | None:
     """Of several kinds in one pod, the first is packed, and the others are only counted."""
     for resource, count in pod.requests.total.items():
-        if count <= MAX_DEVICES and is_accelerator(resource, pod.accelerators):
+        if count <= MAX_DEVICES and is_accelerator(resource, pod.names.accelerators):
             return whole_demand(pod, resource, ANY, apart=True)
     return None
 
@@ -50,7 +50,7 @@ def read_counted(node: NodeView, with_gpus: bool) -> tuple[tuple[Counted, ...], 
     for resource, units in sorted({**dict.fromkeys(node.capacity, 0), **node.allocatable}.items()):
         capacity = max(node.capacity.get(resource, 0), units)
         is_gpu = with_gpus and resource in MODEL_LABELS
-        if capacity and (is_gpu or is_accelerator(resource, node.accelerators)):
+        if capacity and (is_gpu or is_accelerator(resource, node.names.accelerators)):
             stem = resource.removesuffix(_SHARED)
             model = node.labels.get(
                 MODEL_LABELS.get(stem, f"{stem}.product"), "" if is_gpu else resource

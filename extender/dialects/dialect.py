@@ -1,11 +1,12 @@
 """What a dialect provides, and the reading of index lists, which they all share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import ClassVar
 
+from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.parsing.fields import integer, shown
 from extender.parsing.requests import Requests
@@ -26,8 +27,7 @@ class NodeView:
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
     capacity: Mapping[str, int]
-    accelerators: Collection[str] = ()
-    """The further resource names that the config says to pack."""
+    names: ResourceNames = DEFAULT_NAMES
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +36,7 @@ class PodView:
     annotations: Mapping[str, str]
     node_selector: Mapping[str, str]
     bound: bool
-    accelerators: Collection[str] = ()
-    """The further resource names that the config says to pack."""
+    names: ResourceNames = DEFAULT_NAMES
 
 
 class Handover(Enum):
@@ -80,7 +79,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def write(
-        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         """The annotations that tell the agent of a placement."""
 

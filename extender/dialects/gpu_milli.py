@@ -19,7 +19,6 @@ from extender.dialects.dialect import (
 )
 from extender.errors import Invalid
 from extender.parsing.fields import integer
-from extender.parsing.requests import Requests
 from policies.model.demand import WHOLE, GpuDemand, GpuRequest, Selector
 from policies.model.node import MAX_DEVICES, Device, Node, Offer
 from policies.model.placement import Placement
@@ -69,7 +68,7 @@ class GpuMilli(Dialect):
         return equal_shares(read_assigned(annotations, INDEX, "-"), gpu, INDEX)
 
     def write(
-        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         return {INDEX: join_indexes(placement.devices, "-")}
 

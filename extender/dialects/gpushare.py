@@ -15,7 +15,6 @@ from extender.dialects.dialect import (
     with_preset,
 )
 from extender.errors import Invalid
-from extender.parsing.requests import Requests
 from policies.model.demand import GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
 from policies.model.placement import Placement
@@ -62,11 +61,11 @@ class Gpushare(Dialect):
         return equal_shares(read_assigned(annotations, INDEX, ","), gpu, INDEX)
 
     def write(
-        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         return {
             INDEX: join_indexes(placement.devices),
-            f"{_PREFIX}POD": str(requests.total[MEMORY]),
+            f"{_PREFIX}POD": str(pod.requests.total[MEMORY]),
             f"{_PREFIX}DEV": str(node.devices[placement.devices[0]].memory),
             f"{_PREFIX}ASSIGNED": "false",
             f"{_PREFIX}ASSUME_TIME": str(round(now * 1e9)),

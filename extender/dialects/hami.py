@@ -18,10 +18,12 @@ from extender.dialects.dialect import (
     read_names,
     split_names,
 )
+from extender.dialects.names import HamiConfig
 from extender.dialects.whole import MODEL_LABELS, NVIDIA, WholeGpus
 from extender.errors import Invalid
 from extender.parsing.fields import Json, integer, objects, shown, text
-from extender.parsing.requests import Container, Requests
+from extender.parsing.quantity import LARGEST
+from extender.parsing.requests import Container
 from policies.model.demand import GpuDemand, GpuRequest, Selector
 from policies.model.node import MAX_DEVICES, MAX_ZONE_ID, Device, Node, Offer
 from policies.model.placement import Placement, Share
@@ -30,8 +32,6 @@ REGISTER = "hami.io/node-nvidia-register"
 CORDON = "hami.io/device-cordon"
 LOCK = "hami.io/mutex.lock"
 
-MEMORY, PERCENT, CORES = "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores"
-UNADVERTISED = (MEMORY, PERCENT, CORES, "nvidia.com/priority")
 TYPES = ("nvidia.com/use-gputype", "nvidia.com/nouse-gputype")
 IDS = ("nvidia.com/use-gpuuuid", "nvidia.com/nouse-gpuuuid")
 NUMA_BIND = "nvidia.com/numa-bind"
@@ -41,7 +41,7 @@ NODE = "hami.io/vgpu-node"
 PHASE, ALLOCATING = "hami.io/bind-phase", "allocating"
 
 RESOURCE = "HAMi GPUs"
-"""Stands for `nvidia.com/gpu` when a pod asks for it with any of HAMi's own limits."""
+"""Stands for HAMi's count of GPUs, when a pod asks for it in a way that only HAMi can serve."""
 _OLD_FIELDS = ("id", "count", "devmem", "devcore", "type", "numa", "health", "index", "mode")
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _FALSE = ("", "0", "f", "F", "false", "False", "FALSE")
@@ -68,23 +68,29 @@ class Hami(Dialect):
             raise Invalid(f"{REGISTER}: {error}") from None
         if len({device.id for device in devices} - {""}) < len(devices):
             raise Invalid(f"{REGISTER}: each GPU needs an id of its own")
-        if not devices and node.allocatable.get(NVIDIA):
+        if not devices and node.allocatable.get(node.names.hami.gpus):
             raise Invalid(f"{REGISTER} lists no GPU")
         return devices
 
     def demand(self, pod: PodView) -> GpuDemand | None:
-        stated, containers = pod.annotations, pod.requests.containers
-        sizes = [name for name in (MEMORY, PERCENT, CORES) if name in pod.requests.total]
-        if not sizes and not any(stated.get(name) for name in (*TYPES, *IDS, NUMA_BIND)):
+        stated, containers, config = pod.annotations, pod.requests.containers, pod.names.hami
+        total, gpus = pod.requests.total, config.gpus
+        sizes = [name for name in (config.memory, config.percent, config.cores) if name in total]
+        renamed = gpus != NVIDIA
+        if renamed and not (sizes or gpus in total):
+            return None
+        if not (sizes or renamed) and not any(
+            stated.get(name) for name in (*TYPES, *IDS, NUMA_BIND)
+        ):
             return None
         for container in () if pod.bound else containers:
             size = next((name for name in sizes if container.requests.get(name)), "")
-            if size and not container.requests.get(NVIDIA):
-                raise Invalid(f"container {shown(container.name)} has {size} without {NVIDIA}")
+            if size and not container.requests.get(gpus):
+                raise Invalid(f"container {shown(container.name)} has {size} without {gpus}")
         if (bind := stated.get(NUMA_BIND, "")) not in _TRUE + _FALSE and not pod.bound:
             raise Invalid(f'{NUMA_BIND} must be "true" or "false", not {shown(bind)}')
-        requests = tuple(_request(c) for c in containers if c.requests.get(NVIDIA))
-        check_count(sum(request.count for request in requests), NVIDIA)
+        requests = tuple(_request(c, config) for c in containers if c.requests.get(gpus))
+        check_count(sum(request.count for request in requests), gpus)
         models = _selector(pod, *TYPES, MAX_MODELS, loose=True)
         ids = _selector(pod, *IDS, MAX_IDS, loose=False)
         return (
@@ -99,9 +105,7 @@ class Hami(Dialect):
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
         """The sizes are the annotation's: the scheduler that wrote it may have had other defaults."""
-        indexes = {device.id: index for index, device in enumerate(node.devices)}
-        entries = (_shares(entry, indexes) for entry in annotations.get(ALLOCATED, "").split(";"))
-        grants = list(filter(None, entries))
+        grants = list(filter(None, _allocated(annotations, node)))
         if not grants:
             raise Invalid(f"it was bound without {ALLOCATED}")
         # Older releases of HAMi leave init containers out.
@@ -112,12 +116,12 @@ class Hami(Dialect):
         return tuple(() if skips and r.transient else grants.pop(0) for r in gpu.requests)
 
     def write(
-        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         grants, assignment = iter(placement.grants), ""
-        for container in requests.containers:
-            cores = container.requests.get(CORES, 0)
-            for share in next(grants) if container.requests.get(NVIDIA) else ():
+        for container in pod.requests.containers:
+            cores = container.requests.get(pod.names.hami.cores, 0)
+            for share in next(grants) if container.requests.get(pod.names.hami.gpus) else ():
                 assignment += f"{node.devices[share.device].id},NVIDIA,{share.memory},{cores}:"
             assignment += ";"
         return {
@@ -132,6 +136,30 @@ class Hami(Dialect):
     def labels(self, node: Node) -> dict[str, str]:
         """HAMi's monitor finds a node's pods by this."""
         return {NODE: node.name} if len(node.name) <= _LONGEST_LABEL else {}
+
+
+def demand_as_allocated(pod: PodView, node: Node) -> GpuDemand | None:
+    """Returns what a bound pod's annotation says that it holds, whatever its resources are called.
+
+    The agent serves no pod without an extended resource, so such a pod holds nothing.
+    """
+    if RESOURCE not in node.resources or not any("/" in name for name in pod.requests.total):
+        return None
+    entries, containers = _allocated(pod.annotations, node), pod.requests.containers
+    # Older releases of HAMi leave init containers out, and then no entry is known to be one's.
+    aligned = len(entries) == len(containers)
+    requests = tuple(
+        GpuRequest(
+            len(shares),
+            shares[0].compute_milli,
+            shares[0].memory,
+            transient=aligned and containers[position].role == "init",
+        )
+        for position, shares in enumerate(entries)
+        if shares
+    )
+    check_count(sum(request.count for request in requests), ALLOCATED)
+    return GpuDemand(RESOURCE, requests) if requests else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +210,8 @@ def _device(entry: Json, node: NodeView) -> Device:
     if set(name) & set(",:;"):
         raise Invalid(f"the id {shown(name)} holds a separator")
     # A register outlives its agent, but the kubelet then stops offering the devices.
-    healthy = entry.get("health") in (True, *_TRUE) and node.allocatable.get(NVIDIA)
+    gpus = node.names.hami.gpus
+    healthy = entry.get("health") in (True, *_TRUE) and node.allocatable.get(gpus)
     faults = {
         "unhealthy": not healthy,
         "cordoned": name in split_names(node.annotations.get(CORDON, ""), ","),
@@ -190,7 +219,7 @@ def _device(entry: Json, node: NodeView) -> Device:
     }
     product = node.labels.get(MODEL_LABELS[NVIDIA], model)
     return Device(
-        frozenset({Offer(RESOURCE, model), Offer(NVIDIA, product)}),
+        frozenset({Offer(RESOURCE, model), *[Offer(NVIDIA, product)] * (gpus == NVIDIA)}),
         10 * _field(entry, "devcore", 0, _MOST),
         _field(entry, "devmem", 0, _MOST_MIB),
         _field(entry, "count", 0, _MOST),
@@ -200,15 +229,27 @@ def _device(entry: Json, node: NodeView) -> Device:
     )
 
 
-def _request(container: Container) -> GpuRequest:
-    memory, percent, cores = (container.requests.get(name, 0) for name in (MEMORY, PERCENT, CORES))
-    for name, value in ((PERCENT, percent), (CORES, cores)):
+def _request(container: Container, config: HamiConfig) -> GpuRequest:
+    memory, percent, cores = (
+        container.requests.get(name, 0) for name in (config.memory, config.percent, config.cores)
+    )
+    for name, value in ((config.percent, percent), (config.cores, cores)):
         if value > 100:
             raise Invalid(f"{name} must be from 0 to 100, not {value}")
-    part = 0 if memory else percent or 100
     return GpuRequest(
-        container.requests[NVIDIA], 10 * cores, memory, part, container.role == "init"
+        container.requests[config.gpus],
+        10 * cores,
+        min(memory * config.memory_factor, LARGEST),
+        0 if memory else percent or 100,
+        container.role == "init",
     )
+
+
+def _allocated(annotations: Mapping[str, str], node: Node) -> list[tuple[Share, ...]]:
+    """Returns the shares of each container that the annotation lists."""
+    indexes = {device.id: index for index, device in enumerate(node.devices)}
+    entries = annotations.get(ALLOCATED, "").removesuffix(";").split(";")
+    return [_shares(entry, indexes) for entry in entries]
 
 
 def _shares(entry: str, indexes: Mapping[str, int]) -> tuple[Share, ...]:

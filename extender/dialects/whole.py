@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from extender.dialects.dialect import Dialect, Grants, NodeView, PodView, check_count
 from extender.errors import Invalid
-from extender.parsing.requests import Requests
 from policies.model.demand import WHOLE, GpuDemand, GpuRequest, Selector
 from policies.model.node import MAX_DEVICES, Device, Node, Offer
 from policies.model.placement import Placement
@@ -42,7 +41,7 @@ class WholeGpus(Dialect):
         return ()
 
     def write(
-        self, requests: Requests, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         return {}
 

@@ -122,6 +122,13 @@ class Catalog:
         pool = self.pools.get(identity[:2])
         return pool.devices[identity.name][1] if pool and identity.name in pool.devices else None
 
+    def has_untolerated_device(self, name: str) -> bool:
+        """Whether the claim has been given a device with a taint that its request does not tolerate."""
+        claim = self.claims[name]
+        asks = {ask.name: ask for alternatives in claim.requests for ask in alternatives}
+        given = ((asks.get(r.request), self.device(r.device)) for r in claim.results or ())
+        return any(ask and device and not tolerates(ask, device) for ask, device in given)
+
     def selects(self, ask: Ask, device: DraDevice) -> bool:
         """Whether the device is of the right sort and size, whoever holds it. Raises Unevaluable."""
         expressions = (*self.device_class(ask).selectors, *ask.selectors)

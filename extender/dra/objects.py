@@ -65,6 +65,16 @@ class DeviceClass:
 
 
 @dataclass(frozen=True, slots=True)
+class TaintRule:
+    """A DeviceTaintRule. Whatever it leaves empty matches every device."""
+
+    taints: tuple[Taint, ...]
+    devices: DeviceId
+    device_class: str
+    selectors: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Ask:
     """An `exactly` request, or one alternative of a `firstAvailable`."""
 
@@ -143,6 +153,18 @@ def read_class(raw: Json) -> DeviceClass:
         return DeviceClass(unreadable=str(error))
 
 
+def read_taint_rule(raw: Json) -> TaintRule:
+    """kube-scheduler applies a rule with no `deviceSelector` to all devices, whatever its docs say."""
+    spec = mapping(raw, "spec")
+    selector = mapping(spec, "deviceSelector")
+    return TaintRule(
+        _barring([mapping(spec, "taint")]),
+        DeviceId(*(text(selector, key) for key in ("driver", "pool", "device"))),
+        text(selector, "deviceClassName"),
+        _selectors(selector),
+    )
+
+
 def read_claim(raw: Json) -> Claim:
     metadata, status = mapping(raw, "metadata"), mapping(raw, "status")
     name = f"{text(metadata, 'namespace') or 'default'}/{text(metadata, 'name')}"
@@ -195,11 +217,7 @@ def _device(entry: Json, driver: str, pool: str) -> DraDevice:
             for one in [mapping(capacity, key)]
         },
         raw.get("allowMultipleAllocations") is True,
-        tuple(
-            taint
-            for taint in map(_taint, objects(raw, "taints"))
-            if taint.effect in ("NoSchedule", "NoExecute")
-        ),
+        _barring(objects(raw, "taints")),
         _counters(objects(raw, "consumesCounters"), "counterSet"),
         bool(raw.get("bindingConditions") or raw.get("bindingFailureConditions")),
     )
@@ -219,6 +237,11 @@ def _policy(capacity: Json) -> Json:
     for amount in (policy.get("default", 0), *mapping(policy, "validRange").values(), *values):
         milli(amount)
     return policy
+
+
+def _barring(taints: list[Json]) -> tuple[Taint, ...]:
+    """Returns the taints that keep new claims off a device."""
+    return tuple(t for t in map(_taint, taints) if t.effect in ("NoSchedule", "NoExecute"))
 
 
 def _taint(raw: Json) -> Taint:

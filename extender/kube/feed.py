@@ -1,6 +1,6 @@
 """What a Mirror needs to know about one kind of object."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from extender.parsing.fields import Json
@@ -28,10 +28,14 @@ class Feed:
     """For an API that cannot be watched."""
     fields: type = dict
     """A TypedDict of the fields that `apply` reads. A watch skips the others."""
+    nodes: Callable[[Json], Iterable[str]] = lambda _: ()
+    """Returns the nodes whose room depends on an object."""
+    alias: str = ""
+    """Names the feed in logs and metrics, where its plural would be ambiguous."""
 
     @property
     def label(self) -> str:
-        return "podmetrics" if self.poll_seconds else self.plural
+        return self.alias or self.plural
 
     @property
     def query(self) -> dict[str, str]:

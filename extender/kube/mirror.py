@@ -37,17 +37,22 @@ class Mirror:
         self._watch_seconds = max(1, int(stale_seconds / 3))
         self._path = ""
         self._version = ""
+        self._outdated = False
         self._touched: set[str] | None = None
 
     @property
     def age(self) -> float | None:
         return None if self.confirmed is None else self._clock() - self.confirmed
 
+    def start_over(self) -> None:
+        """Trusts nothing that has been read so far. A new list follows when the watch next ends."""
+        self._outdated, self.confirmed = True, None
+
     async def run(self) -> None:
         pause = 0.1
         while True:
             try:
-                if not self._version:
+                if self._outdated or not self._version:
                     await self.list()
                 if self._version:
                     await self._watch()
@@ -67,11 +72,14 @@ class Mirror:
                 )
                 await asyncio.sleep(max(pause, optional, min(error.retry_after, 30)))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            except Exception as error:
+                self._version, self.error = "", f"snugfit failed with {type(error).__name__}"
+                raise
 
     async def list(self) -> None:
         """Replace what is known. An absent CRD is an empty list."""
         missing = {*self.feed.known(), *self.feed.expected()}
-        self._touched = None
+        self._touched, self._outdated, self._version = None, False, ""
         self._path = await locate(
             self._api, self.feed.apis, self.feed.plural, self._watch_seconds + 1
         )
@@ -87,7 +95,8 @@ class Mirror:
             self.lists += 1
         for key in missing:
             self.feed.delete(key)
-        self._version, self.confirmed = version, self._clock()
+        self._version = version
+        self._confirm()
 
     async def compare(self) -> None:
         """Repair whatever differs from a list taken at the very version that the watch has reached.
@@ -119,6 +128,9 @@ class Mirror:
             if repairs:
                 log.warning("%s: repaired %d that had drifted", self.feed.plural, repairs)
 
+    def _confirm(self) -> None:
+        self.confirmed = None if self._outdated else self._clock()
+
     def _pages(self, version: str = "") -> AsyncIterator[Json]:
         return self._api.pages(self._path, self.feed.query, version, fields=self.feed.fields)
 
@@ -137,7 +149,7 @@ class Mirror:
                     self._touched.add(self.feed.key(raw))
             self._version = raw["metadata"]["resourceVersion"]
         if self._clock() - started >= 0.9 * self._watch_seconds:
-            self.confirmed = self._clock()
+            self._confirm()
         else:
             await asyncio.sleep(0.1)  # Cut short: it proves nothing, and must not spin.
 

@@ -1,11 +1,12 @@
 """A Node object, as the capacity that it states by itself."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from extender import dialects
 from extender.dialects import hami
 from extender.dialects.dialect import NodeView
+from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.objects.earmark import Earmark, read_earmarks
 from extender.objects.reporters import koordinator
@@ -17,6 +18,7 @@ from policies.model.node import MAX_DEVICES, MAX_ZONE_ID, Node
 from policies.model.reach import Taint
 
 GPU_ZONES = "snugfit.io/gpu-zones"
+ZONE_LABEL = "topology.kubernetes.io/zone"
 
 
 def read_taint(raw: Json) -> Taint:
@@ -52,7 +54,7 @@ class NodeObject:
     """How its labels contradict each other or its resources."""
 
 
-def read_node(raw: Json, accelerators: Collection[str] = ()) -> NodeObject:
+def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
     metadata = mapping(raw, "metadata")
     name = text(metadata, "name")
     try:
@@ -60,7 +62,7 @@ def read_node(raw: Json, accelerators: Collection[str] = ()) -> NodeObject:
         capacity = quantities(status, "capacity")
         allocatable = quantities(status, "allocatable") or capacity
         labels, annotations = text_map(metadata, "labels"), text_map(metadata, "annotations")
-        view = NodeView(allocatable, labels, annotations, capacity, accelerators)
+        view = NodeView(allocatable, labels, annotations, capacity, names)
         taints = _taints(mapping(raw, "spec"), status)
     except Invalid as error:
         return NodeObject(Node(name, 0, 0, unreadable=str(error)), {}, None, ())

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,6 +10,7 @@ import orjson
 
 from extender import dialects
 from extender.dialects.dialect import PodView, read_indexes
+from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.objects.affinity import Label, affinity_labels
 from extender.objects.eligibility import read_reach
@@ -48,12 +49,18 @@ class Needs:
     invalid_gpu: str
     running_cpu: tuple[tuple[str, int], ...]
     """The containers that a CPU estimate counts, each with its request."""
+    names: ResourceNames
+    """The names by which its resources were read."""
     malformed: bool = False
     """The pod could not be read at all, so nothing is known of what it holds."""
 
     @property
     def invalid(self) -> str:
         return self.requests.excess or self.invalid_gpu or self.qos.invalid
+
+    def as_bound(self) -> PodView:
+        """Returns the pod as a dialect sees it once it has a node."""
+        return PodView(self.requests, self.annotations, {}, True, self.names)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +113,7 @@ class Pod:
         return Signs(self.owner_kind, self.owner, self.deadline or None)
 
 
-def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> Pod:
+def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "") -> Pod:
     """Raises Invalid if the pod is malformed. A bad annotation, like `invalid`, goes in `needs`."""
     metadata, spec, status = mapping(raw, "metadata"), mapping(raw, "spec"), mapping(raw, "status")
     annotations, node = mapping(metadata, "annotations"), text(spec, "nodeName")
@@ -114,7 +121,6 @@ def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> 
     part["annotations"] = {key: annotations[key] for key in annotations if key in READ_ANNOTATIONS}
     part["selector"] = spec.get("nodeSelector")
     part["bound"], part["invalid"] = bool(node), invalid
-    part["accelerators"] = accelerators
     try:
         reach = read_reach(spec)
         key, labels = orjson.dumps(part), orjson.dumps(metadata.get("labels"))
@@ -133,7 +139,9 @@ def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> 
         sys.intern(namespace),
         name,
         text(metadata, "resourceVersion"),
-        _cached_needs(key, reach) if len(key) <= _CACHED_BYTES else _read_needs(part, reach),
+        _cached_needs(key, reach, names)
+        if len(key) <= _CACHED_BYTES
+        else _read_needs(part, reach, names),
         sys.intern(node),
         sys.intern(text(spec, "schedulerName")),
         number(spec, "priority"),
@@ -158,10 +166,10 @@ def read_pod(raw: Json, invalid: str = "", accelerators: Sequence[str] = ()) -> 
     )
 
 
-def read_any_pod(raw: Json, accelerators: Sequence[str] = ()) -> Pod:
+def read_any_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> Pod:
     """A malformed pod still counts: who and where it is, with what it asks for marked invalid."""
     try:
-        return read_pod(raw, accelerators=accelerators)
+        return read_pod(raw, names)
     except Invalid as error:
         metadata = mapping(raw, "metadata")
         log.warning("pod %s cannot be read: %s", text(metadata, "name"), error)
@@ -174,8 +182,8 @@ def read_any_pod(raw: Json, accelerators: Sequence[str] = ()) -> Pod:
 
 
 @lru_cache(maxsize=8192)
-def _cached_needs(part: bytes, reach: Reach | None) -> Needs:
-    return _read_needs(orjson.loads(part), reach)
+def _cached_needs(part: bytes, reach: Reach | None, names: ResourceNames) -> Needs:
+    return _read_needs(orjson.loads(part), reach, names)
 
 
 @lru_cache(maxsize=8192)
@@ -184,11 +192,9 @@ def _labels(written: bytes) -> Mapping[str, str]:
     return text_map({"labels": orjson.loads(written)}, "labels")
 
 
-def _read_needs(part: Json, reach: Reach | None) -> Needs:
+def _read_needs(part: Json, reach: Reach | None, names: ResourceNames) -> Needs:
     requests, annotations = read_requests(part), text_map(part, "annotations")
-    view = PodView(
-        requests, annotations, text_map(part, "selector"), part["bound"], part["accelerators"]
-    )
+    view = PodView(requests, annotations, text_map(part, "selector"), part["bound"], names)
     gpu, invalid_gpu = None, part["invalid"]
     try:
         gpu = dialects.read_demand(view)
@@ -207,7 +213,7 @@ def _read_needs(part: Json, reach: Reach | None) -> Needs:
         requests.total.get(katalyst.RECLAIMED_CPU, 0),
         requests.total.get(katalyst.RECLAIMED_MEMORY, 0),
         reach,
-        extras_of(requests, gpu),
+        extras_of(view, gpu),
     )
     return Needs(
         demand,
@@ -217,13 +223,15 @@ def _read_needs(part: Json, reach: Reach | None) -> Needs:
         zones,
         invalid_gpu,
         _running_cpu(requests, qos),
+        names,
         bool(part["invalid"]),
     )
 
 
-def extras_of(requests: Requests, gpu: GpuDemand | None) -> Amounts:
+def extras_of(pod: PodView, gpu: GpuDemand | None) -> Amounts:
     reclaimed = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY)
-    return tuple(e for e in dialects.other_resources(requests.total, gpu) if e[0] not in reclaimed)
+    others = dialects.other_resources(pod.requests.total, gpu, pod.names)
+    return tuple(e for e in others if e[0] not in reclaimed)
 
 
 def _volume_claims(pod: str, spec: Json) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from extender.containment import ERRORS
 from extender.observability.cluster_metrics import ClusterMetrics
 from extender.reports.gangs import STATES
 from extender.state.ledger import Stage
@@ -79,6 +80,10 @@ class Metrics(Collector):
         for state in STATES:
             gangs.add_metric([state], self.gangs[state])
         yield gangs
+        errors = CounterMetricFamily("snugfit_errors", "Unexpected errors.", labels=["task"])
+        for task, count in {"verbs": 0, **ERRORS}.items():
+            errors.add_metric([task], count)
+        yield errors
         yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._retrier.patches)
 
         yield GaugeMetricFamily(

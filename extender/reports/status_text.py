@@ -108,7 +108,7 @@ def _stacked(stacked: list[Json]) -> Iterator[str]:
             f"{len(stacked)} controller(s) have every replica on one node, such as the"
             f" {first['replicas']} of {first['pod']} on {first['node']}."
         )
-        yield "Give them a topology spread constraint, or set spread_replicas: always."
+        yield "Delete one pod of each: snugfit puts its replacement on a second node if one fits."
 
 
 def _used_columns(table: dict[str, list[Any]]) -> Iterator[str]:

@@ -7,10 +7,11 @@ one that was checked, and a write whose reply was lost cannot land once the pod 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from extender import dialects
+from extender.dialects.names import ResourceNames
 from extender.errors import Invalid
 from extender.kube.api import Api, ApiError, pod_path
 from extender.objects.pod import Pod, read_any_pod, read_pod
@@ -52,9 +53,9 @@ class Binder:
         turns: Turns,
         doubt: Callable[[], str],
         in_burst: Callable[[], bool] = bool,
-        accelerators: Sequence[str] = (),
+        names: Callable[[], ResourceNames] = ResourceNames,
     ) -> None:
-        self._accelerators = accelerators
+        self._names = names
         self._in_burst = in_burst
         self._batch: asyncio.Future[None] | None = None
         self._turns = turns
@@ -148,15 +149,19 @@ class Binder:
             query = {"fieldSelector": f"spec.nodeName={name}"}
             listed = await self._api.call("GET", "/api/v1/pods", query=query, seconds=BIND_SECONDS)
             for raw in listed["items"]:
-                self._ledger.expect(read_any_pod(raw, self._accelerators))
+                self._ledger.expect(read_any_pod(raw, self._names()))
 
     async def _write(self, hold: Hold, request: BindRequest, deadline: float) -> bool:
         """Whether the pod is now bound as held. Unless it is bound, the hold is back to HELD."""
         pod = hold.pod
-        node = self._ledger.cluster.nodes[request.node]
         metadata: Json = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
         metadata["resourceVersion"] = pod.version
-        metadata["annotations"] = write_assignment(pod, hold.placement, node, time.time())
+        try:
+            node = self._ledger.cluster.nodes[request.node]
+            metadata["annotations"] = write_assignment(pod, hold.placement, node, time.time())
+        except Exception:
+            self._ledger.not_written(hold)  # Or nothing would ever end the hold.
+            raise
         target = {"apiVersion": "v1", "kind": "Node", "name": request.node}
         binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}
         path = f"{pod_path(pod.namespace, pod.name)}/binding"
@@ -205,7 +210,7 @@ class Binder:
     async def _fetch(self, request: BindRequest) -> Pod | None:
         raw = await self._api.get(pod_path(request.namespace, request.name), BIND_SECONDS)
         try:
-            pod = read_pod(raw, accelerators=self._accelerators) if raw else None
+            pod = read_pod(raw, self._names()) if raw else None
         except Invalid as error:
             raise ApiError(422, f"the pod cannot be read: {error}") from None
         return pod if pod and pod.uid == request.uid else None

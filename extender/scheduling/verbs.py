@@ -175,7 +175,7 @@ class Verbs:
 
     def _rank(self, pod: Pod, rows: Ints) -> Ranking:
         busy = self._turns.busy_nodes() if pod.needs.demand.gpu else ()
-        if self._guard and pod.resource_claims:
+        if self._guard and (pod.resource_claims or pod.needs.demand.gpu):
             busy = [*busy, *self._guard.misjudged_nodes()]
         avoid = (np.isin(rows, self._engine.cluster.rows(busy)), BUSY) if busy else None
         return self._store.ranker.rank(pod, rows, avoid)

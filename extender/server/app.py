@@ -9,6 +9,7 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from extender.containment import contained, report
 from extender.dialects import gpushare
 from extender.errors import Invalid
 from extender.parsing.fields import Json
@@ -36,27 +37,31 @@ def make_app(service: Service, verbs: bool) -> web.Application:
 
 
 def verb_routes(service: Service) -> list[web.RouteDef]:
-    accelerators = service.store.config.accelerators
+    store = service.store
 
     def refresh_after_reply() -> None:
         """Or the next pod would wait while a held node's room is counted again."""
-        asyncio.get_running_loop().call_soon(service.store.cluster.refresh)
+        asyncio.get_running_loop().call_soon(refresh)
+
+    def refresh() -> None:
+        with contained("nodes"):
+            store.cluster.refresh()
 
     async def filter_(body: Json, _: web.Request) -> bytes:
-        asked = wire.read_candidates(body, service.store.ledger.pods, accelerators)
+        asked = wire.read_candidates(body, store.ledger.pods, store.names)
         if asked.pod.resource_claims:
             await service.guard.before_filter(asked.pod)
         refresh_after_reply()
         return wire.filter_reply(asked, service.verbs.filter(asked))
 
     async def prioritize(body: Json, _: web.Request) -> bytes:
-        asked = wire.read_candidates(body, service.store.ledger.pods, accelerators)
+        asked = wire.read_candidates(body, store.ledger.pods, store.names)
         refresh_after_reply()
         return wire.prioritize_reply(asked, service.verbs.prioritize(asked))
 
     async def bind(body: Json, call: web.Request) -> bytes:
         request = wire.read_bind(body)
-        refusal = await service.guard.before_bind(request.uid)
+        refusal = await service.guard.before_bind(request.uid, request.node)
         refusal = refusal or await service.binder.bind(request, lambda: call.transport is not None)
         service.metrics.binds.labels(refusal.code if refusal else "bound").inc()
         tenant = service.store.cluster.tenant(request.uid)
@@ -67,7 +72,7 @@ def verb_routes(service: Service) -> list[web.RouteDef]:
 
     async def preempt(body: Json, _: web.Request) -> bytes:
         return wire.preempt_reply(
-            service.verbs.preempt(wire.read_subject(body, accelerators), wire.read_victims(body))
+            service.verbs.preempt(wire.read_subject(body, store.names), wire.read_victims(body))
         )
 
     verbs: dict[str, Verb] = {
@@ -101,6 +106,13 @@ def _handler(service: Service, name: str, verb: Verb, one_large: asyncio.Lock) -
             reply = await verb(body, request)
         except (Invalid, orjson.JSONEncodeError) as error:
             return reject(400, error)
+        except (web.HTTPException, ConnectionError):
+            raise
+        except Exception:
+            report("verbs", name)
+            # kube-scheduler shows the error of a 200 reply in the pod's event, and tries again.
+            status = 200 if name in ("filter", "bind") else 500
+            return _json(orjson.dumps({"Error": "snugfit failed, and its log says why"}), status)
         seconds.observe(time.perf_counter() - started)
         return _json(reply)
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
 from extender.config import Config, load_config
+from extender.containment import contained, keep_running
 from extender.errors import UserError
 from extender.kube.api import Api
 from extender.observability.advice import Adviser
@@ -16,6 +18,7 @@ from extender.scheduling.binder import Binder
 from extender.scheduling.dra.chooser import Chooser
 from extender.scheduling.dra.claim_api import ClaimApi
 from extender.scheduling.dra.guard import Guard
+from extender.scheduling.dra.sweeper import Sweeper
 from extender.scheduling.dra.writer import Writer
 from extender.scheduling.gangs.usher import usher
 from extender.scheduling.keep_nodes import keep_nodes
@@ -45,7 +48,9 @@ class Service:
         self.adviser = Adviser(store, lambda: api.flags())
         self.decisions = Decisions(store.cluster.nodes)
         self.turns = Turns(api, store)
-        self.chooser = Chooser(store, store.assumed, self._sees_dra) if store.assumed else None
+        self.chooser = (
+            Chooser(store, store.assumed, self._sees_dra) if config.dra_allocate else None
+        )
         self.guard = Guard(store, self._sees_dra, ClaimApi(api))
         self.verbs = Verbs(
             store,
@@ -58,7 +63,7 @@ class Service:
             self.guard,
         )
         self.binder = Binder(
-            api, store.ledger, self.turns, self.doubt, partial(in_burst, store), config.accelerators
+            api, store.ledger, self.turns, self.doubt, partial(in_burst, store), lambda: store.names
         )
         self._api, self._config_file = api, config_file
         self._warm = False
@@ -72,30 +77,43 @@ class Service:
             tasks.create_task(self.sync.run())
             await asyncio.to_thread(compile_kernels, self.store.config.policy)
             await self.sync.synced.wait()
-            self.store.cluster.refresh()
-            self.retrier.adopt()
-            if self.chooser and (assumed := self.store.assumed):
-                self.chooser.passes.adopt()
-                writer = Writer(self._api, self.store, assumed, self.chooser, self.metrics)
-                tasks.create_task(writer.run(self.doubt))
+            with contained("start"):
+                self.store.cluster.refresh()
+                self.retrier.adopt()
+                if self.chooser:
+                    self.chooser.passes.adopt()
             self._warm = True
-            tasks.create_task(self._wake_pods())
-            tasks.create_task(self.turns.sweep())
-            tasks.create_task(usher(self._api, self.store, self.verbs.seating, self.doubt))
-            tasks.create_task(follow_volumes(self._api, self.store.ledger))
-            tasks.create_task(keep_nodes(self._api, self.store, self.doubt))
-            if self.store.config.reclaim:
-                tasks.create_task(self._estimate_cpu())
-            if self._config_file:
-                tasks.create_task(self._reload_ratio_model(self._config_file))
-            await self._keep_house()
+            for name, loop in self._loops().items():
+                tasks.create_task(keep_running(name, loop))
+
+    def _loops(self) -> dict[str, Callable[[], Awaitable[None]]]:
+        """Returns the work that goes on between verbs, by the name under which its errors count."""
+        api, store, doubt = self._api, self.store, self.doubt
+        sweeper = Sweeper(ClaimApi(api), store, self.chooser, self.metrics)
+        loops: dict[str, Callable[[], Awaitable[None]]] = {
+            "holds": self._keep_house,
+            "retries": self._wake_pods,
+            "node locks": self.turns.sweep,
+            "gangs": partial(usher, api, store, self.verbs.seating, doubt),
+            "volumes": partial(follow_volumes, api, store.ledger),
+            "kept nodes": partial(keep_nodes, api, store, doubt),
+            "unused allocations": partial(sweeper.run, doubt),
+        }
+        if self.chooser:
+            writer = Writer(api, store, self.chooser, sweeper, self.metrics)
+            loops["allocations"] = partial(writer.run, doubt)
+        if store.config.reclaim:
+            loops["cpu estimates"] = self._estimate_cpu
+        if self._config_file:
+            loops["ratio model"] = partial(self._reload_ratio_model, self._config_file)
+        return loops
 
     def _sees_dra(self) -> bool:
         """Whether the view of DRA is current. Ranking goes on without it, but allocating must not."""
         return all(
             not m.error and m.age is not None and m.age <= self.store.config.stale_seconds
             for m in self.sync.mirrors
-            if m.feed.apis == DRA_APIS
+            if m.feed.apis[0] == DRA_APIS[0]
         )
 
     async def _keep_house(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import orjson
 
+from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.objects.affinity import PREFERRED
 from extender.objects.pod import Pod, read_pod
@@ -61,13 +62,13 @@ _FIELDS = {
 
 
 def read_candidates(
-    body: Json, known: Mapping[str, Pod] = _NO_PODS, accelerators: Sequence[str] = ()
+    body: Json, known: Mapping[str, Pod] = _NO_PODS, resource_names: ResourceNames = DEFAULT_NAMES
 ) -> Candidates:
     """A pod that is `known` at the same version is not read again."""
     metadata = mapping(mapping(body, "Pod"), "metadata")
     pod = known.get(text(metadata, "uid"))
     if not (pod and pod.version and pod.version == metadata.get("resourceVersion")):
-        pod = read_subject(body, accelerators)
+        pod = read_subject(body, resource_names)
     names, nodes = _read_nodes(body)
     if len(names) > MAX_NODES:
         raise Invalid(f"the body lists more than {MAX_NODES:,} nodes")
@@ -92,11 +93,11 @@ def _has_preferences(spec: Json) -> bool:
     )
 
 
-def read_subject(body: Json, accelerators: Sequence[str] = ()) -> Pod:
+def read_subject(body: Json, names: ResourceNames = DEFAULT_NAMES) -> Pod:
     if not mapping(body, "Pod"):
         raise Invalid("the body needs a Pod")
     try:
-        pod = read_pod(body["Pod"], accelerators=accelerators)
+        pod = read_pod(body["Pod"], names)
     except Invalid as error:
         raise Invalid(f"Pod: {error}") from None
     if not pod.name:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from extender import dialects
-from extender.dialects.dialect import GPUS, Grants, PodView, join_indexes
+from extender.dialects import hami
+from extender.dialects.dialect import GPUS, Grants, join_indexes
 from extender.errors import Invalid
 from extender.objects.pod import ZONES, Needs, Pod, extras_of
 from extender.state.usage import Usage
@@ -16,8 +17,10 @@ def write_assignment(pod: Pod, placement: Placement, node: Node, now: float) -> 
     written = {}
     gpu = pod.needs.demand.gpu
     if gpu and node.indexes(gpu) and gpu.resource != CLAIMED:
-        written = dialects.serving(gpu, node).write(pod.needs.requests, gpu, placement, node, now)
+        written = dialects.serving(gpu, node).write(pod.needs.as_bound(), gpu, placement, node, now)
         written[GPUS] = join_indexes(placement.devices)
+    elif hami.ALLOCATED in pod.needs.annotations:
+        written[hami.ALLOCATED] = ""  # Or the pod would hold whatever its owner has written there.
     if placement.zones or ZONES in pod.needs.annotations:
         written[ZONES] = join_indexes(placement.zones)
     return written
@@ -34,11 +37,12 @@ def read_tenant(pod: Pod, node: Node | None, usage: Usage) -> Tenant:
     try:
         if node and node.devices and not needs.malformed and _is_foreign(needs, node):
             demand, unreadable = replace(demand, gpu=None), ""
-            view = PodView(
-                needs.requests, needs.annotations, {}, True, [c.resource for c in node.counted]
-            )
+            names = needs.names._replace(accelerators=tuple(c.resource for c in node.counted))
+            view = replace(needs.as_bound(), names=names)
             gpu = dialects.read_bound_demand(view, node)
-            demand = replace(demand, gpu=gpu, extras=extras_of(needs.requests, gpu))
+            demand = replace(demand, gpu=gpu, extras=extras_of(view, gpu))
+        if node and node.indexes_all and not demand.gpu:
+            demand = replace(demand, gpu=hami.demand_as_allocated(needs.as_bound(), node))
         if node and (gpu := demand.gpu):
             grants = dialects.serving(gpu, node).read(needs.annotations, gpu, node)
     except Invalid as error:

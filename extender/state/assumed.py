@@ -1,6 +1,6 @@
 """Counts the allocations that snugfit is writing as if the watch had already shown them.
 
-With `dra_allocate`, claims pass through here on their way to `Claims`.
+Claims pass through here on their way to `Claims`.
 """
 
 import time

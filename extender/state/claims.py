@@ -4,13 +4,15 @@ A claim's allocation is the truth about who holds what. It counts as part of the
 that is on the node, or else as a tenant of its own, since it can outlive a pod or come before one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from extender.containment import contained
 from extender.dra.catalog import Catalog
-from extender.dra.objects import Claim, read_claim, read_class, read_slice
+from extender.dra.objects import Claim, read_claim, read_class, read_slice, read_taint_rule
 from extender.dra.outline import Outlines, gpus_on, held_shares, holding, is_gpu
 from extender.dra.selectors import Unevaluable
+from extender.dra.taint_rules import TaintRules
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.state.ledger import Ledger
@@ -21,12 +23,15 @@ from policies.model.placement import Placement, Tenant
 
 _LOOSE = "claim "
 """Starts the key of a tenant that is only a claim."""
+_BY_CLASS = "deviceclass.resource.kubernetes.io/"
+"""Any class can be asked for as the extended resource with this prefix and its name."""
 
 
 class Claims:
     def __init__(self, ledger: Ledger, inventory: Inventory) -> None:
         self.catalog = Catalog()
         self.outlines = Outlines(self.catalog)
+        self.taint_rules = TaintRules(self.catalog.classes)
         self._ledger, self._inventory = ledger, inventory
         self._pods_of: dict[str, set[str]] = {}
         """By claim: the UIDs of the pods that name it."""
@@ -35,9 +40,19 @@ class Claims:
     # What the API server says. Each returns whether anything changed.
 
     def set_slice(self, name: str, raw: Json | None) -> bool:
-        nodes = self.catalog.set_slice(name, None if raw is None else read_slice(raw))
-        self._read_nodes(nodes - {""})
-        return bool(nodes)
+        self.taint_rules.published.pop(name, None)
+        if raw is not None:
+            self.taint_rules.published[name] = read_slice(raw)
+        return self._read_slices([name])
+
+    def set_taint_rule(self, name: str, raw: Json | None) -> bool:
+        rules = self.taint_rules
+        before = rules.by_name.pop(name, None)
+        if raw is not None:
+            rules.by_name[name] = read_taint_rule(raw)
+        if changed := before != rules.by_name.get(name):
+            self._read_slices(rules.published)
+        return changed
 
     def set_class(self, name: str, raw: Json | None) -> bool:
         before = self.catalog.classes.pop(name, None)
@@ -47,6 +62,8 @@ class Claims:
         if changed := before != after:
             offers = any(one and one.extended_resource for one in (before, after))
             self._read_nodes(set(self.outlines.by_node) if offers else set())
+            if any(rule.device_class == name for rule in self.taint_rules.by_name.values()):
+                self._read_slices(self.taint_rules.published)
         return changed
 
     def set_claim(self, name: str, raw: Json | None) -> bool:
@@ -62,9 +79,11 @@ class Claims:
     def open(self) -> None:
         """Call once every feed has been listed, since the lists come in any order."""
         for uid in {uid for uids in self._pods_of.values() for uid in uids}:
-            self._ledger.observe(self._ledger.pods[uid])
+            with contained("pods", self._ledger.pods[uid].full_name):
+                self._ledger.observe(self._ledger.pods[uid])
         for node in self.outlines.by_node:
-            self.recount(node)
+            with contained("nodes", node):
+                self.recount(node)
 
     # What the ledger asks.
 
@@ -128,6 +147,11 @@ class Claims:
                 cluster.add(key, tenant)
         self._ledger.recount(node)
 
+    def served_resources(self, pod: Pod) -> list[str]:
+        """Returns those of the pod's extended resources that a DeviceClass can serve."""
+        served = {one.extended_resource for one in self.catalog.classes.values()}
+        return [n for n in pod.needs.requests.total if n in served or n.startswith(_BY_CLASS)]
+
     def serves(self, node: str) -> bool:
         return node in self.outlines.by_node
 
@@ -189,6 +213,15 @@ class Claims:
         """Returns the first of the claim's pods that takes room on the node."""
         tenants = self._ledger.cluster.tenants(node)
         return next((uid for uid in claim.reserved_for if uid in tenants or uid == arriving), "")
+
+    def _read_slices(self, names: Iterable[str]) -> bool:
+        nodes: set[str] = set()
+        for name in names:
+            if (tainted := self.taint_rules.tainted(name)) != self.catalog.slices.get(name):
+                nodes |= self.catalog.set_slice(name, tainted)
+        if nodes:
+            self._read_nodes(nodes - {""})
+        return bool(nodes)
 
     def _read_nodes(self, nodes: set[str]) -> None:
         self.outlines.forget()

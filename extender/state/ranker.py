@@ -5,19 +5,16 @@ from collections import Counter
 import numpy as np
 
 from extender.config import Config
+from extender.objects.node import ZONE_LABEL
 from extender.objects.pod import Pod
 from extender.state.followers.census import is_replica
 from extender.state.ledger import Ledger
 from policies.compiled.kernel import Ints
 from policies.constraints import Barred
-from policies.engine import Ranking
+from policies.engine import LAST_RESORT_COST, Ranking
 from policies.model.placement import Refusal
 from policies.planning.gang import domain_rows
 from policies.planning.replicas import Spreader
-
-FAILING_COST = 100_000.0
-"""More than any other cost: a node that rejects pods comes last."""
-
 
 _OUTSIDE = Refusal("gang_domain", "node is outside the domain of the pod's gang", resolvable=False)
 
@@ -28,7 +25,9 @@ class Ranker:
     def __init__(self, ledger: Ledger, config: Config) -> None:
         self._ledger = ledger
         spread = config.spread_replicas
-        self._spreader = None if spread == "never" else Spreader(ledger.engine, spread == "always")
+        self._spreader = (
+            None if spread == "never" else Spreader(ledger.engine, spread == "always", ZONE_LABEL)
+        )
 
     def rank(self, pod: Pod, rows: Ints, avoid: Barred | None = None) -> Ranking:
         ledger = self._ledger
@@ -47,18 +46,14 @@ class Ranker:
         if len(ranking) < 2:
             return ranking
         # 2. Nodes that reject pods come last.
-        failing = np.zeros(len(ranking), np.bool_)
         if names := ledger.followers.failures.ranked_last():
             failing = np.isin(ranking.rows, ledger.cluster.rows(names))
-            ranking = ranking.plus(np.where(failing, FAILING_COST, 0.0))
+            ranking = ranking.plus(np.where(failing, LAST_RESORT_COST, 0.0))
         # 3. A replica leaves its siblings.
         if self._spreader and is_replica(pod):
-            bound = ledger.followers.census.replicas.get(pod.owner, Counter())
-            held = [h.placement.node for h in ledger.holds.values() if h.pod.owner == pod.owner]
-            winner = ledger.cluster.names[ranking.rows[ranking.winner]]
-            if winner in bound or winner in held:
-                by_row = np.bincount(ledger.cluster.rows(held), minlength=len(ledger.cluster.names))
-                by_row[ledger.cluster.rows(list(bound))] += np.fromiter(bound.values(), np.int64)
-                siblings = by_row[ranking.rows] + failing * len(ledger.pods)
-                ranking = self._spreader.spread(ranking, siblings)
+            siblings = Counter(ledger.followers.census.replicas.get(pod.owner, ()))
+            siblings.update(
+                h.placement.node for h in ledger.holds.values() if h.pod.owner == pod.owner
+            )
+            ranking = self._spreader.spread(ranking, siblings)
         return ranking

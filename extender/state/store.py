@@ -1,12 +1,16 @@
 """The kinds of object that snugfit reads, and where each goes. Watches and snapshots both feed it."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 from extender.config import Config
+from extender.containment import contained
+from extender.dialects.names import HamiConfig, ResourceNames, read_hami_config
+from extender.dra.objects import read_claim
+from extender.errors import Invalid
 from extender.kube.feed import Feed
 from extender.objects.budget import Budgets
 from extender.objects.node import read_node
@@ -22,14 +26,17 @@ from extender.state.ledger import Ledger, Stage
 from extender.state.nodes.inventory import Inventory
 from extender.state.nodes.ratios import Ratios
 from extender.state.ranker import Ranker
+from extender.state.unknown_room import UnknownRoom
 from extender.state.usage import Usage
 from policies.capacity.cluster import Cluster
 from policies.capacity.estimation import Estimator
 from policies.engine import Engine
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DRA_APIS = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
+_TAINT_RULE_APIS = (*DRA_APIS[:2], "/apis/resource.k8s.io/v1alpha3")
 
 
 class Store:
@@ -37,6 +44,8 @@ class Store:
 
     def __init__(self, config: Config, clock: Callable[[], float] = time.monotonic) -> None:
         self.config = config
+        self.names = ResourceNames(config.accelerators)
+        self.on_new_names: Callable[[], None] = lambda: None
         self.cluster = Cluster(config.seed)
         self.engine = Engine(
             config.policy,
@@ -52,7 +61,8 @@ class Store:
             self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.followers
         )
         self.claims = Claims(self.ledger, self.inventory)
-        self.assumed = Assumed(self.claims) if config.dra_allocate else None
+        self.assumed = Assumed(self.claims)
+        self.unknown_room = UnknownRoom(self.inventory)
         self.ranker = Ranker(self.ledger, config)
         self._foreseen: set[str] = set()
         usage = [self._usage_feed()] if config.reclaim else []
@@ -64,7 +74,7 @@ class Store:
             *self._dra_feeds(),
             *usage,
         )
-        self.feeds = (*self._node_feeds(), *optional, self._pod_feed())
+        self.feeds = (self._hami_feed(), *self._node_feeds(), *optional, self._pod_feed())
 
     def open(self) -> None:
         """Call once every feed has been listed."""
@@ -72,8 +82,9 @@ class Store:
         self.inventory.bound = self.ledger.pinned_on
         self.inventory.join_all()
         self.claims.open()
-        self.followers.learner.start(self.ledger.pods.values())
-        self.engine.pools.update()
+        with contained("learning"):
+            self.followers.learner.start(self.ledger.pods.values())
+            self.engine.pools.update()
         self.ledger.reservations.kept.trust(self.followers.census.unbound.values())
 
     def _node_feeds(self) -> list[Feed]:
@@ -91,7 +102,7 @@ class Store:
                     self.ledger.recount(name)
                 return changed
 
-            return _keyed(kind, plural, apis, _name, put, stored)
+            return replace(_keyed(kind, plural, apis, _name, put, stored), nodes=_own_node)
 
         inventory = self.inventory
         return [
@@ -99,7 +110,7 @@ class Store:
                 "Node",
                 "nodes",
                 ("/api/v1",),
-                partial(read_node, accelerators=self.config.accelerators),
+                lambda raw: read_node(raw, self.names),
                 inventory.set_node,
                 inventory.nodes,
             ),
@@ -120,6 +131,31 @@ class Store:
                 inventory.kubelet,
             ),
         ]
+
+    def _hami_feed(self) -> Feed:
+        wanted = self.config.hami_config_map
+        stored: dict[str, HamiConfig] = {}
+
+        def put(name: str, raw: Json | None) -> bool:
+            try:
+                if raw is None:
+                    stored.pop(name, None)
+                elif name == wanted:
+                    stored[name] = read_hami_config(raw)
+            except Invalid as error:
+                log.warning("ConfigMap %s: %s; keeping the names that were in use", name, error)
+            before, self.names = (
+                self.names,
+                self.names._replace(hami=stored.get(wanted, HamiConfig())),
+            )
+            if before != self.names:
+                self.on_new_names()
+            return before != self.names
+
+        namespace, _, name = wanted.partition("/")
+        apis = (f"/api/v1/namespaces/{namespace}",)
+        feed = _keyed("ConfigMap", "configmaps", apis, _full_name, put, stored)
+        return replace(feed, selector=f"metadata.name={name}", essential=False, alias="hami-config")
 
     def _config_map_feed(self) -> Feed:
         def put(name: str, raw: Json | None) -> bool:
@@ -145,19 +181,36 @@ class Store:
         return replace(feed, essential=False)
 
     def _dra_feeds(self) -> list[Feed]:
-        claims, catalog, apis = self.claims, self.claims.catalog, DRA_APIS
-        set_claim = (self.assumed or claims).set_claim
+        claims, catalog, assumed, apis = self.claims, self.claims.catalog, self.assumed, DRA_APIS
         feeds = [
             _keyed("DeviceClass", "deviceclasses", apis, _name, claims.set_class, catalog.classes),
             _keyed(
-                "ResourceSlice", "resourceslices", apis, _name, claims.set_slice, catalog.slices
+                "DeviceTaintRule",
+                "devicetaintrules",
+                _TAINT_RULE_APIS,
+                _name,
+                claims.set_taint_rule,
+                claims.taint_rules.by_name,
             ),
-            _keyed("ResourceClaim", "resourceclaims", apis, _full_name, set_claim, catalog.claims),
+            replace(
+                _keyed(
+                    "ResourceSlice", "resourceslices", apis, _name, claims.set_slice, catalog.slices
+                ),
+                nodes=_node_in_spec,
+            ),
+            replace(
+                _keyed(
+                    "ResourceClaim",
+                    "resourceclaims",
+                    apis,
+                    _full_name,
+                    assumed.set_claim,
+                    catalog.claims,
+                ),
+                apply=lambda raw, listed: assumed.set_claim(_full_name(raw), raw, listed),
+                nodes=lambda raw: catalog.nodes_of(read_claim(raw)),
+            ),
         ]
-        if assumed := self.assumed:
-            feeds[-1] = replace(
-                feeds[-1], apply=lambda raw, listed: assumed.set_claim(_full_name(raw), raw, listed)
-            )
         return [replace(feed, essential=False) for feed in feeds]
 
     def _usage_feed(self) -> Feed:
@@ -165,7 +218,9 @@ class Store:
         feed = _keyed(
             "PodMetrics", "pods", apis, _full_name, self.usage.set_sample, self.usage.samples
         )
-        return replace(feed, essential=False, poll_seconds=self.config.usage_seconds)
+        return replace(
+            feed, essential=False, poll_seconds=self.config.usage_seconds, alias="podmetrics"
+        )
 
     def foresee(self, pod: Pod) -> None:
         """Take in a pod that kube-scheduler has seen before the watch has.
@@ -179,7 +234,7 @@ class Store:
         ledger, foreseen = self.ledger, self._foreseen
 
         def apply(raw: Json, listed: bool) -> bool:
-            pod = read_any_pod(raw, self.config.accelerators)
+            pod = read_any_pod(raw, self.names)
             foreseen.discard(pod.uid)
             return ledger.observe(pod, listed)
 
@@ -199,6 +254,7 @@ class Store:
             # A pod that leaves the selection is shown as it was, without the kubelet's reason.
             selector="status.phase!=Succeeded",
             fields=POD_FIELDS,
+            nodes=_node_in_spec,
         )
 
 
@@ -222,6 +278,14 @@ def _name(raw: Json) -> str:
 
 def _full_name(raw: Json) -> str:
     return f"{text(mapping(raw, 'metadata'), 'namespace') or 'default'}/{_name(raw)}"
+
+
+def _own_node(raw: Json) -> list[str]:
+    return [_name(raw)]
+
+
+def _node_in_spec(raw: Json) -> list[str]:
+    return [text(mapping(raw, "spec"), "nodeName")]
 
 
 def _uid(raw: Json) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 
+from extender.containment import keep_running
 from extender.kube.api import Api
 from extender.kube.mirror import Mirror
 from extender.state.store import Store
@@ -11,8 +12,11 @@ _ALLOCATIONS_PER_COLLECTION = 20_000
 
 
 class Sync:
+    """Keeps a Store in step with the API server, with one Mirror for each kind of object."""
+
     def __init__(self, api: Api, store: Store) -> None:
-        self.mirrors = [Mirror(api, feed, store.config.stale_seconds) for feed in store.feeds]
+        feeds = map(store.unknown_room.guarding, store.feeds)
+        self.mirrors = [Mirror(api, feed, store.config.stale_seconds) for feed in feeds]
         self.synced = asyncio.Event()
         self._store = store
 
@@ -30,22 +34,38 @@ class Sync:
         # Parsed pages hold no cycles, and looking for them would take twice as long as parsing.
         gc.disable()
         async with asyncio.TaskGroup() as tasks:
-            for mirror in self.mirrors:
-                tasks.create_task(mirror.run())
-            while any(
-                m.age is None and not m.feed.poll_seconds and (m.feed.essential or not m.error)
-                for m in self.mirrors
-            ):
-                await asyncio.sleep(0.02)
-                if any(m.error for m in self.mirrors if m.feed.essential):
-                    gc.enable()  # This may take a while, and errors do make cycles.
+            # The first feed says how to read the others.
+            for some in (self.mirrors[:1], self.mirrors[1:]):
+                for mirror in some:
+                    tasks.create_task(keep_running(mirror.feed.label, mirror.run))
+                await _listed(some)
+                self._store.on_new_names = self._read_again
             self._store.open()
             settle_collector()
             self.synced.set()
-            while True:
-                await asyncio.sleep(self._store.config.resync_seconds)
-                for mirror in self.mirrors:
-                    await mirror.compare()
+            await keep_running("resync", self._resync)
+
+    def _read_again(self) -> None:
+        for mirror in self.mirrors:
+            if mirror.feed.kind in ("Node", "Pod"):
+                mirror.start_over()
+
+    async def _resync(self) -> None:
+        while True:
+            await asyncio.sleep(self._store.config.resync_seconds)
+            for mirror in self.mirrors:
+                await mirror.compare()
+
+
+async def _listed(mirrors: list[Mirror]) -> None:
+    """Waits until each kind has been listed, or has failed and can be done without."""
+    while any(
+        m.age is None and not m.feed.poll_seconds and (m.feed.essential or not m.error)
+        for m in mirrors
+    ):
+        await asyncio.sleep(0.02)
+        if any(m.error for m in mirrors if m.feed.essential):
+            gc.enable()  # This may take a while, and errors do make cycles.
 
 
 def settle_collector() -> None:

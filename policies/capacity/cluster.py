@@ -20,6 +20,7 @@ from policies.model.placement import Tenant
 
 UNKNOWN = 0
 """The row of every name that is not a known node."""
+_UNCOUNTED = "snugfit failed to count its tenants, and its log says why"
 
 
 class Cluster:
@@ -205,14 +206,19 @@ class Cluster:
         while self._stale:
             name, _ = self._stale.popitem()
             row = self._rows[name]
-            self._rooms[row] = room(self.nodes[name], self.tenants(name))
-            self._write(row, self._rooms[row])
+            try:
+                self._write(row, room(self.nodes[name], self.tenants(name)))
+            except Exception:
+                # The row must not go on showing the room that the node had before its change.
+                self._write(row, room(Node(name, 0, 0, unreadable=_UNCOUNTED), {}))
+                raise
 
     def _write(self, row: int, free: Room) -> None:
-        node = free.node
+        self._rooms[row], node = free, free.node
         zones = zone_records(free)
         self._grow(row + 1, len(node.devices), len(zones))
         order, kinds = self._constants[node.name]
+        kinds = kinds[: len(node.devices)]
         facts, devices = node_record(free, self.kinds.companions), device_records(free, kinds)
         unreadable = node.unreadable, node.unreadable_gpus, node.unreadable_zones
         counts = [(counted, free.extras[counted.resource]) for counted in node.counted]

@@ -1,9 +1,11 @@
 """Spreads a controller's replicas over nodes, which the packing policy alone would stack."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from policies.compiled.kernel import Bools, Ints
-from policies.engine import Engine, Ranking
+from policies.compiled.kernel import Bools
+from policies.engine import LAST_RESORT_COST, Engine, Ranking
 from policies.scoring.snug.forecast import forecast
 from policies.workload.pod_counts import pod_counts
 from policies.workload.shapes import Shapes
@@ -14,21 +16,49 @@ _MOST_SHAPES = 16
 
 
 class Spreader:
-    def __init__(self, engine: Engine, always: bool) -> None:
-        """Unless `always` is set, a replica leaves its siblings only where that costs no GPU."""
-        self._engine, self._always = engine, always
+    """Changes a replica's ranking for the sake of its siblings, the other pods of its controller.
+
+    A service on one node is lost with that node, so a second node comes before any packing. Beyond
+    two nodes, a replica leaves its siblings only where that costs no GPU, unless `always` is set.
+    """
+
+    def __init__(self, engine: Engine, always: bool, zone_label: str = "") -> None:
+        self._engine, self._always, self._zone_label = engine, always, zone_label
         self._learned = (-1, -1)
 
-    def spread(self, ranking: Ranking, siblings: Ints) -> Ranking:
-        """`siblings` counts the controller's other pods on each node of the ranking."""
-        winner, costs = ranking.winner, ranking.costs
-        free = np.ones(len(ranking), np.bool_) if self._always else self._costs_no_gpu(ranking)
-        fewest = siblings[free].min(initial=siblings[winner])
-        if fewest == siblings[winner]:
+    def spread(self, ranking: Ranking, siblings: Mapping[str, int]) -> Ranking:
+        """`siblings` counts them by node."""
+        cluster = self._engine.cluster
+        if len(ranking) < 2 or not siblings:
             return ranking
-        chosen = free & (siblings == fewest)
-        behind = (costs[chosen].min() + _NEGLIGIBLE - costs).clip(0)
-        return ranking.plus(behind * ~chosen)
+        if len(siblings) == 1:
+            return self._to_second_node(ranking, int(cluster.rows(list(siblings))[0]))
+        if cluster.names[ranking.rows[ranking.winner]] not in siblings:
+            return ranking
+        by_row = np.zeros(len(cluster.names), np.int64)
+        by_row[cluster.rows(list(siblings))] = list(siblings.values())
+        counts, free = by_row[ranking.rows], _is_sound(ranking)
+        if not self._always:
+            free &= self._costs_no_gpu(ranking)
+        fewest = counts[free].min(initial=counts[ranking.winner])
+        if fewest == counts[ranking.winner]:
+            return ranking
+        return _preferring(ranking, free & (counts == fewest))
+
+    def _to_second_node(self, ranking: Ranking, first: int) -> Ranking:
+        """Prefers a node that is paid for already, and then one in another zone if that is free."""
+        cluster = self._engine.cluster
+        others = (ranking.rows != first) & _is_sound(ranking)
+        busy = others & ~_is_idle_gpu_node(ranking)
+        needs_no_gpu_node = not cluster.table.nodes["device_count"][first] and not self._always
+        if busy.any() or (needs_no_gpu_node and not ranking.fit.demand.gpu):
+            others = busy
+        ranking = _preferring(ranking, others)
+        zones, _ = cluster.labels.column(self._zone_label)
+        elsewhere = others & (zones[ranking.rows] != zones[first])
+        if not elsewhere.any() or elsewhere[ranking.winner]:
+            return ranking
+        return _preferring(ranking, elsewhere & self._costs_no_gpu(ranking))
 
     def _costs_no_gpu(self, ranking: Ranking) -> Bools:
         free: Bools = ranking.gpu_costs <= ranking.gpu_costs[ranking.winner] + _NEGLIGIBLE
@@ -42,7 +72,7 @@ class Spreader:
                 ranking.best_options
             ]
         # Any pod keeps an autoscaler from removing its node.
-        spared = has_gpus & (nodes["tenant_sizes"] == 0)
+        spared = _is_idle_gpu_node(ranking)
         free &= ~spared | spared[ranking.winner]
         return free & (has_gpus | (not self._engine.packs_cpu))
 
@@ -62,3 +92,23 @@ class Spreader:
             chosen = real[first[np.argsort(-counts * expected.milli[real[first]])[:_MOST_SHAPES]]]
             self._shapes = Shapes(expected.pods[chosen], expected.accepts[expected.access[chosen]])
         return self._shapes
+
+
+def _is_idle_gpu_node(ranking: Ranking) -> Bools:
+    nodes = ranking.fit.nodes[ranking.positions]
+    idle: Bools = (nodes["device_count"] > 0) & (nodes["tenant_sizes"] == 0)
+    return idle
+
+
+def _is_sound(ranking: Ranking) -> Bools:
+    """Rules out the nodes that are a last resort, unless the winner is one too."""
+    sound: Bools = ranking.costs < ranking.costs[ranking.winner] + LAST_RESORT_COST / 2
+    return sound
+
+
+def _preferring(ranking: Ranking, chosen: Bools) -> Ranking:
+    """Puts every other node just behind the best of those that are chosen, if any is."""
+    if not chosen.any():
+        return ranking
+    behind = (ranking.costs[chosen].min() + _NEGLIGIBLE - ranking.costs).clip(0)
+    return ranking.plus(behind * ~chosen)

@@ -12,6 +12,7 @@ from bench.sim.replay import Settings
 from bench.traces.generate import demo_trace
 from bench.traces.stream import stream
 from tests.e2e.cluster import until
+from tests.hami import hami_config
 from tests.manifests import (
     ALLOCATED,
     CGPU,
@@ -160,3 +161,24 @@ async def test_locks_that_a_crash_left_are_freed_and_a_failed_bind_leaves_none(c
     assert (
         "snugfit.io/retry" in (await cluster.api.get(f"{PODS}/unbound"))["metadata"]["annotations"]
     )
+
+
+async def test_hamis_memory_factor_applies_and_is_followed_as_it_changes(cluster):
+    maps = "/api/v1/namespaces/kube-system/configmaps"
+    await cluster.api.call("POST", maps, hami_config(memoryFactor=1024))
+    try:
+        await cluster.create(hami_node("a", 16000), hami_node("b", 16000))
+        await cluster.start({"stale_seconds": 3})
+        await cluster.create(pod("fits", limits=vgpu(4)), pod("large", limits=vgpu(20)))
+        await cluster.node_of("fits")
+        assert ",4096," in (await cluster.pod("fits"))["metadata"]["annotations"][ALLOCATED]
+        await cluster.refusal_of("large")
+        await cluster.api.call(
+            "PUT", f"{maps}/hami-scheduler-device", hami_config(memoryFactor=700)
+        )
+        await cluster.until_metric("snugfit_lists_total", 2, resource="pods")
+        await cluster.api.call("PATCH", f"{PODS}/large", {"metadata": {"labels": {"try": "2"}}})
+        await cluster.node_of("large")
+        assert ",14000," in (await cluster.pod("large"))["metadata"]["annotations"][ALLOCATED]
+    finally:
+        await cluster.api.call("DELETE", f"{maps}/hami-scheduler-device")

@@ -12,9 +12,12 @@ from extender.config import Config
 from extender.dra.allocator import allocate
 from extender.dra.objects import read_claim
 from extender.dra.selectors import Unevaluable
+from extender.dra.writing import MARK
+from extender.reports.status import status
 from extender.state.snapshot import fetch_snapshot, fill
 from extender.state.store import Store
 from tests.dra import (
+    CRASHING,
     PATHS,
     claim,
     claiming,
@@ -177,12 +180,12 @@ async def test_a_pod_is_bound_only_once_the_watch_shows_its_claim_reserved(clust
     async with open_proxy(cluster.plane) as proxy:
         await cluster.start(scheduler=False, kubeconfig=proxy.kubeconfig)
         proxy.hung = True
-        for status in (allocated, reserved_for(waiting)):
+        for stated in (allocated, reserved_for(waiting)):
             assert (
                 await cluster.bind(waiting, "a")
                 == "the claim default/p is not reserved for the pod"
             )
-            await cluster.api.call("PATCH", f"{CLAIMS}/p/status", {"status": status})
+            await cluster.api.call("PATCH", f"{CLAIMS}/p/status", {"status": stated})
         assert "watch of claims is behind" in await cluster.bind(waiting, "a")
         proxy.hung = False
         proxy.cut_watches()
@@ -210,7 +213,75 @@ async def test_defrag_moves_a_replica_with_a_claim(cluster):
     await cluster.node_of("fixed")
     await create(cluster, claim("wide", 2), claiming("wide"))
     await cluster.refusal_of("wide")
-    status, printed = await defrag(cluster, "--for", "wide", "--apply")
+    code, printed = await defrag(cluster, "--for", "wide", "--apply")
     await delete_all(cluster.api, f"{APPS}/replicasets")
-    assert status == 0, printed
+    assert code == 0, printed
     assert await cluster.node_of("wide") == "a"
+
+
+async def test_selectors_that_crash_the_library_stop_neither_the_server_nor_status(cluster):
+    accepted = CRASHING[:2]  # This API server finds the last too costly.
+    odd = [claim(f"odd-{n}", selectors=[selector]) for n, selector in enumerate(accepted)]
+    await create(cluster, *fleet("a"), *odd, *(claiming(raw["metadata"]["name"]) for raw in odd))
+    await cluster.start()
+    await create(cluster, claim("plain"), claiming("plain"))
+    assert await cluster.node_of("plain") == "a"
+    problems = status(await listed(cluster))["problems"]
+    assert [problem["code"] for problem in problems] == ["unevaluable_claim"] * len(odd)
+
+
+async def test_a_device_that_a_rule_has_tainted_is_not_allocated(cluster):
+    rules = "/apis/resource.k8s.io/v1alpha3/devicetaintrules"
+    spec = {"deviceSelector": {"device": "gpu-0"}, "taint": {"key": "bad", "effect": "NoSchedule"}}
+    await create(cluster, *fleet("a", 2), claim("first"), claim("second"))
+    await cluster.api.call("POST", rules, {"metadata": {"name": "bad"}, "spec": spec})
+    try:
+        await cluster.start({"dra_allocate": True})
+        await create(cluster, claiming("first"))
+        await cluster.node_of("first")
+        given = await cluster.api.get(f"{CLAIMS}/first")
+        assert MARK in given["metadata"]["annotations"]
+        assert given["status"]["allocation"]["devices"]["results"][0]["device"] == "gpu-1"
+    finally:
+        await cluster.api.call("DELETE", f"{rules}/bad")
+    await create(cluster, claiming("second"))
+    assert await cluster.node_of("second") == "a"
+
+
+async def test_an_unused_allocation_is_undone_after_dra_allocate_is_turned_off(cluster):
+    await create(cluster, *fleet("a", 1), claim("p"), claiming("p"))
+    await cluster.start({"dra_allocate": True}, scheduler=False)
+    await cluster.http("/filter", {"Pod": await cluster.pod("p"), "NodeNames": ["a"]})
+
+    async def allocated():
+        return bool((await cluster.api.get(f"{CLAIMS}/p"))["status"])
+
+    async def undone():
+        return not await allocated()
+
+    await until(allocated)
+    cluster.snugfit.kill()
+    await cluster.delete("p")
+    await cluster.start(scheduler=False)
+    await until(undone)
+
+
+async def test_the_claim_for_an_extended_resource_is_checked_before_bind_too(cluster):
+    """The test writes what kube-scheduler would, had it failed to or allocated a device twice."""
+    served = fleet("a", 2, extendedResourceName="nvidia.com/gpu")
+    await create(
+        cluster, *served, claim("other"), claim("own"), pod("p", limits={"nvidia.com/gpu": 1})
+    )
+    await cluster.start(scheduler=False)
+    waiting = await cluster.pod("p")
+    assert "no claim has been made" in await cluster.bind(waiting, "a")
+    mapped = {"containerName": "main", "resourceName": "nvidia.com/gpu", "requestName": "gpu"}
+    made = {"resourceClaimName": "own", "requestMappings": [mapped]}
+    patch = {"status": {"extendedResourceClaimStatus": made}}
+    await cluster.api.call("PATCH", f"{PODS}/p/status", patch)
+    assert "is not reserved for the pod" in await cluster.bind(waiting, "a")
+    device = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "a", "device": "gpu-0"}
+    allocated = {"allocation": {"devices": {"results": [device]}}}
+    for name, stated in (("other", allocated), ("own", allocated | reserved_for(waiting))):
+        await cluster.api.call("PATCH", f"{CLAIMS}/{name}/status", {"status": stated})
+    assert "another claim too" in await cluster.bind(waiting, "a")

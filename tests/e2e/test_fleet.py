@@ -78,3 +78,10 @@ async def test_a_deployment_spreads(cluster):
     await cluster.start()
     await cluster.create(*(replica(pod(f"web-{n}")) for n in range(6)))
     assert len(by_node(await cluster.settled())) == 6
+    await cluster.create(*(operator_node(f"gpu{n}") for n in range(4)))
+    await cluster.create(*(replica(asking(f"llm-{n}"), "llm") for n in range(6)))
+
+    async def all_bound():
+        return len(bound := await cluster.settled("llm")) == 6 and bound
+
+    assert len(by_node(await until(all_bound))) == 2

@@ -1,5 +1,6 @@
 from tests.e2e.cluster import until
 from tests.fleet import asking, operator_node
+from tests.gangs import gang
 
 
 async def test_a_large_pod_starts_when_the_first_eight_small_ones_have_ended(cluster):
@@ -22,3 +23,15 @@ async def test_a_large_pod_starts_when_the_first_eight_small_ones_have_ended(clu
         return len(await cluster.settled("next")) == 8
 
     await until(all_run)
+
+
+async def test_a_gang_that_has_kept_nodes_can_be_deleted_and_made_again(cluster):
+    await cluster.create(*(operator_node(n) for n in "ab"), *(asking(n, on=n) for n in "ab"))
+    await cluster.start({"reserve_after_seconds": 0})
+    for _ in range(2):
+        await cluster.create(*gang("g", 2))
+        await cluster.until_metric("snugfit_reserved_nodes", 2)
+        for name in ("g-0", "g-1"):
+            await cluster.delete(name)
+        await cluster.until_metric("snugfit_reserved_nodes", 0)
+    assert await cluster.metric("snugfit_errors_total") == 0

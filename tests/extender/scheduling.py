@@ -7,7 +7,7 @@ from tests.manifests import update, with_uid
 
 
 def refusal(store, raw, node="n"):
-    pod = read_pod(with_uid(raw))
+    pod = read_pod(with_uid(raw), store.names)
     fit = store.engine.fit(pod.needs.demand, store.cluster.rows([node]))
     return objection(pod, "") or fit.refusal(0)
 
@@ -19,7 +19,7 @@ def code(store, raw, node="n"):
 
 def schedule(store, raw):
     """Binds the pod where it ranks best. Returns what was written, or None."""
-    pod = read_pod(with_uid(raw))
+    pod = read_pod(with_uid(raw), store.names)
     assert not pod.needs.invalid
     placement = store.engine.place(pod.needs.demand)
     if placement is None:
@@ -33,7 +33,7 @@ def schedule(store, raw):
 
 
 def winner(store, raw):
-    return store.engine.place(read_pod(with_uid(raw)).needs.demand).node
+    return store.engine.place(read_pod(with_uid(raw), store.names).needs.demand).node
 
 
 def free_milli(store, node="n"):

@@ -1,8 +1,9 @@
 """Reads and patches single resource claims, in whichever version the API server serves."""
 
-from extender.kube.api import Api
+from extender.kube.api import Api, pod_path
 from extender.kube.mirror import locate
-from extender.parsing.fields import Json
+from extender.objects.pod import Pod
+from extender.parsing.fields import Json, mapping, text
 from extender.state.store import DRA_APIS
 
 CALL_SECONDS = 10
@@ -22,6 +23,12 @@ class ClaimApi:
         return await self._api.call(
             "PATCH", await self._path(name) + part, patch, seconds=CALL_SECONDS
         )
+
+    async def extended_claim_of(self, pod: Pod) -> str:
+        """Returns the short name of the claim that the pod's status now gives, if it gives any."""
+        raw = await self._api.get(pod_path(pod.namespace, pod.name), CALL_SECONDS) or {}
+        stated = mapping(mapping(raw, "status"), "extendedResourceClaimStatus")
+        return text(stated, "resourceClaimName")
 
     async def _path(self, name: str) -> str:
         if not self._group:

@@ -11,6 +11,7 @@ While it shuts down, it takes a cancelled write of a claim for a success, and st
 import asyncio
 import time
 from collections.abc import Callable, Set
+from dataclasses import replace
 
 from extender.dra.objects import DeviceId
 from extender.dra.stock import Stock
@@ -29,7 +30,13 @@ _CATCH_UP_SECONDS = 5
 _BEHIND = Refusal("not_ready", "snugfit is not ready: its watch of claims is behind")
 
 
+class _NoClaim(Exception):
+    """The pod's status names no claim for its extended resources."""
+
+
 class Guard:
+    """Checks a pod's claims before filter and before bind."""
+
     def __init__(self, store: Store, is_current: Callable[[], bool], api: ClaimApi) -> None:
         """`is_current` says whether the watches of DRA's objects can be trusted."""
         self._store, self._is_current, self._api = store, is_current, api
@@ -40,17 +47,26 @@ class Guard:
         """A claim is often made just before its pod, and kube-scheduler may see it first."""
         await self._briefly_until(lambda: not self._store.claims.missing(pod))
 
-    async def before_bind(self, uid: str) -> Refusal | None:
+    async def before_bind(self, uid: str, node: str) -> Refusal | None:
         """Once the watch shows the pod's claims as reserved, it has shown all earlier allocations."""
         store = self._store
         hold = store.ledger.holds.get(uid)
         pod = hold.pod if hold else store.ledger.pods.get(uid)
-        if not (pod and pod.resource_claims):
+        if not pod or not (pod.resource_claims or store.claims.serves(node)):
             return None
-        await self._briefly_until(lambda: not self._not_seen_reserved(pod, {uid}))
-        if store.ledger.too_late(pod):
-            return None
-        if refusal := await self._catch_up(pod) or self.overbooked(pod):
+        try:
+            pod = await self._with_extended_claim(pod, node)
+            await self._briefly_until(lambda: not self._not_seen_reserved(pod, {uid}))
+            if store.ledger.too_late(pod):
+                return None
+            refusal = await self._catch_up(pod) or self.overbooked(pod)
+        except ApiError as error:
+            if error.status == 403:  # snugfit may run without rights to claims.
+                return None
+            refusal = Refusal("api_error", f"the pod's claims cannot be read: {error}")
+        except _NoClaim:
+            refusal = Refusal("dra_unreserved", "no claim has been made for its extended resources")
+        if refusal:
             store.ledger.give_up(uid)
         return refusal
 
@@ -78,6 +94,19 @@ class Guard:
         self._forgotten = {d: n for d, n in self._forgotten.items() if Stock(catalog, n).held[d]}
         return list(self._forgotten.values())
 
+    async def _with_extended_claim(self, pod: Pod, node: str) -> Pod:
+        """Adds the claim that kube-scheduler makes, just before bind, for extended resources.
+
+        It makes one for each resource that a class serves and that the node does not advertise.
+        """
+        known = self._store.inventory.nodes.get(node)
+        served = self._store.claims.served_resources(pod)
+        if not known or all(map(known.allocatable.get, served)):
+            return pod
+        if not (name := await self._api.extended_claim_of(pod)):
+            raise _NoClaim
+        return replace(pod, resource_claims=(*pod.resource_claims, name))
+
     def _not_seen_reserved(self, pod: Pod, users: Set[str]) -> list[str]:
         claims = self._store.claims.of(pod)
         seen = {claim.name for claim in claims if not users.isdisjoint(claim.reserved_for)}
@@ -87,12 +116,7 @@ class Guard:
         """Waits for a late watch to show the reservations, if the API server has them."""
         users = {pod.uid}
         for name in self._not_seen_reserved(pod, users):
-            try:
-                raw = await self._api.get(name)
-            except ApiError as error:
-                if error.status == 403:
-                    return None  # snugfit may run without rights to claims.
-                return Refusal("api_error", f"the claim {name} cannot be read: {error}")
+            raw = await self._api.get(name)
             listed = objects(mapping(raw or {}, "status"), "reservedFor")
             # A user that is not a pod may stand for a group of them.
             users |= {text(user, "uid") for user in listed if text(user, "resource") != "pods"}

@@ -11,8 +11,6 @@ from extender.objects.pod import Pod
 from extender.state.ledger import VOLUME_SECONDS
 from extender.state.store import Store
 
-_BY_CLASS = "deviceclass.resource.kubernetes.io/"
-"""Any class can be asked for as the extended resource with this prefix and its name."""
 _HOLDS_OF_PATIENCE = 4
 
 
@@ -40,11 +38,7 @@ class Passes:
 
     def asks_by_resource(self, pod: Pod) -> bool:
         """Whether DRA may serve one of the pod's extended resources."""
-        total = pod.needs.requests.total
-        classes = self._store.claims.catalog.classes.values()
-        return any(c.extended_resource in total for c in classes) or any(
-            name.startswith(_BY_CLASS) for name in total
-        )
+        return bool(self._store.claims.served_resources(pod))
 
     def needs_devices(self, pod: Pod) -> bool:
         """Whether kube-scheduler would allocate something for the pod."""

@@ -1,4 +1,4 @@
-"""Writes the allocations that filter has planned, and undoes those that no pod comes to use.
+"""Writes the allocations that filter has planned.
 
 The API server checks no allocation against another. So a claim is marked first, and allocated only
 once the watch has shown the mark, and with it every earlier allocation and every rival's mark.
@@ -11,16 +11,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from extender.containment import contained, report
 from extender.dra.selectors import Unevaluable
-from extender.dra.writing import allocating, is_allocated, marking
+from extender.dra.writing import allocating, marking
 from extender.kube.api import Api, ApiError
 from extender.observability.metrics import Metrics
 from extender.parsing.fields import Json
 from extender.scheduling.dra.chooser import PASS_SECONDS, Chooser, Plan
 from extender.scheduling.dra.claim_api import CALL_SECONDS, ClaimApi
-from extender.scheduling.dra.passes import patience
+from extender.scheduling.dra.sweeper import Sweeper
 from extender.scheduling.retry import touch
-from extender.state.assumed import Assumed, Marked
 from extender.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,6 @@ _WRITERS = 16
 _ROUND_SECONDS = 0.25
 _WAKE_SECONDS = 1.0
 """A claim's update usually wakes its pod well within this."""
-_ORPHAN_SECONDS = 2.0
-"""The watch of pods may be this far behind that of claims."""
 
 
 class _Overtaken(Exception):
@@ -39,13 +37,14 @@ class _Overtaken(Exception):
 
 class Writer:
     def __init__(
-        self, api: Api, store: Store, assumed: Assumed, chooser: Chooser, metrics: Metrics
+        self, api: Api, store: Store, chooser: Chooser, sweeper: Sweeper, metrics: Metrics
     ) -> None:
-        self._api, self._store, self._assumed, self._chooser = api, store, assumed, chooser
+        self._api, self._store, self._assumed = api, store, store.assumed
+        self._chooser, self._sweeper = chooser, sweeper
         self._counter = metrics.allocations
         self._claims = ClaimApi(api)
         self._changed = asyncio.Event()
-        assumed.on_change = self._changed.set
+        store.assumed.on_change = self._changed.set
 
     async def run(self, doubt: Callable[[], str]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -53,17 +52,19 @@ class Writer:
                 tasks.create_task(self._write_plans())
             while True:
                 await asyncio.sleep(_ROUND_SECONDS)
-                self._tidy()
-                if not doubt():
-                    await self._sweep()
-                    await self._wake()
+                with contained("allocations"):  # The writers must not stop in mid-plan.
+                    self._tidy()
+                    if not doubt():
+                        await self._wake()
 
     async def _write_plans(self) -> None:
         while True:
             plan = await self._chooser.to_write.get()
             try:
                 await self._write(plan)
-            except (ApiError, Unevaluable, _Overtaken) as error:
+            except Exception as error:
+                if not isinstance(error, ApiError | Unevaluable | _Overtaken):
+                    report("allocations", plan.pod.full_name)
                 log.warning("%s: its devices were not allocated: %s", plan.pod.full_name, error)
                 self._counter.labels("failed").inc()
                 self._chooser.abandon(plan)
@@ -93,7 +94,7 @@ class Writer:
         # 3. Make sure that no write of an earlier leader, or of a failed plan, can still land.
         for name in self._rivals(node):
             with suppress(ApiError):
-                await self._undo(name)
+                await self._sweeper.undo(name)
         await self._until(
             lambda: not self._rivals(node), PASS_SECONDS, "another replica is writing"
         )
@@ -153,46 +154,6 @@ class Writer:
         for uid, (pod, _) in list(chooser.to_wake.items()):
             if ledger.too_late(pod):
                 del chooser.to_wake[uid]
-
-    async def _sweep(self) -> None:
-        for name in list(self._assumed.marked):
-            if (marked := self._assumed.marked.get(name)) and (why := self._why_undo(marked)):
-                try:
-                    if await self._undo(name):
-                        log.info("claim %s: undid its allocation, because %s", name, why)
-                        self._counter.labels("undone").inc()
-                except ApiError as error:
-                    if error.status not in (404, 409):
-                        log.warning("claim %s: cannot undo its allocation: %s", name, error)
-                        await asyncio.sleep(_WAKE_SECONDS)
-
-    def _why_undo(self, marked: Marked) -> str:
-        store, mark, age = self._store, marked.mark, time.monotonic() - marked.since
-        plan, pod = self._chooser.plans.get(mark.pod), store.ledger.pods.get(mark.pod)
-        # A bind that seems to have failed ends the reservation, even if its Binding has landed.
-        if (plan and not plan.written) or store.ledger.may_be_on(mark.pod, mark.node):
-            return ""
-        if mark in self._chooser.unwanted:
-            return "its pod cannot use it"
-        if pod is None or pod.node:
-            gone = store.ledger.is_gone(mark.pod) or age > _ORPHAN_SECONDS
-            return "its pod no longer waits" if gone else ""
-        node, reach = store.inventory.nodes.get(mark.node), pod.needs.demand.reach
-        if not node or (
-            reach and (reach.untolerated(node.taints) or not reach.selects(mark.node, node.labels))
-        ):
-            return "its node can no longer take the pod"
-        return "its pod did not come" if age > patience(store, pod) else ""
-
-    async def _undo(self, name: str) -> bool:
-        """Returns whether there was an allocation. This fails if a pod has reserved it meanwhile."""
-        if name not in self._assumed.marked:
-            return False
-        raw = self._assumed.unreserved[name]
-        if allocated := is_allocated(raw):
-            raw = await self._claims.patch(name, allocating(raw, None), "/status")
-        await self._claims.patch(name, marking(raw, None))
-        return allocated
 
     async def _wake(self) -> None:
         waiting, latest = self._chooser.to_wake, time.monotonic() - _WAKE_SECONDS

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from extender.containment import contained
 from extender.objects.pod import Pod
 from extender.state.followers.roster import Members
 from extender.state.gangs import describe_gang, engine_for_gang
@@ -83,10 +84,11 @@ class Seating:
                 and not self._roster.has_started(gang)
                 and self.is_ours(gang)
             ):
-                for _ in self.review(gang):
-                    if time.thread_time() - started > _INLINE_SECONDS:
-                        self._gangs[gang.name].judged = None
-                        return
+                with contained("gangs", gang.name):
+                    for _ in self.review(gang):
+                        if time.thread_time() - started > _INLINE_SECONDS:
+                            self._gangs[gang.name].judged = None
+                            return
 
     def visit(self, pod: Pod, gang: Members, rows: Ints) -> Placement | Refusal:
         """Returns the member's seat if it may now take it, or why it must wait."""

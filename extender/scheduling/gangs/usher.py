@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 
+from extender.containment import contained
 from extender.kube.api import Api, ApiError
 from extender.scheduling.gangs.seating import Seating
 from extender.scheduling.retry import touch
@@ -25,10 +26,11 @@ async def plan_round(store: Store, seating: Seating) -> None:
     resumed = time.perf_counter()
     for gang in store.followers.roster.waiting():
         if seating.is_ours(gang):
-            for _ in chain(seating.review(gang), [None]):
-                if time.perf_counter() - resumed > _SLICE_SECONDS:
-                    await asyncio.sleep(0)
-                    resumed = time.perf_counter()
+            with contained("gangs", gang.name):
+                for _ in chain(seating.review(gang), [None]):
+                    if time.perf_counter() - resumed > _SLICE_SECONDS:
+                        await asyncio.sleep(0)
+                        resumed = time.perf_counter()
 
 
 async def usher(api: Api, store: Store, seating: Seating, doubt: Callable[[], str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
 from extender.objects.gang import NEAR, WITHIN, read_pod_group
 from extender.objects.pod import Pod
@@ -20,7 +21,10 @@ class Members:
     started: bool = False
     """It has been whole, so any further pod is an ordinary one."""
     version: int = 0
-    """Rises when a member comes, goes or is bound, or changes what it says."""
+    """Rises when a member comes, goes or is bound, or changes what it says.
+
+    No two gangs ever share one, so a gang that is deleted and made again has changed too.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,7 @@ class Roster:
         """By name: each PodGroup's size, or what is wrong with it."""
         self.on_change: Callable[[], None] = lambda: None
         self._cluster = cluster
+        self._versions = count(1)
         self._terms: dict[str, Terms] = {}
 
     def set_pod_group(self, name: str, raw: Json | None) -> bool:
@@ -125,7 +130,7 @@ class Roster:
         return None
 
     def _changed(self, gang: Members, terms: bool) -> None:
-        gang.version += 1
+        gang.version = next(self._versions)
         if terms:
             self._terms.pop(gang.name, None)
         gang.started &= bool(gang.bound)

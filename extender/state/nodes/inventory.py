@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
+from extender.containment import report as report_error
 from extender.errors import Invalid
 from extender.objects.earmark import Earmark
 from extender.objects.node import NodeObject
@@ -37,6 +38,8 @@ class Inventory:
         self.kubelet: dict[str, KubeletReport] = {}
         self.claimable: dict[str, tuple[Device, ...]] = {}
         """By node: the GPUs that its DRA drivers publish."""
+        self.unknown: dict[str, str] = {}
+        """By node: why its room is not known, although the Node itself could be read."""
         self.earmarked: dict[str, Mapping[str, Earmark]] = {}
         self.warnings: dict[str, tuple[str, ...]] = {}
         """By node: what was ignored because it could not be read."""
@@ -56,6 +59,9 @@ class Inventory:
 
     def set_claimable(self, name: str, devices: tuple[Device, ...] | None) -> bool:
         return self._store(self.claimable, name, devices)
+
+    def set_unknown(self, name: str, why: str | None) -> bool:
+        return self._store(self.unknown, name, why)
 
     def set_katalyst(self, name: str, report: KatalystReport | None) -> bool:
         return self._store(self.katalyst, name, report)
@@ -98,7 +104,11 @@ class Inventory:
 
     def join_all(self) -> None:
         for name in self.nodes:
-            self._join(name)
+            try:
+                self._join(name)
+            except Exception:
+                report_error("nodes", name)
+                self.set_unknown(name, "snugfit failed on its reports, and its log says why")
 
     def _named(self, name: str) -> set[str]:
         """Returns the UIDs of the pods that the node's reports name."""
@@ -121,6 +131,9 @@ class Inventory:
         if name not in self.nodes:
             self.warnings.pop(name, None)
             self.cluster.remove_node(name)
+            return
+        if name in self.unknown:
+            self.cluster.set_node(replace(self.nodes[name].node, unreadable=self.unknown[name]))
             return
         katalyst = self.katalyst.get(name, _NO_KATALYST)
         kubelet = self.kubelet.get(name, _NO_KUBELET)

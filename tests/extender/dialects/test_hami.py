@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.extender.scheduling import code, refusal, schedule
+from tests.hami import hami_config
 from tests.manifests import (
     ALLOCATED,
     REGISTER,
@@ -173,3 +174,42 @@ def test_a_garbled_register_is_never_read_as_whole_gpus(register):
     store = store_of(node("n", resources=vgpu(count=20), annotations={REGISTER: register}))
     assert refusal(store, pod("p", limits=vgpu(count=5)))
     assert code(store, pod("cpu-only")) is None
+
+
+RENAMED = {"example.com/vgpu": 1, "example.com/vgpu-mem": 4}
+
+
+@pytest.mark.parametrize("limits", [RENAMED, {"example.com/vgpu": 1}])
+def test_a_tenant_counts_by_its_annotation_whatever_its_resources_are_called(limits):
+    held = pod("t", {ALLOCATED: "GPU-n-0,NVIDIA,12000,0:;"}, on="n", limits=limits)
+    store = store_of(hami_node("n", 16000), held)
+    assert free_memory(store) == [4000]
+    assert code(store, pod("p", limits=vgpu(8000)))
+
+
+def test_a_pod_that_asks_for_no_device_cannot_claim_one_by_annotation():
+    forged = {ALLOCATED: "GPU-n-0,NVIDIA,16000,100:;"}
+    offering = hami_node("n", 16000)
+    offering["status"]["allocatable"]["example.com/nic"] = "1"
+    store = store_of(offering, pod("bound", forged, on="n"))
+    assert schedule(store, pod("p", forged, limits={"example.com/nic": 1})) == {ALLOCATED: ""}
+    assert free_memory(store) == [16000]
+
+
+def test_names_and_factor_come_from_hamis_own_configuration():
+    names = {"resourceCountName": "example.com/vgpu", "resourceMemoryName": "example.com/vgpu-mem"}
+    offering = hami_node("n", 16000)
+    offering["status"]["allocatable"] |= {"example.com/vgpu": "10", "nvidia.com/gpu": "0"}
+    store = store_of(hami_config(memoryFactor=1024, **names), offering)
+    assert schedule(store, pod("p", limits=RENAMED))[ALLOCATED] == "GPU-n-0,NVIDIA,4096,0:;"
+    assert free_memory(store) == [16000 - 4096]
+    assert code(store, pod("plain", limits={"nvidia.com/gpu": 1})) == "gpu_absent"
+
+
+@pytest.mark.parametrize("change", [{"namespace": "tenant"}, {"name": "other"}, None])
+def test_another_config_map_or_a_broken_one_changes_nothing(change):
+    store, other = store_of(hami_config(memoryFactor=1024)), hami_config(memoryFactor=2)
+    other["metadata"] |= change or {}
+    other["data"] = other["data"] if change else {"device-config.yaml": "nvidia: ["}
+    update(store, other)
+    assert store.names.hami.memory_factor == 1024

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from extender.objects.node import ZONE_LABEL
 from extender.objects.pod import read_pod
 from tests.fleet import asking, counted_node, operator_node, place, ranked, replica
 from tests.manifests import ago, pod, store_of, update, with_uid
@@ -79,10 +80,10 @@ SPREADS = {
     "CPU replicas on busy GPU nodes": (lambda: in_use(gpu_nodes()), web, {}, 6),
     "CPU replicas on idle GPU nodes": (gpu_nodes, web, {}, 6),
     "GPU replicas on equally good nodes": (lambda: in_use(gpu_nodes(), 5), inference, {}, 6),
-    "GPU replicas leave idle nodes whole": (gpu_nodes, inference, {}, 1),
+    "GPU replicas open only a second idle node": (gpu_nodes, inference, {}, 2),
     "always": (gpu_nodes, inference, {"spread_replicas": "always"}, 6),
     "never": (cpu_nodes, web, {"spread_replicas": "never"}, 1),
-    "packed CPU nodes": (cpu_nodes, web, {"pack_cpu_nodes": True}, 1),
+    "packed CPU nodes": (cpu_nodes, web, {"pack_cpu_nodes": True}, 2),
     "always, on packed CPU nodes": (
         cpu_nodes,
         web,
@@ -99,12 +100,35 @@ def test_how_many_nodes_six_replicas_use(objects, pods, config, nodes):
     assert len(set(placed)) == nodes
 
 
-def test_cpu_replicas_stay_together_rather_than_strand_a_gpu():
+def test_cpu_replicas_strand_gpus_on_no_more_than_their_second_node():
     """Each GPU node has just the CPU that its free GPUs need."""
     nodes = [operator_node(f"gpu{n}", cpu=32) for n in range(3)]
     tenants = [asking(f"t{n}", cpu=4, on=f"gpu{n % 3}") for n in range(12)]
     store = store_of(counted_node("cpu", {}), *nodes, *tenants)
-    assert set(place(store, *web(cpu=2))) == {"cpu"}
+    placed = Counter(place(store, *web(cpu=2)))
+    assert len(placed) == 2
+    assert placed["cpu"] >= 4
+
+
+def test_a_cpu_replica_opens_no_idle_gpu_node_as_its_second():
+    store = store_of(counted_node("cpu", {}), *gpu_nodes())
+    assert set(place(store, *web())) == {"cpu"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_second_node_is_a_busy_one_and_in_another_zone_if_that_is_free(seed):
+    zones = {"first": "a", "busy-near": "a", "busy-far": "b", "idle-far": "c"}
+    nodes = [operator_node(name, labels={ZONE_LABEL: zone}) for name, zone in zones.items()]
+    tenants = [asking(name, 2, on=name) for name in ("busy-near", "busy-far")]
+    tenants += [asking("large", 4, on="first"), replica(asking("old", on="first"), "llm")]
+    for without, second in ((None, "busy-far"), ("busy-far", "busy-near")):
+        kept = [raw for raw in (*nodes, *tenants) if raw["metadata"]["name"] != without]
+        assert place(store_of(*kept, seed=seed), inference()[0]) == [second]
+
+
+def test_replicas_share_a_node_if_no_other_fits():
+    store = store_of(*gpu_nodes(2), asking("full", 8, on="gpu1"))
+    assert set(place(store, *inference())) == {"gpu0"}
 
 
 def test_cpu_replicas_leave_idle_gpu_nodes_to_the_autoscaler():
