@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 
-import numpy as np
-
 from bench.gain.history import History, Life, NodeChange, Stay
 from extender.config import Config
 from extender.errors import UserError
