@@ -14,7 +14,7 @@ from contextlib import contextmanager
 log = logging.getLogger(__name__)
 
 ERRORS: Counter[str] = Counter()
-"""The number of errors so far, by task. A task's name is fixed, so it can be a metric's label."""
+"""The number of errors so far, by task."""
 
 _LOG_SECONDS = 10
 """One task logs at most one error in this time, however often it fails."""

@@ -80,10 +80,7 @@ class Metrics(Collector):
         for state in STATES:
             gangs.add_metric([state], self.gangs[state])
         yield gangs
-        errors = CounterMetricFamily("snugfit_errors", "Unexpected errors.", labels=["task"])
-        for task, count in {"verbs": 0, **ERRORS}.items():
-            errors.add_metric([task], count)
-        yield errors
+        yield CounterMetricFamily("snugfit_errors", "Unexpected errors.", ERRORS.total())
         yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._retrier.patches)
 
         yield GaugeMetricFamily(

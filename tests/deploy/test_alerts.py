@@ -35,6 +35,7 @@ TROUBLES = {
     "SnugfitGangPartial": {'snugfit_gangs{state="partial"}': "1x90"},
     "SnugfitBindErrors": {'snugfit_binds_total{result="api_error"}': "0+20x90"},
     "SnugfitSlow": {'snugfit_verb_seconds_bucket{verb="filter",le="0.1"}': "0+90x90"},
+    "SnugfitInternalErrors": {"snugfit_errors_total": "0x70 1x20"},
     "SnugfitLedgerDrift": {"snugfit_drift_repairs_total": "0x70 1x20"},
     "SnugfitGpusStranded": {'snugfit_gpus_stranded{model="T4",pod="a"}': "11x90"},
     "SnugfitRatioModelBroken": {"snugfit_ratio_model_broken": "1x90"},

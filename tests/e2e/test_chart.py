@@ -13,7 +13,17 @@ from tests.e2e.cluster import until
 from tests.e2e.release import LEASE, NAMESPACE, Release
 from tests.extender.server.test_guards import read_from
 from tests.fleet import GPU, counted_node, operator_node
-from tests.manifests import EXCLUSIVE, katalyst, node, pod, ratio_config_map, share
+from tests.hami import hami_config
+from tests.manifests import (
+    ALLOCATED,
+    EXCLUSIVE,
+    hami_node,
+    katalyst,
+    node,
+    pod,
+    ratio_config_map,
+    share,
+)
 from tests.programs import CHART
 
 SNUGFIT = Path(sys.executable).with_name("snugfit")
@@ -129,3 +139,31 @@ async def test_its_own_pods_keep_off_gpu_nodes_and_can_be_evicted(cluster, tmp_p
     finally:
         release.helm("uninstall")
         await delete_all(api, pods)
+
+
+async def test_the_chart_finds_hamis_configuration_and_may_read_it(cluster, tmp_path):
+    api, release = cluster.api, Release(cluster.plane, tmp_path)
+    for namespace in ("snugfit", "gpus"):
+        await release.label(namespace, {})
+    config = hami_config(resourceMemoryName="example.com/mem", memoryFactor=1024)
+    config["metadata"] = {"name": "vgpu-hami-scheduler-device"}
+    await api.call("POST", "/api/v1/namespaces/gpus/configmaps", config)
+    hook = {
+        "name": "vgpu.hami.io",
+        "clientConfig": {"service": {"namespace": "gpus", "name": "vgpu-hami-scheduler"}},
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    }
+    hooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+    await api.call("POST", hooks, {"metadata": {"name": "hami"}, "webhooks": [hook]})
+    release.helm("install", CHART, "--set=hami.enabled=true")
+    try:
+        await release.mount()
+        await release.start_snugfit()
+        await release.start_scheduler()
+        await cluster.create(hami_node("n", 16000), pod("p", limits={GPU: 1, "example.com/mem": 4}))
+        await cluster.node_of("p")
+        assert ",4096," in (await cluster.pod("p"))["metadata"]["annotations"][ALLOCATED]
+    finally:
+        release.helm("uninstall")
+        await api.call("DELETE", f"{hooks}/hami")

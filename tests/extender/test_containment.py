@@ -84,4 +84,4 @@ async def test_a_verb_that_fails_is_an_error_for_that_pod_and_is_counted(
             "its log says why" in (await (await client.post("/filter", json=body)).json())["Error"]
         )
     assert (await (await client.post("/filter", json=body)).json())["NodeNames"] == ["a"]
-    assert 'snugfit_errors_total{task="verbs"} 1.0' in await (await client.get("/metrics")).text()
+    assert "snugfit_errors_total 1.0" in await (await client.get("/metrics")).text()

@@ -68,6 +68,12 @@ groups:
         annotations:
           summary: One call in a hundred to filter or prioritize takes over 250 ms.
           action: Give the extender a whole core, and check that nodeCacheCapable is set.
+      - alert: SnugfitInternalErrors
+        expr: sum(increase(snugfit_errors_total[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: snugfit has met an unexpected error, and has gone on without the object or call concerned.
+          action: Search its log for "unexpected error", and report the traceback as a bug.
       - alert: SnugfitLedgerDrift
         expr: sum(increase(snugfit_drift_repairs_total[30m])) > 0
         labels: {severity: warning}

@@ -58,6 +58,10 @@ a pod that has an emptyDir, or that is in kube-system with no disruption budget.
 {{- $_ := set (first $config.profiles) "schedulerName" .Values.schedulerName -}}
 {{- $_ := set $config.leaderElection "resourceName" .Values.schedulerName -}}
 {{- $_ := set $config.leaderElection "resourceNamespace" .Release.Namespace -}}
+{{- if .Values.hami.enabled -}}
+{{- $fit := (last (first $config.profiles).pluginConfig).args -}}
+{{- $_ := set $fit "ignoredResources" (concat $fit.ignoredResources (include "snugfit.hamiUnadvertised" . | fromJsonArray) | uniq) -}}
+{{- end -}}
 {{- if .Values.extenderOptional -}}
 {{- $optional := .Files.Get "files/optional-extender.yaml" | fromYaml -}}
 {{- $_ := mergeOverwrite (first $config.profiles) $optional.profile -}}
@@ -90,5 +94,9 @@ a pod that has an emptyDir, or that is in kube-system with no disruption budget.
 {{- end -}}
 
 {{- define "snugfit.config" -}}
-{{- merge (dict "scheduler_name" .Values.schedulerName) .Values.config | toYaml -}}
+{{- $config := dict "scheduler_name" .Values.schedulerName -}}
+{{- if .Values.hami.enabled -}}
+{{- $_ := set $config "hami_config_map" (include "snugfit.hamiConfigMap" .) -}}
+{{- end -}}
+{{- merge $config .Values.config | toYaml -}}
 {{- end -}}

@@ -15,6 +15,8 @@ rules:
   - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
   - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+  - {{ include "snugfit.hamiConfigRule" . }}
+  - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch]}
   {{- if .Values.hami.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}
