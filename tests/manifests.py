@@ -16,6 +16,7 @@ ENHANCEMENT = "katalyst.kubewharf.io/memory_enhancement"
 RATIO = "node.koordinator.sh/cpu-normalization-ratio"
 CGPU = "baidu.com/v100_cgpu"
 
+OPTED_IN = {"snugfit.io/movable": "true"}
 BINDING = {QOS: "dedicated_cores", ENHANCEMENT: json.dumps({"numa_binding": "true"})}
 EXCLUSIVE = {
     QOS: "dedicated_cores",
@@ -245,6 +246,24 @@ def owned(raw, kind="ReplicaSet"):
     owner = {"kind": kind, "name": name, "uid": f"owner-of-{name}", "controller": True}
     raw["metadata"]["ownerReferences"] = [owner]
     return raw
+
+
+def replicated(*objects):
+    """Adds a ready sibling, on a node that is not listed, for each replica among the objects."""
+    siblings = []
+    for raw in objects:
+        owners = raw["metadata"].get("ownerReferences") or [{}]
+        if raw["kind"] == "Pod" and owners[0].get("kind") in ("ReplicaSet", "StatefulSet"):
+            sibling = pod(f"beside-{raw['metadata']['name']}", on="unlisted", cpu=0, memory=0)
+            sibling["metadata"]["ownerReferences"] = owners
+            siblings.append(running(sibling))
+    return [*objects, *siblings]
+
+
+def running(raw, ready="True"):
+    return raw | {
+        "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": ready}]}
+    }
 
 
 def budget(app, allowed):

@@ -13,6 +13,7 @@ from extender.commands import options
 from extender.config import Config, load_config
 from extender.defrag.apply import Applier
 from extender.defrag.plan import Plan, default_schedulers, make_plan
+from extender.defrag.rules import Restraints
 from extender.defrag.text import no_plan, plan_text
 from extender.defrag.view import WatchedView
 from extender.defrag.watch import Settings, Watcher
@@ -120,21 +121,20 @@ def defrag(
         return
     if apply:
         store, objects = read_cluster(
-            config, api, lambda where: click.echo(printable(where), err=as_json)
+            config, api, lambda where: click.echo(printable(where), err=as_json), for_moves=True
         )
     else:
-        store, objects = open_cluster(config, kubeconfig, snapshot, context)
+        store, objects = open_cluster(config, kubeconfig, snapshot, context, for_moves=True)
     waiting = None
     if name:
         uid = find_pod(objects.get("Pod", []), name, namespace)["metadata"]["uid"]
         if not (waiting := store.ledger.pods.get(uid)):
             raise UserError(f"{name} has finished")
     try:
-        plan = make_plan(
-            store, objects, waiting, schedulers or default_schedulers(store, waiting), max_moves
-        )
+        callers = schedulers or default_schedulers(store, waiting, objects)
+        plan = make_plan(store, objects, waiting, callers, max_moves, Restraints(certain=apply))
     except Invalid as error:
-        raise UserError(f"{name}: {error}") from None
+        raise UserError(f"{name or 'cannot plan'}: {error}") from None
     if "PodDisruptionBudget" not in objects and plan.moves:
         if apply:
             raise UserError("cannot list poddisruptionbudgets, so nothing was evicted")
@@ -176,7 +176,7 @@ async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bo
         applier = Applier(api, config, plan, seconds, partial(click.echo, err=quiet))
         try:
             await applier.run()
-        except (UserError, ApiError, asyncio.CancelledError) as error:
+        except (UserError, ApiError, Invalid, asyncio.CancelledError) as error:
             done = f"{len(applier.evicted)} of {len(plan.moves)}"
             raise UserError(
                 f"stopped after {done} evictions: {str(error) or 'interrupted'}"

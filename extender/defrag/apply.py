@@ -1,6 +1,7 @@
 """Carries a plan out through the Eviction API, one move at a time."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -8,20 +9,27 @@ from typing import Protocol, TypeVar
 
 from extender.config import Config
 from extender.defrag.lock import Lock
-from extender.defrag.plan import Plan, check, chosen_gpus
-from extender.defrag.view import ListedView, WatchedView, is_ready
+from extender.defrag.plan import Plan, check, check_eviction, chosen_gpus
+from extender.defrag.presence import Presence
+from extender.defrag.view import ListedView, WatchedView
 from extender.errors import UserError
 from extender.kube.api import Api, ApiError, node_path, pod_path
 from extender.objects.earmark import EXPECTED, RESERVED, Earmark
 from extender.objects.pod import Pod
-from extender.parsing.fields import Json, mapping, text
+from extender.objects.ready_check import ANSWER, QUESTION, Answer
+from extender.objects.workloads import is_ready
+from extender.parsing.fields import Json, mapping, number, text
 from extender.scheduling.retry import touch
+from extender.state.snapshot import Snapshot
 from policies.model.placement import Placement
 
 T = TypeVar("T")
 
 _NOTICE_SECONDS = 1
 """For the extenders' watches to show an earmark."""
+_ANSWER_SECONDS = 10
+_RENEWAL_SECONDS = 30
+"""kube-scheduler renews its lease every two seconds by default."""
 _POLL_SECONDS = 0.5
 
 
@@ -38,6 +46,8 @@ class Witness(Protocol):
 
 
 class Applier:
+    """Makes a plan's moves in turn, and stops at the first that is no longer safe."""
+
     def __init__(
         self,
         api: Api,
@@ -55,15 +65,15 @@ class Applier:
         self._seconds, self._say = seconds, say
         self._lock = Lock(api)
         self._earmarked: set[tuple[str, str]] = set()
-        self._starting: dict[str, Pod] = {}
-        """By controller: the replacement of a pod that was ready."""
+        self._asked: Pod | None = None
+        """The pod that may bear an extender's answer, until it is evicted."""
 
     async def run(self) -> None:
         """Raises UserError or ApiError where the cluster departs from the plan."""
         plan = self._plan
         try:
-            for number in range(len(plan.moves)):
-                if not await self._step(number):
+            for index in range(len(plan.moves)):
+                if not await self._step(index):
                     break
             for pod, _ in plan.seated:
                 await self._seat(pod)
@@ -71,18 +81,20 @@ class Applier:
             for node, annotation in list(self._earmarked):
                 with suppress(ApiError):  # It expires anyway.
                     await self._unmark(node, annotation)
+            if pod_asked := self._asked:
+                patch = {"metadata": {"uid": pod_asked.uid, "annotations": {ANSWER: None}}}
+                with suppress(ApiError):  # The extender removes it too.
+                    path = pod_path(pod_asked.namespace, pod_asked.name)
+                    await self._api.call("PATCH", path, patch)
             with suppress(ApiError, UserError):
                 await self._lock.release()
 
-    async def _step(self, number: int) -> bool:
+    async def _step(self, index: int) -> bool:
         """Returns whether the move was still needed."""
-        plan, move = self._plan, self._plan.moves[number]
+        plan, move = self._plan, self._plan.moves[index]
+        progress = f"{index + 1}/{len(plan.moves)}"
 
-        # 1. Never leave a controller two ready pods short.
-        if earlier := self._starting.pop(plan.owners[move.key], None):
-            await self._until(lambda: self._is_ready(earlier), f"{earlier.full_name} is not ready")
-
-        # 2. Check the rest of the plan against the cluster as it is now.
+        # 1. Check the rest of the plan against the cluster as it is now.
         # The lock comes first, or another run could finish between the look and the lock.
         await self._lock.take(await self._view.nodes(), self._expiry())
         store, snapshot = await self._view.after(self._lock.bearer)
@@ -95,25 +107,33 @@ class Applier:
                 for a, c in earmarks.items()
             ):
                 raise UserError(f"another defragmentation is under way on {node}")
-        check(plan, plan.moves[number:], store, snapshot)
+        pins = check(plan, plan.moves[index:], store, snapshot)
 
-        # 3. Keep the room for the waiting pod, and direct the replacement.
+        # 2. Keep the room for the waiting pod, and direct the replacement.
         # A watched store changes at every await, so it is read first.
         pod = pods[move.key]
         its_gpus = chosen_gpus(store, pod, move.to)
         # A node has one such earmark, so of a gang's members on it only the largest has room kept.
         by_size = sorted(plan.seated, key=lambda pair: pair[0].needs.demand.gpu_milli)
         kept = {seat.node: (own.uid, seat, chosen_gpus(store, own, seat)) for own, seat in by_size}
+        presence = Presence(self._api, snapshot["Pod"])
+        await presence.prepare(pod, pins.route(pod).scheduler, plan.schedulers)
         for uid, seat, gpus in kept.values():
             await self._earmark(RESERVED, uid, seat, gpus)
-        await self._earmark(EXPECTED, pod.owner, move.to, its_gpus)
+        self._asked = pod
+        await self._earmark(EXPECTED, pod.owner, move.to, its_gpus, str(presence.question))
+
+        # 3. Make sure that someone will place the replacement, and that the pod may still go.
         await asyncio.sleep(_NOTICE_SECONDS)
+        await self._until_present(presence, pod)
+        around = await self._view.around(pod, snapshot)
+        raw = check_eviction(plan, pod, store, around)
 
         # 4. Evict, and wait for the one pod to go and the other to come.
-        was_ready = await self._is_ready(pod)
-        bound_before = {known.uid for known in pods.values() if known.node}
-        await self._evict(pod, move.to.node)
-        self._say(f"{number + 1}/{len(plan.moves)}: evicted {pod.full_name} from {pod.node}")
+        bound_before = _bound(around)
+        await self._evict(pod, raw, move.to.node)
+        self._asked = None
+        self._say(f"{progress}: evicted {pod.full_name} from {pod.node}")
         new = await self._until(
             lambda: self._replacement(pod, bound_before),
             f"{pod.full_name} has not gone and been replaced by a bound pod",
@@ -123,19 +143,38 @@ class Applier:
         await self._unmark(move.to.node, EXPECTED)
         if new.node != move.to.node:
             raise UserError(f"{new.full_name} went to {new.node}, not {move.to.node} as planned")
-        self._say(f"{number + 1}/{len(plan.moves)}: {new.full_name} is bound to {new.node}")
+        self._say(f"{progress}: {new.full_name} is bound to {new.node}")
         if pod.resource_claims:
             await self._until(lambda: self._is_freed(pod), f"{pod.full_name} still has its claims")
-        if was_ready:
-            self._starting[pod.owner] = new
+
+        # 5. Never leave a workload two ready pods short.
+        later = {plan.owners[other.key] for other in plan.moves[index + 1 :]}
+        if is_ready(raw) and plan.owners[move.key] in later:
+            settling = number(mapping(pins.controllers.of(raw), "spec"), "minReadySeconds")
+            await self._until(
+                lambda: self._is_ready(new, settling), f"{new.full_name} is not ready"
+            )
         return True
 
-    async def _evict(self, pod: Pod, to: str) -> None:
+    async def _until_present(self, presence: Presence, pod: Pod) -> None:
+        async def answered() -> Answer | None:
+            if (raw := await self._view.current(pod)) is None:
+                raise UserError(f"{pod.full_name} is gone")
+            return presence.answer_on(raw)
+
+        answer = await self._until(answered, presence.no_answer(), _ANSWER_SECONDS)
+        stopped = f"the scheduler {presence.question.schedulers[0]} has not renewed its lease"
+        await self._until(lambda: presence.scheduler_is_up(answer), stopped, _RENEWAL_SECONDS)
+
+    async def _evict(self, pod: Pod, raw: Json, to: str) -> None:
+        preconditions = {"uid": pod.uid}
+        if not is_ready(raw):  # It may be about to become its workload's only ready replica.
+            preconditions["resourceVersion"] = raw["metadata"]["resourceVersion"]
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"namespace": pod.namespace, "name": pod.name},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+            "deleteOptions": {"preconditions": preconditions},
         }
         if self._witness:
             self._witness.evicting(pod)
@@ -170,31 +209,39 @@ class Applier:
         store, _ = await self._view.latest()
         return not any(pod.uid in claim.reserved_for for claim in store.claims.of(pod))
 
-    async def _is_ready(self, pod: Pod) -> bool:
-        return is_ready(await self._view.current(pod))
+    async def _is_ready(self, pod: Pod, for_seconds: int) -> bool:
+        return is_ready(await self._view.current(pod) or {}, for_seconds)
 
-    async def _until(self, probe: Callable[[], Awaitable[T | None]], otherwise: str) -> T:
-        deadline = time.monotonic() + self._seconds
+    async def _until(
+        self, probe: Callable[[], Awaitable[T | None]], otherwise: str, most: float = math.inf
+    ) -> T:
+        seconds = min(self._seconds, most)
+        deadline = time.monotonic() + seconds
         while not (result := await probe()):
             if time.monotonic() > deadline:
-                raise UserError(f"after {self._seconds:g} s, {otherwise}")
+                raise UserError(f"after {seconds:g} s, {otherwise}")
             await asyncio.sleep(_POLL_SECONDS)
         return result
 
     def _expiry(self) -> int:
-        """Two waits can pass before the next step renews an earmark or the lock."""
+        """Two long waits and a few short ones can pass before an earmark or the lock is renewed."""
         return int(time.time() + 2 * self._seconds + 60)
 
     async def _earmark(
-        self, annotation: str, uid: str, where: Placement, gpus: tuple[int, ...]
+        self, annotation: str, uid: str, where: Placement, gpus: tuple[int, ...], question: str = ""
     ) -> None:
-        until = self._expiry()
+        written = {annotation: str(Earmark(uid, gpus, where.zones, self._expiry()))}
         self._earmarked.add((where.node, annotation))
-        await self._annotate(where.node, {annotation: str(Earmark(uid, gpus, where.zones, until))})
+        await self._annotate(where.node, written | ({QUESTION: question} if question else {}))
 
     async def _unmark(self, node: str, annotation: str) -> None:
-        await self._annotate(node, {annotation: None})
+        keys = (annotation, QUESTION) if annotation == EXPECTED else (annotation,)
+        await self._annotate(node, dict.fromkeys(keys))
         self._earmarked.discard((node, annotation))
 
     async def _annotate(self, node: str, annotations: Json) -> None:
         await self._api.call("PATCH", node_path(node), {"metadata": {"annotations": annotations}})
+
+
+def _bound(snapshot: Snapshot) -> set[str]:
+    return {raw["metadata"]["uid"] for raw in snapshot["Pod"] if raw["spec"].get("nodeName")}

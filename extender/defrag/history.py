@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from extender.defrag.rules import Restraints
-from extender.defrag.view import annotations, is_ready
+from extender.defrag.view import annotations
 from extender.objects.pod import Pod
+from extender.objects.workloads import is_ready
 from extender.parsing.fields import Json
 
 MOVED_FROM = "snugfit.io/moved-from"

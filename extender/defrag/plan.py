@@ -3,10 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import NamedTuple
 
-from extender.defrag.rules import Movability, Restraints
+from extender.defrag.pins import Pins
+from extender.defrag.routing import DEFAULT_SCHEDULER, rollout_schedulers
+from extender.defrag.rules import Movability, Restraints, lowest_priority
 from extender.errors import UserError
-from extender.objects.pod import Pod
+from extender.objects.pod import Pod, read_any_pod
+from extender.objects.workloads import Workload
 from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
 from extender.state.followers.roster import Members
@@ -15,7 +19,7 @@ from extender.state.snapshot import Snapshot
 from extender.state.store import Store
 from policies.analysis.report import Analyser
 from policies.model.placement import Placement, Tenant
-from policies.planning.board import Board, Move
+from policies.planning.board import Board, Move, Rules
 from policies.planning.emptying import empty_one
 from policies.planning.for_gang import make_room_for_gang
 from policies.planning.for_pod import make_room
@@ -28,8 +32,8 @@ class Plan:
     waiting: Pod | None
     seat: Placement | None
     """The waiting pod's, if the plan gives it one."""
-    owners: Mapping[str, str]
-    """By moved pod: its controller."""
+    owners: Mapping[str, Workload]
+    """By moved pod."""
     schedulers: Collection[str]
     report: Json
     emptied: str = ""
@@ -42,14 +46,18 @@ class Plan:
         return [(self.waiting, self.seat), *self.mates] if self.waiting and self.seat else []
 
 
-def default_schedulers(store: Store, waiting: Pod | None) -> set[str]:
-    """If no pod names snugfit's profile, the extender must be attached to the default one."""
+def default_schedulers(
+    store: Store, waiting: Pod | None, snapshot: Snapshot | None = None
+) -> set[str]:
+    """Returns the scheduler that is taken to call snugfit. `--apply` finds out whether it does.
+
+    If no pod or namespace names snugfit's profile, the extender must be attached to the default one.
+    """
+    if waiting and waiting.scheduler not in ("", DEFAULT_SCHEDULER):
+        return {waiting.scheduler}
+    named = {pod.scheduler for pod in store.ledger.pods.values()}
     ours = store.config.scheduler_name
-    named = any(pod.scheduler == ours for pod in store.ledger.pods.values())
-    return {
-        ours if named or waiting else "default-scheduler",
-        *([waiting.scheduler] if waiting else []),
-    }
+    return {ours if ours in named | rollout_schedulers(snapshot or {}) else DEFAULT_SCHEDULER}
 
 
 def chosen_gpus(store: Store, pod: Pod, placement: Placement) -> tuple[int, ...]:
@@ -72,26 +80,24 @@ def make_plan(
         raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
     movability = Movability(store, snapshot, schedulers, restraints)
     gang, members = _gang_of(store, waiting)
-    rules, seat, exhaustive = movability.rules(waiting, members), None, True
-    engine, mates = store.ledger.reservations.engine_for(waiting), []
-    if gang and waiting:
-        asked = describe_gang(store.ledger, gang, members)
-        found = make_room_for_gang(engine_for_gang(store.ledger, members), rules, asked, max_moves)
-        moves, seat, exhaustive = found.moves, found.seats.get(waiting.uid), False
-        mates = [(pod, found.seats[pod.uid]) for pod in members if seat and pod.uid != waiting.uid]
-    elif waiting:
-        room = make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
-        moves, seat, exhaustive = room.moves, room.placement, room.exhaustive
-    else:
-        moves = recover(engine, rules, max_moves)
+    rules = movability.rules(waiting, members)
+    found = _search(store, rules, waiting, max_moves)
+    # A service is gathered on one node only for a waiting pod that has no other plan.
+    may_gather = store.config.spread_replicas not in ("always", "never")
+    if waiting and not found.seats and may_gather and movability.spread.of:
+        rules = movability.rules(waiting, members, may_gather=True)
+        found = _search(store, rules, waiting, max_moves)
+    moves, seats, exhaustive = found
+    seat = seats.get(waiting.uid) if waiting else None
+    mates = [(p, seats[p.uid]) for p in members if waiting and seat and p.uid != waiting.uid]
 
     after = Board(store.engine, rules)
     judge = Analyser(after.cluster, store.engine.mix.counts, by_pool=True)
     before = judge.fragmentation()
-    worsened = {}
+    worsened, destinations = {}, movability.destinations
     for move in moves:
         nodes = move.tenant.placement.node, move.to.node
-        worsened[move.key] = movability.neighbours.worsened(move.key, after.cluster, *nodes)
+        worsened[move.key] = destinations.neighbours.worsened(move.key, after.cluster, *nodes)
         after.seat(move.key, after.lift(move.key), move.to)
 
     pods = store.ledger.pods
@@ -114,7 +120,7 @@ def make_plan(
             "node": seat and seat.node,
             "exhaustive": exhaustive,
             "not_evaluated": tuple(
-                dict.fromkeys(f for pod in (waiting, *members) for f in movability.unevaluated(pod))
+                dict.fromkeys(f for p in (waiting, *members) for f in destinations.unevaluated(p))
             ),
             "gang": gang and gang.name,
             "members": [{"pod": pod.full_name, "node": where.node} for pod, where in mates],
@@ -123,11 +129,44 @@ def make_plan(
         "fragmentation": {"before": asdict(before), "after": asdict(judge.fragmentation())},
         "staying": movability.pinned,
         "budgets": {
-            name: rules.allowances[name] for m in rules.mobility.values() for name in m.budgets
+            name: allowed
+            for name, allowed in rules.allowances.items()
+            if name in store.budgets.by_name
+        },
+        "gathered": {
+            str(movability.spread.of[move.key]): move.to.node
+            for move in moves
+            if movability.spread.node_of_the_rest(move.key, after.cluster) == move.to.node
+        },
+        "assumed": {
+            move.tenant.name: route._asdict()
+            for move in moves
+            if pods[move.key].scheduler and (route := movability.pins.route(pods[move.key])).lacking
         },
     }
-    owners = {move.key: pods[move.key].owner for move in moves}
+    owners = {move.key: movability.pins.workloads[move.key] for move in moves}
     return Plan(moves, waiting, seat, owners, schedulers, report, mates=mates)
+
+
+class _Found(NamedTuple):
+    moves: list[Move]
+    seats: Mapping[str, Placement]
+    """Of the waiting pod and the rest of its gang, by UID. Empty if no plan gives them any."""
+    exhaustive: bool
+
+
+def _search(store: Store, rules: Rules, waiting: Pod | None, max_moves: int) -> _Found:
+    gang, members = _gang_of(store, waiting)
+    if gang:
+        asked = describe_gang(store.ledger, gang, members)
+        found = make_room_for_gang(engine_for_gang(store.ledger, members), rules, asked, max_moves)
+        return _Found(found.moves, found.seats, False)
+    engine = store.ledger.reservations.engine_for(waiting)
+    if not waiting:
+        return _Found(recover(engine, rules, max_moves), {}, True)
+    room = make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
+    seats = {waiting.uid: room.placement} if room.placement else {}
+    return _Found(room.moves, seats, room.exhaustive)
 
 
 def _gang_of(store: Store, waiting: Pod | None) -> tuple[Members | None, list[Pod]]:
@@ -155,11 +194,11 @@ def plan_emptying(
     restraints: Restraints,
 ) -> Plan | None:
     """Returns a plan for the first of these nodes that can be emptied. It has no report."""
-    rules = Movability(store, snapshot, schedulers, restraints).rules(None)
-    engine = store.ledger.reservations.engine_for(None)
+    movability = Movability(store, snapshot, schedulers, restraints)
+    rules, engine = movability.rules(None), store.ledger.reservations.engine_for(None)
     if not (moves := empty_one(engine, rules, names, use, partial(is_daemon, store), max_moves)):
         return None
-    owners = {move.key: store.ledger.pods[move.key].owner for move in moves}
+    owners = {move.key: movability.pins.workloads[move.key] for move in moves}
     return Plan(moves, None, None, owners, schedulers, {}, moves[0].tenant.placement.node)
 
 
@@ -167,12 +206,15 @@ def is_daemon(store: Store, key: str) -> bool:
     return key in store.ledger.pods and store.ledger.pods[key].daemon
 
 
-def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -> None:
-    """Raises UserError, with what has changed, unless `moves` can all still be made and do their job."""
+def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -> Pins:
+    """Raises UserError, with what has changed, unless `moves` can all still be made and do their job.
+
+    Returns what the pods were judged by.
+    """
     waiting = plan.waiting and store.ledger.pods.get(plan.waiting.uid)
     if plan.waiting and not waiting:
         raise UserError(f"{plan.waiting.full_name} is gone")
-    movability = Movability(store, snapshot, plan.schedulers)
+    movability = Movability(store, snapshot, plan.schedulers, Restraints(certain=True))
     if gone := [pod.full_name for pod, _ in plan.mates if pod.uid not in store.ledger.pods]:
         raise UserError(f"{gone[0]} is gone")
     members = [pod for pod, _ in plan.seated]
@@ -181,7 +223,8 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
         if plan.mates
         else store.ledger.reservations.engine_for(waiting)
     )
-    board = Board(engine, movability.rules(waiting, members))
+    # A service that began on one node is on two halfway through the moves that take it to another.
+    board = Board(engine, movability.rules(waiting, members, may_gather=True))
 
     def is_busy(node: str) -> bool:
         return not all(is_daemon(store, key) for key in board.cluster.tenants(node))
@@ -194,7 +237,7 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
             if name in names:
                 raise UserError(f"{name} must now stay put: {reason}")
         if not board.may_lift([move.key]):
-            raise UserError(f"a disruption budget no longer lets {name} move")
+            raise UserError(f"a disruption budget, or its Job, no longer lets {name} move")
         if plan.emptied and not is_busy(move.to.node):
             raise UserError(f"{move.to.node} is no longer busy")
         if not board.play(move):
@@ -205,3 +248,17 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
         if not board.takes(pod.uid, pod.needs.demand, seat):
             raise UserError(f"the moves would no longer make room for {pod.full_name}")
         board.seat(pod.uid, Tenant(pod.full_name, pod.needs.demand, seat), seat)
+    return movability.pins
+
+
+def check_eviction(plan: Plan, pod: Pod, store: Store, snapshot: Snapshot) -> Json:
+    """Raises UserError unless this pod may still be evicted. Returns it as the snapshot has it.
+
+    It is quick, and needs only the pods of the pod's namespace, so it can come last before the call.
+    """
+    pins = Pins(store, snapshot, plan.schedulers, certain=True)
+    if (raw := pins.raw.get(pod.uid)) is None or (now := read_any_pod(raw)).finished:
+        raise UserError(f"{pod.full_name} is gone")
+    if pin := pins.of(now, lowest_priority([own for own, _ in plan.seated])):
+        raise UserError(f"{pod.full_name} must now stay put: {pin.reason}")
+    return raw

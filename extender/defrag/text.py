@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from extender.defrag.pins import MISROUTED, ONLY_READY, OUTRANKS
 from extender.parsing.fields import Json
 from extender.reports.text import columns, listed, paragraphs
 
@@ -21,19 +22,41 @@ def plan_text(report: Json) -> str:
     return paragraphs(
         columns(("MOVE", "FROM", "TO", "SHAPE"), moves),
         (_worsened(move) for move in report["moves"] if move.get("worsens")),
+        (f"{line}." for line in gathered(report)),
         _outcome(report),
+        _assumed(report),
         columns(("STAY PUT", "SUCH AS", "BECAUSE"), [(len(p), p[0], why) for why, p in staying]),
     )
 
 
-def no_plan(report: Json) -> str:
+def no_plan(report: Json, alone: bool = False) -> str:
+    """If the line stands `alone`, with no table of who stays put, it has the likeliest reasons."""
     wanted = report["for"]
     cut_short = [] if wanted["exhaustive"] else ["the search reached its limit"]
     budgets = [why for why in report["staying"] if "budget" in why]
     budgets += [f"the disruption budget {k} allows {n}" for k, n in report["budgets"].items()]
     line = f"No plan of up to {report['max_moves']} moves lets {wanted['pod']} fit"
     line += " with its gang" * bool(wanted.get("gang"))
-    return "; ".join([line, *cut_short, *budgets[:3]])
+    protected = [
+        f"{len(pods)} pod(s) stay put, such as {pods[0]}: {why}"
+        for why, pods in report["staying"].items()
+        if why in (ONLY_READY, OUTRANKS) or why.startswith(MISROUTED)
+    ]
+    return "; ".join([line, *cut_short, *budgets[:3], *protected[: 3 * alone]])
+
+
+def gathered(report: Json) -> Iterator[str]:
+    for workload, node in report.get("gathered", {}).items():
+        yield f"All replicas of {workload} are then on {node}"
+
+
+def _assumed(report: Json) -> Iterator[str]:
+    pods: dict[tuple[str, str], list[str]] = {}
+    for pod, route in report["assumed"].items():
+        pods.setdefault((route["scheduler"], route["lacking"]), []).append(pod)
+    for (scheduler, lacking), names in pods.items():
+        more = f" and {len(names) - 1} more" * (len(names) > 1)
+        yield f"Assumed for {names[0]}{more}: its replacement goes to {scheduler} ({lacking})."
 
 
 def _worsened(move: Json) -> str:

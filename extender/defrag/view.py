@@ -5,16 +5,22 @@ import time
 from dataclasses import replace
 
 from extender.config import Config
+from extender.defrag.ray import USAGE_TAGS
 from extender.errors import UserError
 from extender.kube.api import Api, pod_path
 from extender.kube.feed import Feed
 from extender.objects.pod import Pod, read_any_pod
-from extender.parsing.fields import Json, mapping, objects
-from extender.state.snapshot import Snapshot, fetch_snapshot, fill
+from extender.parsing.fields import Json, mapping
+from extender.state.snapshot import FOR_MOVES, Snapshot, fetch_snapshot, fill, slim
 from extender.state.store import Store
 from extender.state.sync import Sync
 
-_FURTHER_KINDS = ("PersistentVolumeClaim", "PersistentVolume", "Namespace")
+_FURTHER_KINDS = {
+    "PersistentVolumeClaim": "/api/v1/persistentvolumeclaims",
+    "PersistentVolume": "/api/v1/persistentvolumes",
+    "Namespace": "/api/v1/namespaces",
+    **FOR_MOVES,
+}
 _CATCH_UP_SECONDS = 10
 
 
@@ -33,7 +39,7 @@ class ListedView:
 
     async def latest(self) -> tuple[Store, Snapshot]:
         store = Store(self._config)
-        snapshot = await fetch_snapshot(self._api, store.feeds)
+        snapshot = await fetch_snapshot(self._api, store.feeds, for_moves=True)
         return fill(store, snapshot), snapshot
 
     async def current(self, pod: Pod) -> Json | None:
@@ -42,8 +48,15 @@ class ListedView:
 
     async def family(self, pod: Pod) -> list[Pod]:
         """Returns the unfinished pods of this pod's controller."""
-        listed = await self._api.items(pod_path(pod.namespace, "").rstrip("/"))
+        listed = await self._pods_beside(pod)
         return [p for p in map(read_any_pod, listed) if p.owner == pod.owner and not p.finished]
+
+    async def around(self, pod: Pod, earlier: Snapshot) -> Snapshot:
+        """Returns a snapshot in which at least the pods of this pod's namespace are current."""
+        return {**earlier, "Pod": await self._pods_beside(pod)}
+
+    async def _pods_beside(self, pod: Pod) -> list[Json]:
+        return await self._api.items(pod_path(pod.namespace, "").rstrip("/"))
 
 
 class WatchedView:
@@ -91,6 +104,11 @@ class WatchedView:
     async def family(self, pod: Pod) -> list[Pod]:
         return [other for other in self.store.ledger.pods.values() if other.owner == pod.owner]
 
+    async def around(self, pod: Pod, earlier: Snapshot) -> Snapshot:
+        _, snapshot = self.now()
+        beside = [raw for raw in snapshot["Pod"] if raw["metadata"]["namespace"] == pod.namespace]
+        return {**snapshot, "Pod": beside}
+
     def _further_feed(self, kind: str) -> Feed:
         kept = self.raw[kind]
 
@@ -101,8 +119,8 @@ class WatchedView:
         def delete(uid: str) -> bool:
             return kept.pop(uid, None) is not None
 
-        plural = f"{kind.lower()}s"
-        return Feed(kind, plural, ("/api/v1",), _uid, apply, delete, kept.keys, essential=False)
+        group, _, plural = _FURTHER_KINDS[kind].rpartition("/")
+        return Feed(kind, plural, (group,), _uid, apply, delete, kept.keys, essential=False)
 
     def _keeping(self, feed: Feed) -> Feed:
         kept = self.raw.get(feed.kind)
@@ -130,20 +148,16 @@ def annotations(raw: Json) -> Json:
     return mapping(mapping(raw, "metadata"), "annotations")
 
 
-def is_ready(raw: Json | None) -> bool:
-    conditions = objects(mapping(raw or {}, "status"), "conditions")
-    return any((c.get("type"), c.get("status")) == ("Ready", "True") for c in conditions)
-
-
 def _trim(raw: Json) -> Json:
     """Drops the bulk that no rule reads. An environment may also hold secrets."""
-    raw["metadata"].pop("managedFields", None)
-    annotations(raw).pop("kubectl.kubernetes.io/last-applied-configuration", None)
-    spec = raw.get("spec") or {}
+    spec = slim(raw).get("spec") or {}
     for group in ("containers", "initContainers", "ephemeralContainers"):
         for container in spec.get(group) or ():
+            tags = [v for v in container.get("env") or () if v.get("name") == USAGE_TAGS]
             for field in ("env", "envFrom", "command", "args"):
                 container.pop(field, None)
+            if tags:
+                container["env"] = tags
     return raw
 
 

@@ -12,7 +12,8 @@ from extender.defrag.history import History
 from extender.defrag.metrics import FOR_NODE, FOR_POD, Metrics
 from extender.defrag.plan import Plan, is_daemon, make_plan, plan_emptying
 from extender.defrag.recorder import Recorder
-from extender.defrag.text import no_plan
+from extender.defrag.rules import Restraints
+from extender.defrag.text import gathered, no_plan
 from extender.defrag.view import WatchedView, annotations
 from extender.errors import Invalid, UserError
 from extender.kube.api import Api, ApiError
@@ -28,10 +29,7 @@ _LONGEST_PAUSE_SECONDS = 120
 _LONGEST_NODE_PAUSE_SECONDS = 30
 _REST_PER_SECOND = 4
 """After a search that led to no move, so that such searches take a fifth of a core at most."""
-_NOT_REMOVED = (
-    "cluster-autoscaler.kubernetes.io/scale-down-disabled",
-    "karpenter.sh/do-not-disrupt",
-)
+_NOT_REMOVED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,12 +155,11 @@ class Watcher:
         pod = store.followers.census.unbound.get(uid)
         if not pod or not self._has_waited(pod):
             return None
-        restraints = self._history.restraints()
         plan = make_plan(
-            store, snapshot, pod, self._settings.schedulers, self._max_moves, restraints
+            store, snapshot, pod, self._settings.schedulers, self._max_moves, self._restraints()
         )
         if not plan.seat:
-            case.say("no plan", no_plan(plan.report))
+            case.say("no plan", no_plan(plan.report, alone=True))
         elif not plan.moves:
             case.say("fits", f"{pod.full_name} needs no move: it fits on {plan.seat.node}")
         elif unknown := ", ".join(plan.report["for"]["not_evaluated"]):
@@ -179,15 +176,18 @@ class Watcher:
             for name, percent in use.items()
             if percent < settings.empty_below_percent
             and not store.cluster.nodes[name].unavailable
-            and "true" not in map(annotations(self._view.raw["Node"][name]).get, _NOT_REMOVED)
+            and annotations(self._view.raw["Node"][name]).get(_NOT_REMOVED) != "true"
         }
         names = [n for n, at in self._light_since.items() if now - at >= settings.after_seconds]
         if not names:
             return None
         names.sort(key=lambda name: (use[name], name))
         most = min(self._max_moves, self._history.moves_left())
-        restraints = self._history.restraints()
+        restraints = self._restraints()
         return plan_emptying(store, snapshot, names, use, settings.schedulers, most, restraints)
+
+    def _restraints(self) -> Restraints:
+        return self._history.restraints()._replace(certain=self._settings.apply)
 
     async def _act(self, case: _Case, plan: Plan) -> str:
         """Returns the result, as the metrics name it."""
@@ -200,15 +200,16 @@ class Watcher:
         moves = ", ".join(
             f"{m.tenant.name} from {m.tenant.placement.node} to {m.to.node}" for m in plan.moves
         )
+        intent = ". ".join([f"{moves}, {purpose}", *gathered(plan.report)])
         if not settings.apply:
-            case.say(purpose, f"Would move {moves}, {purpose}")
+            case.say(purpose, f"Would move {intent}")
             return "reported"
         if len(plan.moves) > left:
             needs = f"It takes {len(plan.moves)} move(s) {purpose}"
             case.say("budget", f"{needs}, and --moves-per-hour leaves {left} for now")
             return "over_budget"
         case.said = None
-        _say(f"Moving {moves}, {purpose}")
+        _say(f"Moving {intent}")
         evictions = self.metrics.evictions.labels(case.goal)
         recorder = Recorder(self._api, self._history, evictions, purpose)
         applier = Applier(

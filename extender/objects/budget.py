@@ -17,6 +17,8 @@ class Budget:
     allowed: int
     disrupted: frozenset[str]
     """Pods whose going `allowed` has counted already."""
+    outdated: bool = False
+    """Its status is for an earlier spec. The Eviction API then refuses, but preemption goes on."""
 
 
 class Budgets:
@@ -29,14 +31,17 @@ class Budgets:
             self.by_name[name] = _read_budget(raw)
         return self.by_name.get(name) != before
 
-    def covering(self, pod: Pod) -> tuple[str, ...]:
+    def selecting(self, pod: Pod) -> tuple[str, ...]:
+        """Returns the budgets that the Eviction API consults for this pod."""
         return tuple(
             name
             for name, budget in self.by_name.items()
-            if budget.namespace == pod.namespace
-            and pod.name not in budget.disrupted
-            and budget.selector.matches(pod.labels)
+            if budget.namespace == pod.namespace and budget.selector.matches(pod.labels)
         )
+
+    def covering(self, pod: Pod) -> tuple[str, ...]:
+        """Returns the budgets that kube-scheduler charges for preempting this pod."""
+        return tuple(n for n in self.selecting(pod) if pod.name not in self.by_name[n].disrupted)
 
     def violations(self, victims: Iterable[tuple[str, ...]]) -> int:
         """How many victims go beyond a budget, given the budgets that cover each."""
@@ -55,8 +60,8 @@ def _read_budget(raw: Json) -> Budget:
         spec, status = mapping(raw, "spec"), mapping(raw, "status")
         selector = None if spec.get("selector") is None else mapping(spec, "selector")
         disrupted = frozenset(mapping(status, "disruptedPods"))
-        return Budget(
-            namespace, read_selector(selector), number(status, "disruptionsAllowed"), disrupted
-        )
+        allowed = number(status, "disruptionsAllowed")
+        outdated = number(status, "observedGeneration") < number(raw["metadata"], "generation")
+        return Budget(namespace, read_selector(selector), allowed, disrupted, outdated)
     except Invalid:
         return Budget(namespace, LabelSelector(()), 0, frozenset())

@@ -1,6 +1,6 @@
 """The nodes on which a pod can use the volumes that it claims."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +9,7 @@ from extender.errors import Invalid
 from extender.objects.affinity import REQUIRED
 from extender.objects.eligibility import ANYWHERE, PORTABLE_VOLUMES, read_eligibility
 from extender.objects.pod import Pod
-from extender.parsing.fields import Json, mapping, objects, text, text_map, texts
+from extender.parsing.fields import Json, mapping, number, objects, text, text_map, texts
 from policies.model.reach import NAME, Reach, Requirement
 
 _CLAIM = "persistentVolumeClaim"
@@ -20,6 +20,7 @@ _ZONE_LABELS = {
     "failure-domain.beta.kubernetes.io/region": "topology.kubernetes.io/region",
 }
 """A volume's label, and the one that stands in for it on a node that lacks it."""
+_NO_LIMIT = 1 << 30
 
 
 class UnknownVolume(Exception):
@@ -27,7 +28,7 @@ class UnknownVolume(Exception):
 
 
 class Volumes:
-    """Applies VolumeBinding, VolumeZone and the access modes to claims that are bound."""
+    """Applies VolumeBinding, VolumeZone, NodeVolumeLimits and the access modes to bound claims."""
 
     def __init__(
         self, snapshot: Mapping[str, list[Json]], pods: Iterable[tuple[Pod, Json]]
@@ -49,6 +50,28 @@ class Volumes:
             claim: tuple(sorted({pod.node for pod in users if pod.node}))
             for claim, users in self._users.items()
         }
+        self._limits = {
+            (text(raw["metadata"], "name"), text(driver, "name")): number(allocatable, "count")
+            for raw in snapshot.get("CSINode", ())
+            for driver in objects(mapping(raw, "spec"), "drivers")
+            if "count" in (allocatable := mapping(driver, "allocatable"))
+        }
+        """By node and CSI driver: the most volumes that can be attached."""
+        self._limited = {driver for _, driver in self._limits}
+
+    def attachments(self, pod: Pod, spec: Json) -> Counter[str]:
+        """Counts the pod's volumes by CSI driver, for the drivers that have a limit on some node."""
+        drivers = (self._driver(pod.namespace, name) for name in _claimed(spec))
+        return Counter(driver for driver in drivers if driver in self._limited)
+
+    def spare_attachments(self, nodes: Iterable[str]) -> dict[str, dict[str, int]]:
+        """Returns, by node and by such driver, how many more volumes can be attached."""
+        spare = {n: {d: self._limits.get((n, d), _NO_LIMIT) for d in self._limited} for n in nodes}
+        for claim, mounted in self._mounted.items():
+            if (driver := self._driver(*claim)) in self._limited:
+                for node in spare.keys() & mounted:
+                    spare[node][driver] -= 1
+        return spare
 
     def reaches(self, pod: Pod, spec: Json) -> frozenset[Reach]:
         """A node must be within all of these. Raises UnknownVolume."""
@@ -56,6 +79,12 @@ class Volumes:
             return frozenset(reach for name in _claimed(spec) for reach in self._reaches(pod, name))
         except Invalid as error:
             raise UnknownVolume(f"its volume cannot be read: {error}") from None
+
+    def _driver(self, namespace: str, name: str) -> str:
+        with suppress(Invalid):  # `reaches` reports it.
+            bound_to = text(mapping(self._claims.get((namespace, name), {}), "spec"), "volumeName")
+            return text(mapping(mapping(self._volumes.get(bound_to, {}), "spec"), "csi"), "driver")
+        return ""
 
     def _reaches(self, pod: Pod, name: str) -> Iterator[Reach]:
         claim = self._claims.get((pod.namespace, name))
@@ -112,7 +141,10 @@ def _where(*terms: tuple[Requirement, ...]) -> Reach:
     return replace(ANYWHERE, terms=terms)
 
 
+def how_to_read(short: str, plural: str) -> str:
+    """Tells a user how to supply a kind of object, given its short and its full name in kubectl."""
+    return f"a dump needs `{short}`, and a user the right to list {plural}"
+
+
 def _missing(what: str, short: str, plural: str) -> str:
-    return (
-        f"its {what} was not found: a dump needs `{short}`, and a user the right to list {plural}"
-    )
+    return f"its {what} was not found: {how_to_read(short, plural)}"

@@ -1,6 +1,27 @@
-"""The pod that a manifest would create."""
+"""Workloads: the pod that a manifest would create, which pods are replicas of each other, and
+which of those are ready."""
 
-from extender.parsing.fields import Json, mapping, text
+import time
+from typing import NamedTuple
+
+from extender.parsing.fields import Json, mapping, objects, text, timestamp
+from policies.model.signs import SERVICES
+
+_REVISION_LABELS = {"pod-template-hash": "Deployment", "rollouts-pod-template-hash": "Rollout"}
+"""Each of these kinds names its ReplicaSets after itself, with the value of the label appended."""
+
+
+class Workload(NamedTuple):
+    """Pods that stand in for each other. A Deployment is one workload across its ReplicaSets."""
+
+    kind: str
+    namespace: str
+    name: str
+    role: tuple[str, ...] = ()
+    """Tells apart the kinds of pod under one operator's object, such as a router and a model."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}"
 
 
 def pod_of(raw: Json) -> Json | None:
@@ -13,3 +34,57 @@ def pod_of(raw: Json) -> Json | None:
         return None
     identity = {key: mapping(raw, "metadata").get(key) for key in ("name", "namespace")}
     return {"metadata": mapping(template, "metadata") | identity, "spec": template["spec"]}
+
+
+def workload_of(pod: Json) -> Workload | None:
+    """Returns None for a pod with no controller. It needs no object but the pod."""
+    metadata = mapping(pod, "metadata")
+    owners = (o for o in objects(metadata, "ownerReferences") if o.get("controller") is True)
+    if not (owner := next(owners, None)):
+        return None
+    kind, name = text(owner, "kind"), text(owner, "name") or text(owner, "uid")
+    namespace, labels = text(metadata, "namespace") or "default", mapping(metadata, "labels")
+    for label, parent in _REVISION_LABELS.items():
+        if kind == "ReplicaSet" and name.endswith(suffix := f"-{text(labels, label)}"):
+            return Workload(parent, namespace, name.removesuffix(suffix))
+    if kind in SERVICES:
+        return Workload(kind, namespace, name)
+    containers = (text(c, "name") for c in objects(mapping(pod, "spec"), "containers"))
+    return Workload(kind, namespace, name, (text(labels, "ray.io/group"), *containers))
+
+
+def condition(raw: Json, kind: str) -> Json:
+    """Returns the object's condition of this type, which is empty if it has none."""
+    conditions = objects(mapping(raw, "status"), "conditions")
+    return next((found for found in conditions if found.get("type") == kind), {})
+
+
+def is_ready(pod: Json, for_seconds: int = 0) -> bool:
+    """Whether the pod serves, has done so for that long, and is not on its way out.
+
+    A kubelet gives every running pod a Ready condition. A bound pod without one is from a recording
+    or a hand-made dump, and counts as ready unless its phase says otherwise.
+    """
+    if text(mapping(pod, "status"), "phase") not in ("", "Running") or _is_leaving(pod):
+        return False
+    if not (ready := condition(pod, "Ready")):
+        return bool(text(mapping(pod, "spec"), "nodeName"))
+    return ready.get("status") == "True" and (
+        not for_seconds or timestamp(ready, "lastTransitionTime") + for_seconds <= time.time()
+    )
+
+
+def has_served(pod: Json) -> bool:
+    """Whether the pod is ready, or was ready since its containers last started.
+
+    A busy server that misses a few probes is unready for a moment, and still has its model loaded.
+    """
+    statuses = objects(mapping(pod, "status"), "containerStatuses")
+    starts = [timestamp(mapping(mapping(s, "state"), "running"), "startedAt") for s in statuses]
+    unready_since = timestamp(condition(pod, "Ready"), "lastTransitionTime")
+    return is_ready(pod) or any(0 < start < unready_since for start in starts)
+
+
+def _is_leaving(pod: Json) -> bool:
+    doomed = condition(pod, "DisruptionTarget").get("status") == "True"
+    return doomed or bool(mapping(pod, "metadata").get("deletionTimestamp"))

@@ -29,6 +29,17 @@ _UNWATCHED = {
     "ResourceClaimTemplate": f"{DRA_APIS[0]}/resourceclaimtemplates",
 }
 """Optional kinds that only the commands read. In a server, kube-scheduler has applied them."""
+FOR_MOVES = {
+    "ReplicaSet": "/apis/apps/v1/replicasets",
+    "StatefulSet": "/apis/apps/v1/statefulsets",
+    "Job": "/apis/batch/v1/jobs",
+    "ReplicationController": "/api/v1/replicationcontrollers",
+    "CSINode": "/apis/storage.k8s.io/v1/csinodes",
+    "MutatingWebhookConfiguration": (
+        "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+    ),
+}
+"""Optional kinds that say what would become of an evicted pod. Only `defrag` lists them."""
 
 
 def read_snapshot(path: Path) -> Snapshot:
@@ -54,7 +65,7 @@ def read_dump(path: Path) -> Snapshot:
     """Reads a snapshot of a cluster, and names whatever in it would otherwise be dropped."""
     snapshot = read_snapshot(path)
     watched = [feed.kind for feed in Store(Config(reclaim=True)).feeds]
-    known = {kind.lower(): kind for kind in (*watched, *_UNWATCHED)}
+    known = {kind.lower(): kind for kind in (*watched, *_UNWATCHED, *FOR_MOVES)}
     for kind, items in snapshot.items():
         if kind not in known.values():
             first = shown(items[0]["metadata"].get("name"))
@@ -69,7 +80,7 @@ def read_dump(path: Path) -> Snapshot:
     return snapshot
 
 
-async def fetch_snapshot(api: Api, feeds: Iterable[Feed]) -> Snapshot:
+async def fetch_snapshot(api: Api, feeds: Iterable[Feed], for_moves: bool = False) -> Snapshot:
     found: dict[str, list[Json]] = defaultdict(list)
     for feed in feeds:
         try:
@@ -77,12 +88,22 @@ async def fetch_snapshot(api: Api, feeds: Iterable[Feed]) -> Snapshot:
                 found[feed.kind] = await api.items(path, feed.query)
         except ApiError as error:
             _pass_over(feed.plural, error, feed.essential)
-    for kind, path in _UNWATCHED.items():
+    for kind, path in (_UNWATCHED | FOR_MOVES if for_moves else _UNWATCHED).items():
         try:
-            found[kind] = await api.items(path)
+            found[kind] = [slim(raw) async for page in api.pages(path) for raw in page["items"]]
         except ApiError as error:
             _pass_over(path.rpartition("/")[2], error, essential=False)
     return found
+
+
+def slim(raw: Json) -> Json:
+    """Drops the bulk that no rule reads. A Deployment keeps ten old ReplicaSets, with templates."""
+    metadata, template = mapping(raw, "metadata"), mapping(mapping(raw, "spec"), "template")
+    metadata.pop("managedFields", None)
+    mapping(metadata, "annotations").pop("kubectl.kubernetes.io/last-applied-configuration", None)
+    if template:
+        template["spec"] = {"schedulerName": mapping(template, "spec").get("schedulerName")}
+    return raw
 
 
 def _pass_over(plural: str, error: ApiError, essential: bool) -> None:
@@ -103,7 +124,10 @@ def fill(store: Store, snapshot: Snapshot) -> Store:
 
 
 def read_cluster(
-    config: Config, api: Api, announce: Callable[[str], object] | None = None
+    config: Config,
+    api: Api,
+    announce: Callable[[str], object] | None = None,
+    for_moves: bool = False,
 ) -> tuple[Store, Snapshot]:
     """`announce` is told which cluster this is, before the first call."""
     store = Store(config)
@@ -112,17 +136,21 @@ def read_cluster(
         async with api:
             if announce:
                 announce(api.destination())
-            return await fetch_snapshot(api, store.feeds)
+            return await fetch_snapshot(api, store.feeds, for_moves)
 
     snapshot = asyncio.run(fetch())
     return fill(store, snapshot), snapshot
 
 
 def open_cluster(
-    config: Config, kubeconfig: Path | None, file: Path | None, context: str | None = None
+    config: Config,
+    kubeconfig: Path | None,
+    file: Path | None,
+    context: str | None = None,
+    for_moves: bool = False,
 ) -> tuple[Store, Snapshot]:
     if not file:
-        return read_cluster(config, Api(kubeconfig, context, COMMAND_RETRIES))
+        return read_cluster(config, Api(kubeconfig, context, COMMAND_RETRIES), None, for_moves)
     if kubeconfig:
         raise UserError("give --kubeconfig or --snapshot, not both")
     snapshot = read_dump(file)

@@ -8,7 +8,7 @@ from extender.recording.excerpt import node_excerpt, pod_excerpt
 from extender.recording.file import Event, Writer
 from tests.bench.files import bench
 from tests.fleet import asking, operator_node, replica
-from tests.manifests import katalyst, kubelet, pod_affinity, snapshot_file, with_uid
+from tests.manifests import katalyst, kubelet, pod_affinity, replicated, snapshot_file, with_uid
 
 HOUR = 3600
 POLICIES = ("snug", "gpu-binpack", "least-allocated")
@@ -136,7 +136,9 @@ def test_a_real_gain_is_priced_and_defrag_is_asked(tmp_path):
 
     pods = [replica(asking(f"p{name}", 2, on=name), name) for name in "ab"]
     pods += [asking(f"large{n}", 8) for n in range(2)]
-    dump = snapshot_file(tmp_path, operator_node("a"), operator_node("b"), *pods)
+    lone = snapshot_file(tmp_path, operator_node("a"), operator_node("b"), *pods)
+    assert gain("--snapshot", lone)["defrag"]["moves"] == 0
+    dump = snapshot_file(tmp_path, operator_node("a"), operator_node("b"), *replicated(*pods))
     defrag = gain("--snapshot", dump)["defrag"]
     assert defrag["moves"] == 1
     assert defrag["freed_gpus"] > 0

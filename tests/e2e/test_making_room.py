@@ -1,5 +1,7 @@
 import asyncio
 import json
+import re
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -11,7 +13,7 @@ from extender.defrag.lock import Lock
 from extender.kube.api import ApiError
 from extender.objects.affinity import REQUIRED
 from tests.e2e.cluster import until
-from tests.manifests import CGPU, INDEX, budget, labelled, node, pod, pod_affinity, share
+from tests.manifests import CGPU, INDEX, OPTED_IN, budget, labelled, node, pod, pod_affinity, share
 
 APPS = "/apis/apps/v1/namespaces/default"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
@@ -20,13 +22,17 @@ PRIORITIES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 
 @pytest.fixture
 async def workloads(cluster):
-    """Controllers, and as much of a kubelet as makes bound pods ready."""
+    """Controllers, and as much of a kubelet as makes bound pods ready.
+
+    It yields a function that deploys one replica, which has opted in to being moved.
+    """
 
     async def kubelet():
         ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
         while True:
             for raw in await cluster.api.items(PODS):
-                if raw["spec"].get("nodeName") and raw["status"]["phase"] == "Pending":
+                starting = raw["spec"].get("nodeName") and raw["status"]["phase"] == "Pending"
+                if starting and not deploy.slow:
                     with suppress(ApiError):
                         path = f"{PODS}/{raw['metadata']['name']}/status"
                         await cluster.api.call("PATCH", path, {"status": ready})
@@ -34,20 +40,23 @@ async def workloads(cluster):
 
     async def deploy(name, template):
         template["spec"]["terminationGracePeriodSeconds"] = 0
-        template["metadata"] = {"annotations": template["metadata"]["annotations"]}
+        template["metadata"] = {"annotations": OPTED_IN | template["metadata"]["annotations"]}
         labelled(template, app=name, tier="all")
         spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
         await cluster.api.call(
             "POST", f"{APPS}/deployments", {"metadata": {"name": name}, "spec": spec}
         )
 
-    controllers = await cluster.plane.start_controllers("deployment", "replicaset", "disruption")
+    kinds = ("deployment", "replicaset", "statefulset", "job", "disruption")
+    deploy.controllers = controllers = await cluster.plane.start_controllers(*kinds)
+    deploy.slow = False
     running = asyncio.create_task(kubelet())
     yield deploy
     running.cancel()
     controllers.kill()
-    for path in (f"{APPS}/deployments", f"{APPS}/replicasets", BUDGETS):
-        await delete_all(cluster.api, path)
+    for path in ("deployments", "replicasets", "statefulsets", "controllerrevisions"):
+        await delete_all(cluster.api, f"{APPS}/{path}")
+    await delete_all(cluster.api, BUDGETS)
 
 
 async def start_defrag(cluster, *words):
@@ -162,15 +171,17 @@ async def test_the_scheduler_accepts_the_move_of_a_pod_with_anti_affinity(cluste
 
 
 async def test_apply_stops_when_the_cluster_departs_from_the_plan(cluster, workloads):
-    before = await scatter(cluster, workloads, Indexed)
-    applying = asyncio.create_task(defrag(cluster, "--for", "big", "--apply"))
+    await scatter(cluster, workloads, Indexed)
+    cluster.snugfit.send(signal.SIGSTOP)  # Nothing is evicted until it answers.
+    child = await start_defrag(cluster, "--for", "big", "--apply")
     await until(lambda: earmarked(cluster))
-    for name in before:
-        opt_out = {"metadata": {"annotations": {"snugfit.io/movable": "false"}}}
-        with suppress(ApiError):
-            await cluster.api.call("PATCH", f"{PODS}/{name}", opt_out)
-    status, printed = await applying
-    assert status == 1
+    plan = (await child.stdout.readuntil(b"after 2 move(s)")).decode()
+    _, second = re.findall(r"^default/(\S+)  ", plan, re.M)
+    opt_out = {"metadata": {"annotations": {"snugfit.io/movable": "false"}}}
+    await cluster.api.call("PATCH", f"{PODS}/{second}", opt_out)
+    cluster.snugfit.send(signal.SIGCONT)
+    printed = (await child.communicate())[0].decode()
+    assert child.returncode == 1
     assert "stopped after 1 of 2 evictions" in printed
     assert "must now stay put" in printed
     assert not await annotations(cluster)

@@ -13,6 +13,7 @@ from tests.manifests import (
     node,
     owned,
     pod,
+    replicated,
     share,
     snapshot_file,
     store_of,
@@ -23,7 +24,8 @@ from tests.manifests import (
 @pytest.fixture
 def plan(tmp_path):
     def run(words, *objects):
-        result = snugfit("defrag", *words.split(), "--snapshot", snapshot_file(tmp_path, *objects))
+        dump = snapshot_file(tmp_path, *replicated(*objects))
+        result = snugfit("defrag", *words.split(), "--snapshot", dump)
         return json.loads(result.stdout) if "--json" in words else result.output
 
     return run
@@ -87,6 +89,7 @@ def test_who_stays_put(plan, objects, why):
 TAINTED = node("b", gpus=1) | {"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}
 SCRATCH = [{"name": "v", "emptyDir": {}}]
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+JOB = {"kind": "Job", "metadata": {"name": "mover"}, "spec": {"completions": 1}}
 RDMA = [container(limits={"rdma/hca": 1})]
 
 
@@ -98,7 +101,7 @@ RDMA = [container(limits={"rdma/hca": 1})]
         (pair(movable({"snugfit.io/movable": "true"}, volumes=SCRATCH)), True),
         (pair(movable({SAFE_TO_EVICT: "true"}, volumes=SCRATCH)), True),
         (pair(movable({SAFE_TO_EVICT: "false", "snugfit.io/movable": "true"})), False),
-        (pair(movable({"snugfit.io/movable": "true"}, kind="Job")), True),
+        (pair(movable({"snugfit.io/movable": "true"}, kind="Job"), None, JOB), True),
         (pair(None, None, budget("mover", 1)), True),
         (pair(movable(nodeSelector={"kubernetes.io/hostname": "a"})), False),
         (pair(None, TAINTED), False),

@@ -6,7 +6,7 @@ import pytest
 
 from extender.objects.affinity import PREFERRED, REQUIRED
 from tests.extender.test_cli import snugfit
-from tests.manifests import labelled, node, owned, pod, snapshot_file
+from tests.manifests import labelled, node, owned, pod, replicated, snapshot_file
 
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 GPU = "nvidia.com/gpu"
@@ -15,7 +15,8 @@ GPU = "nvidia.com/gpu"
 @pytest.fixture
 def plan(tmp_path):
     def run(*objects, words="--for p --json"):
-        result = snugfit("defrag", *words.split(), "--snapshot", snapshot_file(tmp_path, *objects))
+        dump = snapshot_file(tmp_path, *replicated(*objects))
+        result = snugfit("defrag", *words.split(), "--snapshot", dump)
         return json.loads(result.stdout) if "--json" in words else result.output
 
     return run
@@ -177,6 +178,28 @@ def test_a_pod_stays_for(plan, case):
 )
 def test_the_reason_says_what_is_lacking(plan, objects, why):
     assert why in plan(*objects, words="--for p")
+
+
+@pytest.mark.parametrize(("limit", "moves"), [(1, 0), (2, 1), (None, 1)])
+def test_a_pod_moves_only_to_a_node_that_can_attach_its_volume(plan, limit, moves):
+    disks = [*storage(), *storage()]
+    for raw in disks[2:]:
+        raw["metadata"]["name"] = "other"
+    disks[2]["spec"]["volumeName"] = "other"
+    for raw in disks[1::2]:
+        raw["spec"]["csi"] = {"driver": "ebs"}
+    user = pod(
+        "u", on="b", volumes=[{"name": "v", "persistentVolumeClaim": {"claimName": "other"}}]
+    )
+    limits = [
+        {
+            "kind": "CSINode",
+            "metadata": {"name": name},
+            "spec": {"drivers": [{"name": "ebs", "allocatable": count and {"count": count}}]},
+        }
+        for name, count in (("a", 1), ("b", limit))
+    ]
+    assert len(plan(*scene(mover(**claiming()), user, *disks, *limits))["moves"]) == moves
 
 
 def test_later_moves_see_where_earlier_ones_went(plan):

@@ -7,13 +7,13 @@ import pytest
 from tests.extender.test_cli import snugfit
 from tests.fleet import asking, replica
 from tests.gangs import gang, member, racks
-from tests.manifests import snapshot_file
+from tests.manifests import replicated, snapshot_file
 
 
 @pytest.fixture
 def run(tmp_path):
     return lambda words, *objects: snugfit(
-        *words.split(), "--snapshot", snapshot_file(tmp_path, *objects)
+        *words.split(), "--snapshot", snapshot_file(tmp_path, *replicated(*objects))
     )
 
 

@@ -14,7 +14,7 @@ from extender.defrag.watch import Settings, Watcher
 from extender.objects.pod import RESERVED_NODE
 from policies.planning.emptying import use_of_busy_nodes
 from tests.extender.test_cli import snugfit
-from tests.manifests import ago, node, owned, pod, store_of, update
+from tests.manifests import OPTED_IN, ago, node, owned, pod, running, store_of, update
 from tests.programs import rendered
 
 
@@ -27,8 +27,7 @@ def gpu_pod(name, gpus, on=None, annotations=None, **spec):
 
 
 def movable(name, gpus, on, annotations=None, ready="True", **spec):
-    raw = owned(gpu_pod(name, gpus, on, annotations, **spec))
-    return raw | {"status": {"conditions": [{"type": "Ready", "status": ready}]}}
+    return running(owned(gpu_pod(name, gpus, on, OPTED_IN | (annotations or {}), **spec)), ready)
 
 
 def cluster_of(*objects):
@@ -118,11 +117,11 @@ async def test_pods_go_by_priority_then_age_and_none_is_searched_for_in_a_loop(c
 
     caplog.set_level(logging.INFO)
     watcher = Watcher(None, view, Settings(False, 60, 10, 10, 1, ["snugfit"]))
-    running = asyncio.create_task(watcher.run())
-    while len(caplog.messages) < 4 and not running.done():
+    watching = asyncio.create_task(watcher.run())
+    while len(caplog.messages) < 4 and not watching.done():
         await asyncio.sleep(0.05)
     await asyncio.sleep(1.6)
-    running.cancel()
+    watching.cancel()
     assert caplog.messages[1:] == [
         "No plan of up to 10 moves lets default/vast fit",
         "Would move default/x from a to b, to make room for default/old",

@@ -17,7 +17,7 @@ from tests.dra import (
     templated,
 )
 from tests.extender.test_cli import snugfit
-from tests.manifests import node, owned, snapshot_file
+from tests.manifests import node, owned, replicated, snapshot_file
 
 LARGE = f"device.capacity['{DRIVER}'].memory.compareTo(quantity('80Gi')) >= 0"
 
@@ -25,7 +25,7 @@ LARGE = f"device.capacity['{DRIVER}'].memory.compareTo(quantity('80Gi')) >= 0"
 @pytest.fixture
 def run(tmp_path):
     def report(words, *objects):
-        dump = snapshot_file(tmp_path, device_class(), *objects)
+        dump = snapshot_file(tmp_path, device_class(), *replicated(*objects))
         return snugfit(*words.split(), "--snapshot", dump).stdout
 
     return report

@@ -17,6 +17,14 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods, namespaces, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
+  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [list, watch]}
+  # To know whether an evicted pod is made again, and which scheduler then gets it.
+  - {apiGroups: [""], resources: [replicationcontrollers], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [list, watch]
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceslices, resourceclaims]
@@ -29,6 +37,11 @@ rules:
   {{- if .Values.defrag.apply }}
   # For the lock, and to direct replacements.
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  # To see that the scheduler runs, and which replica leads.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ quote .Values.schedulerName }}]
+    verbs: [list]
   # To wake the waiting pod, and to mark a replacement as moved.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}

@@ -1,0 +1,180 @@
+"""Where a pod may go: what kube-scheduler's filters allow, and what a move must not make worse."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+from extender.defrag.claims import CountableClaims
+from extender.defrag.hardware import Hardware
+from extender.defrag.pins import is_in_native_gang
+from extender.errors import Invalid
+from extender.objects.eligibility import read_eligibility
+from extender.objects.neighbours import Namespaces, lacks_namespaces, read_relations
+from extender.objects.pod import Pod
+from extender.objects.volumes import UnknownVolume, Volumes, has_other_volumes, how_to_read
+from extender.parsing.fields import Json, mapping
+from extender.scheduler_config import UNADVERTISED
+from extender.state.snapshot import Snapshot
+from extender.state.store import Store
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Bools
+from policies.model.demand import CPU, MEMORY, Amounts
+from policies.model.reach import Reach
+from policies.model.relations import Neighbour, Relations
+from policies.planning.neighbours import Neighbours
+
+_MOST_TERMS = 64
+_NO_POD_LIMIT = 1 << 30
+
+
+class Destinations:
+    """Answers for any pod of a snapshot, bound or waiting, whether or not it may be evicted."""
+
+    def __init__(self, store: Store, snapshot: Snapshot, raw: Mapping[str, Json]) -> None:
+        """`raw` has the snapshot's pods by UID. Raises Invalid or TooEntangled."""
+        self._store, self._raw = store, raw
+        self._reaches: dict[str, frozenset[Reach]] = {}
+        """By pod that was asked about: its own, and those of its volumes."""
+        self._nodes = cache(self._nodes_within)
+        self._claims = CountableClaims(store.claims)
+        self._hardware = Hardware(store.cluster)
+        self._usable = store.cluster.labels.available.copy()
+        self._usable[store.cluster.rows(store.followers.failures.ranked_last())] = False
+        pods = store.ledger.pods.values()
+        self._relations: dict[str, Relations] = {}
+        """Without the pods whose terms cannot be read."""
+        self._volumes = Volumes(snapshot, ((pod, self._spec(pod)) for pod in pods))
+        self._namespaces = Namespaces(snapshot.get("Namespace", ()), (p.namespace for p in pods))
+        self.neighbours = Neighbours({pod.uid: self._neighbour(pod) for pod in pods})
+        self._unknown_repeller = any(
+            pod.node and pod.uid not in self._relations and self._spec(pod).get("affinity")
+            for pod in pods
+        )
+
+    def obstacle(self, pod: Pod) -> str:
+        """Returns why the planner can give a bound pod no other place at all, or nothing."""
+        tenant = self._store.cluster.tenant(pod.uid)
+        if pod.needs.invalid or not tenant or tenant.unreadable:
+            return "its request or assignment cannot be read"
+        if filters := self.unevaluated(pod):
+            return f"the planner cannot evaluate {', '.join(filters)}"
+        # A pod whose devices or zones snugfit picks can still gain by a move within its node.
+        demand, node = pod.needs.demand, self._store.cluster.nodes[pod.node]
+        within = demand.zones.numa_binding or bool(demand.gpu and node.indexes(demand.gpu))
+        if not within and (reaches := self._volumes.reaches(pod, self._spec(pod))):
+            reached = map(self._store.cluster.labels.reached, reaches)
+            if np.all([*reached], axis=0).sum() <= 1:
+                return "its volume is local, or is ReadWriteOnce and shared with another pod"
+        alike = self._hardware.nodes_for(tenant)
+        if alike is not None and len(alike) == (not within and pod.node in alike):
+            return "no other node has only GPUs of the same model and at least the same size"
+        return ""
+
+    def unevaluated(self, pod: Pod) -> tuple[str, ...]:
+        """kube-scheduler's filters that may keep the pod from a node, unknown to the planner."""
+        spec = self._spec(pod)
+        evaluated = set() if has_other_volumes(spec) else {"VolumeBinding"}
+        if self._has_readable_terms(pod):
+            evaluated |= {"InterPodAffinity", "PodTopologySpread"}
+        if self._claims.nodes_for(pod, spec):
+            evaluated.add("DynamicResources")
+        found = [name for name in read_eligibility(spec).unevaluated if name not in evaluated]
+        if is_in_native_gang(spec):
+            found.append("GangScheduling")
+        if self._unknown_repeller:
+            found.append("other pods' anti-affinity")
+        if lacks_namespaces(spec, self._namespaces):
+            found.append(f"InterPodAffinity ({how_to_read('ns', 'namespaces')})")
+        try:
+            self._volumes.reaches(pod, spec)
+        except UnknownVolume as error:
+            found.append(f"VolumeBinding ({error})")
+        return tuple(found)
+
+    def nodes(self, pod: Pod, barred: Collection[str] = ()) -> frozenset[str]:
+        """Returns the nodes that the pod may take wherever the other pods are, less the `barred`."""
+        reaches = frozenset([read_eligibility(self._spec(pod)).reach])
+        with suppress(UnknownVolume):  # It is the waiting pod, and the report says so.
+            reaches |= self._volumes.reaches(pod, self._spec(pod))
+        self._reaches[pod.uid] = reaches
+        closed = frozenset((*self._store.ledger.reservations.kept.closed_to(pod), *barred))
+        tenant = self._store.cluster.tenant(pod.uid) if pod.node else None
+        alike = self._hardware.nodes_for(tenant) if tenant else None
+        return self._nodes(reaches, closed, self._claims.nodes_for(pod, self._spec(pod)), alike)
+
+    def extras(self, pod: Pod) -> Amounts:
+        """Returns what kube-scheduler counts for the pod besides CPU and memory."""
+        return (*_requested(pod), *self._volumes.attachments(pod, self._spec(pod)).items())
+
+    def spare(self) -> dict[str, Counter[str]]:
+        """Returns, by node, what is left of all that `extras` counts."""
+        nodes = self._store.inventory.nodes
+        attachable = self._volumes.spare_attachments(nodes)
+        spare = {
+            name: Counter({"pods": _NO_POD_LIMIT, **node.allocatable, **attachable[name]})
+            for name, node in nodes.items()
+        }
+        for pod in self._store.ledger.pods.values():
+            if pod.node in spare:
+                spare[pod.node].subtract(dict(_requested(pod)))
+        return spare
+
+    def likeness(self, pod: Pod) -> Hashable:
+        """Returns None unless `allowed_by_others` has a say about this pod."""
+        return self.neighbours.likeness(pod.uid, self._store.cluster)
+
+    def allowed_by_others(self, key: str, cluster: Cluster) -> Bools:
+        """Says for each row whether the other pods, as they sit in `cluster`, let this one go there.
+
+        All but a StatefulSet replace a pod while it still terminates, and until then its own
+        anti-affinity counts. The replacement waits for that to end only if no other node takes it.
+        """
+        pod, allowed = self._store.ledger.pods[key], self.neighbours.allowed(key, cluster)
+        if not pod.node or pod.owner_kind == "StatefulSet":
+            return allowed
+        repelled = self.neighbours.repelled_by_itself(key, cluster, pod.node)
+        if (allowed & repelled).any():
+            rows = np.flatnonzero(allowed & ~repelled & self._within(self._reaches[key]))
+            if self._store.engine.on(cluster).fit(pod.needs.demand, rows).passing.any():
+                return allowed & ~repelled
+        return allowed
+
+    def _spec(self, pod: Pod) -> Json:
+        return mapping(self._raw[pod.uid], "spec")
+
+    def _neighbour(self, pod: Pod) -> Neighbour:
+        relations = Relations()
+        with suppress(Invalid):
+            relations = read_relations(self._spec(pod), pod.namespace, pod.labels, self._namespaces)
+            self._relations[pod.uid] = relations
+        if not self._has_readable_terms(pod):
+            relations = Relations(anti_affinity=relations.anti_affinity)
+        return Neighbour(pod.namespace, pod.labels, relations, pod.terminating)
+
+    def _has_readable_terms(self, pod: Pod) -> bool:
+        relations = self._relations.get(pod.uid)
+        return relations is not None and len([*relations.terms()]) <= _MOST_TERMS
+
+    def _within(self, reaches: frozenset[Reach]) -> Bools:
+        reached = map(self._store.cluster.labels.reached, reaches)
+        within: Bools = np.all([self._usable, *reached], axis=0)
+        return within
+
+    def _nodes_within(
+        self, reaches: frozenset[Reach], closed: frozenset[str], *limits: frozenset[str] | None
+    ) -> frozenset[str]:
+        names = self._store.cluster.names
+        reached = frozenset(names[row] for row in np.flatnonzero(self._within(reaches)).tolist())
+        return reached.intersection(*(only for only in limits if only is not None)) - closed
+
+
+def _requested(pod: Pod) -> Amounts:
+    counted = (
+        (name, value)
+        for name, value in pod.needs.requests.total.items()
+        if name not in (CPU, MEMORY, *UNADVERTISED)
+    )
+    return (("pods", 1), *counted)

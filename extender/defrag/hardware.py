@@ -1,0 +1,97 @@
+"""The nodes whose GPUs are as good as those that a pod has now.
+
+One resource name, `nvidia.com/gpu`, stands for a whole H100, a MIG instance, a time slice and a T4.
+A pod with a loose selector could be sent to any of them, and might then not even load its model.
+Nothing ranks models against each other, so a move keeps the model.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from policies.capacity.cluster import Cluster
+from policies.model.node import Device, Node
+from policies.model.placement import Tenant
+
+_MEMORY_LABEL = "nvidia.com/gpu.memory"
+_MODEL_LABELS = (
+    "cloud.google.com/gke-accelerator",
+    "k8s.amazonaws.com/accelerator",
+    "node.kubernetes.io/instance-type",
+)
+"""Where GPU feature discovery does not run, the first of these that a node has tells its model."""
+_SHARING_LABELS = (
+    "cloud.google.com/gke-gpu-partition-size",
+    "cloud.google.com/gke-gpu-sharing-strategy",
+    "cloud.google.com/gke-max-shared-clients-per-gpu",
+)
+
+
+class _Grade(NamedTuple):
+    """What a pod gets with one device."""
+
+    model: tuple[str, ...]
+    part: float
+    time_sliced: bool
+    memory: int
+    """In the unit of the device's dialect, or 0 if that states none."""
+    card_mib: int
+
+    def is_as_good_as(self, other: "_Grade") -> bool:
+        return (
+            self.model == other.model
+            and self.part >= other.part
+            and self.time_sliced <= other.time_sliced
+            and self.memory >= other.memory
+            and not 0 < self.card_mib < other.card_mib
+        )
+
+
+class Hardware:
+    """Compares the devices of a cluster's nodes."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._nodes = cluster.nodes
+        self._offers = cache(self._nodes_by_grades)
+        self._matching = cache(self._find_matching)
+
+    def nodes_for(self, tenant: Tenant) -> frozenset[str] | None:
+        """Returns the nodes on which any device would do. It is None for a pod with no GPU."""
+        if not (gpu := tenant.demand.gpu):
+            return None
+        node = self._nodes[tenant.placement.node]
+        held = [node.devices[i] for i in tenant.placement.devices if i < len(node.devices)]
+        grades = _grades(node, held, gpu.resource) or _grades(node, node.devices, gpu.resource)
+        return self._matching(gpu.resource, grades)
+
+    def _find_matching(self, resource: str, held: frozenset[_Grade]) -> frozenset[str]:
+        return frozenset(
+            name
+            for offered, names in self._offers(resource).items()
+            if held and offered and all(new.is_as_good_as(old) for new in offered for old in held)
+            for name in names
+        )
+
+    def _nodes_by_grades(self, resource: str) -> dict[frozenset[_Grade], list[str]]:
+        found: dict[frozenset[_Grade], list[str]] = {}
+        for name, node in self._nodes.items():
+            found.setdefault(_grades(node, node.devices, resource), []).append(name)
+        return found
+
+
+def _grades(node: Node, devices: Iterable[Device], resource: str) -> frozenset[_Grade]:
+    labels, counted = node.labels, node.counting(resource)
+    unnamed = next((labels[key] for key in _MODEL_LABELS if key in labels), "")
+    sharing = [labels.get(key, "") for key in _SHARING_LABELS]
+    mib = labels.get(_MEMORY_LABEL, "")
+    return frozenset(
+        _Grade(
+            (*sorted(m.removesuffix("-SHARED") or unnamed for m in models), *sharing),
+            device.part,
+            bool(counted and counted.time_sliced),
+            device.memory,
+            int(mib) if mib.isascii() and mib.isdecimal() and len(mib) < 12 else 0,
+        )
+        for device in set(devices)
+        if (models := [offer.model for offer in device.offers if offer.resource == resource])
+    )

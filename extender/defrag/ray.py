@@ -1,0 +1,68 @@
+"""KubeRay's pods. One RayCluster owns a head and its workers, and only some of them can be lost.
+
+The head holds the cluster's state. A RayJob fails or starts again if it loses a task's worker or
+its submitter. KubeRay labels a RayJob's RayCluster but not that cluster's pods, so of the pods only
+the head says what the cluster is for, in an environment variable.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from extender.errors import Invalid
+from extender.objects.pod import Pod
+from extender.parsing.fields import Json, mapping, objects, text
+
+USAGE_TAGS = "RAY_USAGE_STATS_EXTRA_TAGS"
+"""Its value is like `kuberay_version=v1.4.0;kuberay_crd=RayJob`."""
+_CLUSTER, _NODE_TYPE = "ray.io/cluster", "ray.io/node-type"
+_ORIGIN = "ray.io/originated-from-crd"
+_MULTI_HOST = "ray.io/worker-group-replica-name"
+"""When one pod with this label goes, KubeRay deletes the others that have the same value."""
+
+
+class RayClusters:
+    """Knows which kind of object each Ray cluster in a snapshot was made for."""
+
+    def __init__(self, pods: Iterable[Json]) -> None:
+        self._origins: dict[tuple[str, str], str] = {}
+        """By namespace and cluster: RayJob, RayService, or RayCluster for one made by itself."""
+        for raw in pods:
+            with suppress(Invalid):
+                labels = mapping(raw["metadata"], "labels")
+                if labels.get(_NODE_TYPE) == "head":
+                    namespace = text(raw["metadata"], "namespace") or "default"
+                    self._origins[namespace, text(labels, _CLUSTER)] = _origin_of(raw)
+
+    def objections(self, pod: Pod) -> Iterator[str]:
+        """Yields the reasons why the pod stays, even if it has opted in."""
+        if pod.labels.get(_NODE_TYPE) == "head":
+            yield "it is a Ray head"
+        if self._origin(pod) == "RayJob":
+            yield "it belongs to a RayJob"
+        if _MULTI_HOST in pod.labels:
+            yield "it is one host of a Ray worker that spans several"
+        if _is_in_a_cluster(pod) and not self._origin(pod):
+            yield "it may belong to a RayJob: no Ray head says what its cluster is for"
+
+    def may_run_jobs(self, pod: Pod) -> bool:
+        """Whether it is in a cluster to which anyone, a RayJob too, may have submitted work."""
+        return _is_in_a_cluster(pod) and self._origin(pod) != "RayService"
+
+    def _origin(self, pod: Pod) -> str:
+        cluster = pod.namespace, pod.labels.get(_CLUSTER, "")
+        of_cluster = self._origins.get(cluster, "") if _is_in_a_cluster(pod) else ""
+        # KubeRay gives this label to a RayService's pods alone.
+        serves = "RayService" if "ray.io/serve" in pod.labels else ""
+        return pod.labels.get(_ORIGIN) or of_cluster or serves
+
+
+def _is_in_a_cluster(pod: Pod) -> bool:
+    return _NODE_TYPE in pod.labels or pod.owner_kind == "RayCluster"
+
+
+def _origin_of(head: Json) -> str:
+    for container in objects(mapping(head, "spec"), "containers"):
+        for variable in objects(container, "env"):
+            if variable.get("name") == USAGE_TAGS and "kuberay_crd=" in text(variable, "value"):
+                return text(variable, "value").partition("kuberay_crd=")[2].partition(";")[0]
+    return text(mapping(head["metadata"], "labels"), _ORIGIN)

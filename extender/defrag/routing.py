@@ -1,0 +1,119 @@
+"""Which scheduler an evicted pod's replacement would be sent to.
+
+The pod's own `schedulerName` does not say. snugfit's webhook may have set it, in a namespace that has
+since backed out. And a pod that is older than its namespace's rollout is replaced by one of snugfit's.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from extender.defrag.controllers import SHORT_NAMES
+from extender.errors import Invalid
+from extender.objects.pod import Pod
+from extender.objects.volumes import how_to_read
+from extender.parsing.fields import Json, mapping, objects, text, text_map, timestamp
+from extender.parsing.selectors import read_selector
+from extender.state.snapshot import Snapshot
+
+DEFAULT_SCHEDULER = "default-scheduler"
+_LABEL = "snugfit.io/scheduler"
+_WEBHOOKS = "MutatingWebhookConfiguration"
+_NO_WEBHOOKS = how_to_read(*[f"{_WEBHOOKS.lower()}s"] * 2)
+
+
+class Route(NamedTuple):
+    """The scheduler that would get a replacement, as far as a snapshot shows."""
+
+    scheduler: str
+    """Empty if it is not known."""
+    lacking: str = ""
+    """What the snapshot lacks to be sure, and how to supply that."""
+
+
+class Routing:
+    """Applies a controller's template, and then the webhook. It raises Invalid for a bad object."""
+
+    def __init__(self, snapshot: Snapshot, ours: str) -> None:
+        """`ours` is the scheduler that a webhook sets if the namespace's label names none."""
+        self._ours = ours
+        self._namespaces = _namespace_labels(snapshot)
+        self._webhooks = _snugfits(snapshot[_WEBHOOKS]) if _WEBHOOKS in snapshot else None
+        self._rolled_out = bool(self._webhooks or rollout_schedulers(snapshot))
+        self._newest: dict[str, tuple[float, str]] = {}
+        """By controller: when its newest pod was made, and that pod's scheduler."""
+        for raw in snapshot.get("Pod", ()):
+            with suppress(Invalid):
+                created = timestamp(raw["metadata"], "creationTimestamp")
+                made = created, text(mapping(raw, "spec"), "schedulerName")
+                for owner in objects(raw["metadata"], "ownerReferences"):
+                    uid = text(owner, "uid")
+                    self._newest[uid] = max(self._newest.get(uid, made), made)
+
+    def of(self, pod: Pod, controller: Json) -> Route:
+        """`controller` is empty if it was not read."""
+        if template := mapping(mapping(controller, "spec"), "template"):
+            named = text(mapping(template, "spec"), "schedulerName") or DEFAULT_SCHEDULER
+            labels = text_map(mapping(template, "metadata"), "labels")
+            return Route(named) if named != DEFAULT_SCHEDULER else self._admit(pod, labels)
+        admitted = self._admit(pod, pod.labels)
+        if pod.scheduler in (DEFAULT_SCHEDULER, admitted.scheduler):
+            return admitted
+
+        # Either the template names the pod's scheduler, or a webhook once did and no longer would.
+        created, latest = self._newest.get(pod.owner, (0, ""))
+        if latest and latest != pod.scheduler and created > pod.created:
+            return Route(latest)
+        if short := SHORT_NAMES.get(pod.owner_kind):
+            plural = f"{pod.owner_kind.lower()}s"
+            lacking = f"its {pod.owner_kind} was not found: {how_to_read(short, plural)}"
+        elif self._rolled_out:
+            lacking = f"its controller's template is not read, and its namespace lacks {_LABEL}"
+        else:
+            lacking = f"webhooks were not read: {_NO_WEBHOOKS}"
+        if self._rolled_out:
+            return Route("", lacking)
+        return Route(pod.scheduler, lacking if self._webhooks is None else "")
+
+    def _admit(self, pod: Pod, labels: Mapping[str, str]) -> Route:
+        """Returns where a new pod with these labels goes if its template names no scheduler."""
+        if self._webhooks == []:
+            return Route(DEFAULT_SCHEDULER)
+        if (namespace := self._namespaces.get(pod.namespace)) is None:
+            lacking = f"its namespace was not found: {how_to_read('ns', 'namespaces')}"
+            return Route(pod.scheduler if pod.scheduler == DEFAULT_SCHEDULER else "", lacking)
+        if self._webhooks is None:
+            left_alone = labels.get(_LABEL) == DEFAULT_SCHEDULER or pod.namespace == "kube-system"
+            if left_alone or _LABEL not in namespace:
+                return Route(DEFAULT_SCHEDULER)
+            return Route(namespace[_LABEL], f"webhooks were not read: {_NO_WEBHOOKS}")
+        routed = any(
+            read_selector(mapping(webhook, "namespaceSelector")).matches(namespace)
+            and read_selector(mapping(webhook, "objectSelector")).matches(labels)
+            for webhook in self._webhooks
+        )
+        return Route(namespace.get(_LABEL, self._ours) if routed else DEFAULT_SCHEDULER)
+
+
+def rollout_schedulers(snapshot: Snapshot) -> set[str]:
+    """Returns the schedulers to which some namespace's label sends its pods."""
+    return {labels[_LABEL] for labels in _namespace_labels(snapshot).values() if _LABEL in labels}
+
+
+def _namespace_labels(snapshot: Snapshot) -> dict[str, dict[str, str]]:
+    return {
+        name: text_map(raw["metadata"], "labels") | {"kubernetes.io/metadata.name": name}
+        for raw in snapshot.get("Namespace", ())
+        for name in [text(raw["metadata"], "name")]
+    }
+
+
+def _snugfits(configurations: Iterable[Json]) -> list[Json]:
+    """Returns snugfit's webhooks. One that was installed by hand is known by its path."""
+    return [
+        webhook
+        for raw in configurations
+        for webhook in objects(raw, "webhooks")
+        for client in [mapping(webhook, "clientConfig")]
+        if (text(mapping(client, "service"), "path") or text(client, "url")).endswith("/route")
+    ]

@@ -1,0 +1,262 @@
+"""The evictions that `defrag --apply` must not make, under the real controllers and the chart."""
+
+import asyncio
+import signal
+import socket
+import sys
+
+import pytest
+
+from bench.plane.objects import NODES, PODS, delete_all
+from bench.plane.process import free_port
+from extender.kube.api import ApiError
+from extender.objects.ready_check import ANSWER
+from tests.e2e.cluster import until
+from tests.e2e.release import LEASE, NAMESPACE
+from tests.e2e.test_making_room import (  # noqa: F401
+    APPS,
+    BUDGETS,
+    PRIORITIES,
+    Whole,
+    annotations,
+    bound,
+    defrag,
+    earmarked,
+    start_defrag,
+    workloads,
+)
+from tests.e2e.test_rollout import LABEL, STOCK, release, until_sent_to  # noqa: F401
+from tests.fleet import asking
+from tests.manifests import OPTED_IN, budget, pod
+
+JOBS = "/apis/batch/v1/namespaces/default/jobs"
+APPLY = ("--for", "big", "--apply")
+ELSEWHERE = """
+import runpy, socket
+socket.gethostname = lambda: "standby"
+runpy.run_module("extender", run_name="__main__")
+"""
+
+
+@pytest.fixture
+def kubelet(workloads):  # noqa: F811
+    return workloads
+
+
+def template(name, annotations=None, **spec):
+    stated = asking("", terminationGracePeriodSeconds=0, **spec)["spec"]
+    return {"metadata": {"labels": {"app": name}, "annotations": annotations}, "spec": stated}
+
+
+async def create(cluster, plural, name, replicas, stated=None):
+    spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}}
+    body = {"metadata": {"name": name}, "spec": spec | {"template": stated or template(name)}}
+    await cluster.api.call("POST", f"{APPS}/{plural}", body)
+
+
+async def pods_of(cluster, name):
+    return await cluster.api.items(PODS, {"labelSelector": f"app={name}"})
+
+
+async def until_ready(cluster, name, count):
+    async def reached():
+        pods = await pods_of(cluster, name)
+        return [raw["status"]["phase"] for raw in pods] == ["Running"] * count and pods
+
+    return [raw["metadata"]["name"] for raw in await until(reached)]
+
+
+async def set_ready(cluster, name, status):
+    patch = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": status}]}}
+    await cluster.api.call("PATCH", f"{PODS}/{name}/status", patch)
+
+
+async def evict(cluster, name):
+    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    await cluster.api.call("POST", f"{PODS}/{name}/eviction", body)
+
+
+async def block(cluster):
+    """Adds a half-used node b, and a pod that fits only once a is empty."""
+    await cluster.create(asking("fixed", 4, on="b"), Whole.node("b"))
+    await cluster.create(Whole.pod("big", 8))
+    await cluster.refusal_of("big")
+
+
+async def refusal(cluster, *words):
+    """What `defrag` prints when it fails, having left every pod and node as it was."""
+
+    async def pods():
+        listed = await cluster.api.items(PODS)
+        return {
+            (p["metadata"]["uid"], ANSWER in p["metadata"].get("annotations", ())) for p in listed
+        }
+
+    before = await pods()
+    status, printed = await defrag(cluster, *APPLY, *words)
+    assert (status, await pods(), await annotations(cluster)) == (1, before, set()), printed
+    return printed
+
+
+async def test_a_service_keeps_a_ready_replica_at_every_step(cluster, kubelet):
+    await cluster.create(Whole.node("a"))
+    await cluster.start()
+    await create(cluster, "deployments", "web", 1)
+    await until_ready(cluster, "web", 1)
+    await block(cluster)
+    assert "only ready replica" in await refusal(cluster)
+
+    await cluster.api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": True}})
+    await cluster.api.call("PATCH", f"{APPS}/deployments/web", {"spec": {"replicas": 2}})
+    names = await until_ready(cluster, "web", 2)
+    await cluster.api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": False}})
+    assert {await cluster.node_of(name) for name in names} == {"a"}
+
+    # The sibling fails after the plan has been checked, while the extender has yet to answer.
+    cluster.snugfit.send(signal.SIGSTOP)
+    child = await start_defrag(cluster, *APPLY)
+    await until(lambda: earmarked(cluster))
+    plan = (await child.stdout.readuntil(b"after 2 move(s)")).decode()
+    first, second = sorted(names, key=plan.index)
+    await set_ready(cluster, second, "False")
+    cluster.snugfit.send(signal.SIGCONT)
+    printed = (await child.communicate())[0].decode()
+    assert f"after 0 of 2 evictions: default/{first} must now stay put" in printed
+    assert ANSWER not in (await cluster.pod(first))["metadata"].get("annotations", ())
+    await set_ready(cluster, second, "True")
+
+    kubelet.slow = True
+    child = await start_defrag(cluster, *APPLY)
+    await child.stdout.readuntil(b"is bound to b")
+    ending = asyncio.create_task(child.communicate())
+    assert not (await asyncio.wait([ending], timeout=3))[0], "it did not wait for the replacement"
+    assert sum(raw["metadata"]["name"] in names for raw in await pods_of(cluster, "web")) == 1
+    kubelet.slow = False
+    await ending
+    assert (child.returncode, await cluster.node_of("big")) == (0, "a")
+
+
+async def test_no_pod_is_evicted_that_its_controller_or_budget_would_not_bear(cluster, kubelet):
+    """After each refusal, an eviction by hand shows what would have happened."""
+    api = cluster.api
+    await cluster.create(Whole.node("a"))
+    await cluster.start()
+    await create(cluster, "statefulsets", "db", 2, template("db", OPTED_IN))
+    await until_ready(cluster, "db", 2)
+    for name, retries in {"once": 0, "twice": 1}.items():
+        stated = template(name, OPTED_IN, restartPolicy="Never")
+        spec = {"backoffLimit": retries, "template": stated}
+        await api.call("POST", JOBS, {"metadata": {"name": name}, "spec": spec})
+    if not await api.get(f"{PRIORITIES}/high"):
+        await api.call("POST", PRIORITIES, {"metadata": {"name": "high"}, "value": 10})
+    await create(cluster, "deployments", "top", 2, template("top", priorityClassName="high"))
+    (once,), (twice,) = [await until_ready(cluster, name, 1) for name in ("once", "twice")]
+    await until_ready(cluster, "top", 2)
+    await block(cluster)
+    await set_ready(cluster, "db-0", "False")
+
+    async def job_ended():
+        return (await api.get(f"{JOBS}/once"))["status"].get("conditions")
+
+    async def budget_status():
+        return (await api.get(f"{BUDGETS}/db"))["status"].get("disruptionsAllowed")
+
+    async def stalled():
+        status = (await api.get(f"{APPS}/statefulsets/db"))["status"]
+        return (status["replicas"], status.get("readyReplicas", 0)) == (1, 0)
+
+    try:
+        printed = await refusal(cluster)
+        rows = {line.split()[1]: line for line in printed.splitlines() if line[:1].isdigit()}
+        assert "an earlier pod of its StatefulSet is not ready" in rows["default/db-1"]
+        assert "no retry to spare" in rows[f"default/{once}"]
+        assert "priority is above the waiting pod's" in printed
+        assert f"default/{twice}" not in rows
+        assert "default/db-0" not in rows
+
+        await evict(cluster, "db-1")
+        await evict(cluster, once)
+        assert (await until(job_ended))[0]["reason"] == "BackoffLimitExceeded"
+        await until(stalled)
+        assert not await cluster.pod("db-1")
+        await api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": True}})
+        await set_ready(cluster, "db-0", "True")
+        await until_ready(cluster, "db", 2)
+        await api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": False}})
+        await api.call("PATCH", f"{APPS}/deployments/top", {"spec": {"replicas": 0}})
+
+        async def scaled_down():
+            return not await pods_of(cluster, "top")
+
+        await until(scaled_down)
+        status, printed = await defrag(cluster, *APPLY)
+        assert (status, "3/3: evicted" in printed) == (0, True), printed
+        assert not (await api.get(f"{JOBS}/twice"))["status"].get("conditions")
+
+        await until_ready(cluster, "db", 2)
+        loose = budget("db", 0)
+        loose["spec"]["maxUnavailable"] = 1
+        await api.call("POST", BUDGETS, loose)
+        await until(budget_status)
+        kubelet.controllers.kill()
+        await api.call("PATCH", f"{BUDGETS}/db", {"spec": {"maxUnavailable": 0}})
+        assert "default/db has changed, and its status is behind" in (await defrag(cluster))[1]
+        with pytest.raises(ApiError, match="disruption budget"):
+            await evict(cluster, "db-0")
+    finally:
+        kubelet.controllers.kill()
+        await api.call("DELETE", JOBS, {"propagationPolicy": "Background"})
+        for raw in await api.items(PODS):
+            patch = {"metadata": {"finalizers": None}}
+            await api.call("PATCH", f"{PODS}/{raw['metadata']['name']}", patch)
+
+
+async def test_nothing_is_evicted_unless_snugfit_would_place_the_replacement(
+    cluster,
+    kubelet,
+    release,  # noqa: F811
+):
+    api, quickly = cluster.api, "--timeout=4"
+    await cluster.create(Whole.node("a"))
+    settings = f"--set=rollout.enabled=true,rollout.port={free_port()},replicas=1"
+    release.helm("install", release.chart, settings)
+    await release.mount()
+    extender, scheduler = await release.start_snugfit(), await release.start_scheduler()
+    await release.label("default", {LABEL: "snugfit"})
+    await until_sent_to(cluster, "snugfit")
+    await create(cluster, "deployments", "web", 1, template("web", OPTED_IN, schedulerName=STOCK))
+    await until_ready(cluster, "web", 1)
+    await block(cluster)
+
+    # The pod in which the leader's two processes would run.
+    own = pod("leader", on=socket.gethostname(), hostNetwork=True)
+    own["metadata"]["namespace"], own["spec"]["containers"][0]["name"] = "snugfit", "snugfit"
+    try:
+        await api.call("POST", f"{NAMESPACE}/pods", own)
+        ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        await api.call("PATCH", f"{NAMESPACE}/pods/leader/status", {"status": ready})
+
+        await release.label("default", {LABEL: None})
+        assert f"its replacement's scheduler is {STOCK}" in await refusal(cluster)
+        await release.label("default", {LABEL: "snugfit"})
+
+        standby = cluster.plane.extender()
+        standby.command[: standby.command.index("serve")] = [sys.executable, "-Pc", ELSEWHERE]
+        await standby.start()
+        extender.send(signal.SIGSTOP)
+        assert "no ready extender with scheduler_name snugfit" in await refusal(cluster, quickly)
+        extender.send(signal.SIGCONT)
+
+        scheduler.send(signal.SIGSTOP)
+        assert "has not renewed its lease" in await refusal(cluster, quickly)
+        scheduler.kill()
+        await release.start_scheduler()
+
+        await until_sent_to(cluster, "snugfit")
+        status, printed = await defrag(cluster, *APPLY)
+        assert (status, await cluster.node_of("big")) == (0, "a"), printed
+    finally:
+        kubelet.controllers.kill()
+        await api.call("DELETE", LEASE)
+        for path in ("/apis/apps/v1/namespaces/snugfit/replicasets", f"{NAMESPACE}/pods"):
+            await delete_all(api, path)
