@@ -131,7 +131,7 @@ def defrag(
         if not (waiting := store.ledger.pods.get(uid)):
             raise UserError(f"{name} has finished")
     try:
-        callers = schedulers or default_schedulers(store, waiting, objects)
+        callers = schedulers or default_schedulers(store, objects, waiting)
         plan = make_plan(store, objects, waiting, callers, max_moves, Restraints(certain=apply))
     except Invalid as error:
         raise UserError(f"{name or 'cannot plan'}: {error}") from None

@@ -148,8 +148,8 @@ class Applier:
             await self._until(lambda: self._is_freed(pod), f"{pod.full_name} still has its claims")
 
         # 5. Never leave a workload two ready pods short.
-        later = {plan.owners[other.key] for other in plan.moves[index + 1 :]}
-        if is_ready(raw) and plan.owners[move.key] in later:
+        later = {plan.workloads[other.key] for other in plan.moves[index + 1 :]}
+        if is_ready(raw) and plan.workloads[move.key] in later:
             settling = number(mapping(pins.controllers.of(raw), "spec"), "minReadySeconds")
             await self._until(
                 lambda: self._is_ready(new, settling), f"{new.full_name} is not ready"

@@ -175,6 +175,6 @@ def _requested(pod: Pod) -> Amounts:
     counted = (
         (name, value)
         for name, value in pod.needs.requests.total.items()
-        if name not in (CPU, MEMORY, *UNADVERTISED)
+        if name not in (CPU, MEMORY, *UNADVERTISED, *pod.needs.names.hami.unadvertised)
     )
     return (("pods", 1), *counted)

@@ -32,7 +32,7 @@ class Plan:
     waiting: Pod | None
     seat: Placement | None
     """The waiting pod's, if the plan gives it one."""
-    owners: Mapping[str, Workload]
+    workloads: Mapping[str, Workload]
     """By moved pod."""
     schedulers: Collection[str]
     report: Json
@@ -46,9 +46,7 @@ class Plan:
         return [(self.waiting, self.seat), *self.mates] if self.waiting and self.seat else []
 
 
-def default_schedulers(
-    store: Store, waiting: Pod | None, snapshot: Snapshot | None = None
-) -> set[str]:
+def default_schedulers(store: Store, snapshot: Snapshot, waiting: Pod | None) -> set[str]:
     """Returns the scheduler that is taken to call snugfit. `--apply` finds out whether it does.
 
     If no pod or namespace names snugfit's profile, the extender must be attached to the default one.
@@ -57,7 +55,7 @@ def default_schedulers(
         return {waiting.scheduler}
     named = {pod.scheduler for pod in store.ledger.pods.values()}
     ours = store.config.scheduler_name
-    return {ours if ours in named | rollout_schedulers(snapshot or {}) else DEFAULT_SCHEDULER}
+    return {ours if ours in named | rollout_schedulers(snapshot) else DEFAULT_SCHEDULER}
 
 
 def chosen_gpus(store: Store, pod: Pod, placement: Placement) -> tuple[int, ...]:
@@ -144,8 +142,8 @@ def make_plan(
             if pods[move.key].scheduler and (route := movability.pins.route(pods[move.key])).lacking
         },
     }
-    owners = {move.key: movability.pins.workloads[move.key] for move in moves}
-    return Plan(moves, waiting, seat, owners, schedulers, report, mates=mates)
+    workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
+    return Plan(moves, waiting, seat, workloads, schedulers, report, mates=mates)
 
 
 class _Found(NamedTuple):
@@ -198,8 +196,8 @@ def plan_emptying(
     rules, engine = movability.rules(None), store.ledger.reservations.engine_for(None)
     if not (moves := empty_one(engine, rules, names, use, partial(is_daemon, store), max_moves)):
         return None
-    owners = {move.key: movability.pins.workloads[move.key] for move in moves}
-    return Plan(moves, None, None, owners, schedulers, {}, moves[0].tenant.placement.node)
+    workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
+    return Plan(moves, None, None, workloads, schedulers, {}, moves[0].tenant.placement.node)
 
 
 def is_daemon(store: Store, key: str) -> bool:
@@ -257,7 +255,7 @@ def check_eviction(plan: Plan, pod: Pod, store: Store, snapshot: Snapshot) -> Js
     It is quick, and needs only the pods of the pod's namespace, so it can come last before the call.
     """
     pins = Pins(store, snapshot, plan.schedulers, certain=True)
-    if (raw := pins.raw.get(pod.uid)) is None or (now := read_any_pod(raw)).finished:
+    if (raw := pins.raw.get(pod.uid)) is None or (now := read_any_pod(raw, store.names)).finished:
         raise UserError(f"{pod.full_name} is gone")
     if pin := pins.of(now, lowest_priority([own for own, _ in plan.seated])):
         raise UserError(f"{pod.full_name} must now stay put: {pin.reason}")

@@ -19,7 +19,8 @@ from extender.state.snapshot import Snapshot
 DEFAULT_SCHEDULER = "default-scheduler"
 _LABEL = "snugfit.io/scheduler"
 _WEBHOOKS = "MutatingWebhookConfiguration"
-_NO_WEBHOOKS = how_to_read(*[f"{_WEBHOOKS.lower()}s"] * 2)
+_HAMI_WEBHOOK = "vgpu.hami.io"
+_NO_WEBHOOKS = f"webhooks were not read: {how_to_read('mutatingwebhookconfigurations', 'them')}"
 
 
 class Route(NamedTuple):
@@ -38,7 +39,10 @@ class Routing:
         """`ours` is the scheduler that a webhook sets if the namespace's label names none."""
         self._ours = ours
         self._namespaces = _namespace_labels(snapshot)
-        self._webhooks = _snugfits(snapshot[_WEBHOOKS]) if _WEBHOOKS in snapshot else None
+        listed = [hook for raw in snapshot.get(_WEBHOOKS, ()) for hook in objects(raw, "webhooks")]
+        self._webhooks = list(filter(_is_snugfits, listed)) if _WEBHOOKS in snapshot else None
+        """None if they were not read."""
+        self._hami_webhooks = [hook for hook in listed if hook.get("name") == _HAMI_WEBHOOK]
         self._rolled_out = bool(self._webhooks or rollout_schedulers(snapshot))
         self._newest: dict[str, tuple[float, str]] = {}
         """By controller: when its newest pod was made, and that pod's scheduler."""
@@ -70,14 +74,18 @@ class Routing:
         elif self._rolled_out:
             lacking = f"its controller's template is not read, and its namespace lacks {_LABEL}"
         else:
-            lacking = f"webhooks were not read: {_NO_WEBHOOKS}"
+            lacking = _NO_WEBHOOKS
         if self._rolled_out:
             return Route("", lacking)
         return Route(pod.scheduler, lacking if self._webhooks is None else "")
 
     def _admit(self, pod: Pod, labels: Mapping[str, str]) -> Route:
         """Returns where a new pod with these labels goes if its template names no scheduler."""
-        if self._webhooks == []:
+        # After a migration from HAMi, its webhook may still send GPU pods to snugfit, by HAMi's name.
+        by_hami = bool(pod.needs.demand.gpu) and "hami" in pod.scheduler
+        if by_hami and self._webhooks is None:
+            return Route(pod.scheduler, _NO_WEBHOOKS)
+        if self._webhooks == [] and not by_hami:
             return Route(DEFAULT_SCHEDULER)
         if (namespace := self._namespaces.get(pod.namespace)) is None:
             lacking = f"its namespace was not found: {how_to_read('ns', 'namespaces')}"
@@ -86,13 +94,11 @@ class Routing:
             left_alone = labels.get(_LABEL) == DEFAULT_SCHEDULER or pod.namespace == "kube-system"
             if left_alone or _LABEL not in namespace:
                 return Route(DEFAULT_SCHEDULER)
-            return Route(namespace[_LABEL], f"webhooks were not read: {_NO_WEBHOOKS}")
-        routed = any(
-            read_selector(mapping(webhook, "namespaceSelector")).matches(namespace)
-            and read_selector(mapping(webhook, "objectSelector")).matches(labels)
-            for webhook in self._webhooks
-        )
-        return Route(namespace.get(_LABEL, self._ours) if routed else DEFAULT_SCHEDULER)
+            return Route(namespace[_LABEL], _NO_WEBHOOKS)
+        if _any_selects(self._webhooks, namespace, labels):
+            return Route(namespace.get(_LABEL, self._ours))
+        by_hami = by_hami and _any_selects(self._hami_webhooks, namespace, labels)
+        return Route(pod.scheduler if by_hami else DEFAULT_SCHEDULER)
 
 
 def rollout_schedulers(snapshot: Snapshot) -> set[str]:
@@ -108,12 +114,18 @@ def _namespace_labels(snapshot: Snapshot) -> dict[str, dict[str, str]]:
     }
 
 
-def _snugfits(configurations: Iterable[Json]) -> list[Json]:
-    """Returns snugfit's webhooks. One that was installed by hand is known by its path."""
-    return [
-        webhook
-        for raw in configurations
-        for webhook in objects(raw, "webhooks")
-        for client in [mapping(webhook, "clientConfig")]
-        if (text(mapping(client, "service"), "path") or text(client, "url")).endswith("/route")
-    ]
+def _is_snugfits(webhook: Json) -> bool:
+    """One that was installed by hand may have any name, so it is known by its path."""
+    client = mapping(webhook, "clientConfig")
+    return (text(mapping(client, "service"), "path") or text(client, "url")).endswith("/route")
+
+
+def _any_selects(
+    webhooks: Iterable[Json], namespace: Mapping[str, str], pod: Mapping[str, str]
+) -> bool:
+    """Whether a webhook is called for a pod with these labels, in a namespace with those."""
+    return any(
+        read_selector(mapping(webhook, "namespaceSelector")).matches(namespace)
+        and read_selector(mapping(webhook, "objectSelector")).matches(pod)
+        for webhook in webhooks
+    )

@@ -85,7 +85,8 @@ async def fetch_snapshot(api: Api, feeds: Iterable[Feed], for_moves: bool = Fals
     for feed in feeds:
         try:
             if path := await locate(api, feed.apis, feed.plural):
-                found[feed.kind] = await api.items(path, feed.query)
+                items = await api.items(path, feed.query)
+                found[feed.kind] += items  # Two feeds each list one ConfigMap.
         except ApiError as error:
             _pass_over(feed.plural, error, feed.essential)
     for kind, path in (_UNWATCHED | FOR_MOVES if for_moves else _UNWATCHED).items():

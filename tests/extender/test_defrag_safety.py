@@ -468,6 +468,13 @@ def test_a_pod_that_waits_for_the_default_scheduler_does_not_make_it_snugfits(re
     assert report(objects)["moves"] == []
 
 
+@pytest.mark.parametrize(("name", "moves"), [("vgpu.hami.io", 1), ("another", 0)])
+def test_hamis_webhook_may_be_what_sends_a_replacement_to_snugfit(report, name, moves):
+    hook = webhook() | {"webhooks": [{"name": name}]}
+    objects = scene(mover(schedulerName="hami-scheduler"), sibling(), UNNAMED, namespace(), hook)
+    assert len(report(objects, "--for p --json --scheduler hami-scheduler")["moves"]) == moves
+
+
 def test_room_is_not_made_for_one_member_of_a_native_gang(report):
     objects = scene(*PAIR)
     objects[4]["spec"]["schedulingGroup"] = {"podGroupName": "g"}
@@ -476,11 +483,14 @@ def test_room_is_not_made_for_one_member_of_a_native_gang(report):
 
 @pytest.mark.parametrize("part", ["spec", "status"])
 @pytest.mark.parametrize("kind", ["Job", "StatefulSet"])
-def test_a_controller_that_cannot_be_read_pins_only_its_own_pods(report, load, kind, part):
+def test_a_pod_stays_if_its_controller_cannot_be_read(report, kind, part):
     broken = controller(kind) | {part: 1}
     other = merged(mover(kind=kind, annotations=OPTED_IN), metadata={"name": "web-0"})
     plan = report(scene(other, broken))
     assert plan["staying"]["its spec cannot be read"] == ["default/web-0"]
+
+
+def test_a_webhook_that_cannot_be_read_is_an_error(load):
     with pytest.raises(UserError, match="webhooks must be a list"):
         Movability(*load(scene(webhook() | {"webhooks": 1})), ["snugfit"])
 

@@ -7,6 +7,7 @@ import pytest
 
 from extender.config import Config
 from extender.defrag.history import MOVED_FROM, History
+from extender.defrag.opt_outs import SAFE_TO_EVICT
 from extender.defrag.plan import is_daemon, make_plan, plan_emptying
 from extender.defrag.rules import Restraints
 from extender.defrag.view import WatchedView
@@ -152,6 +153,9 @@ def test_the_chart_leaves_it_off_and_gives_a_reporter_no_right_to_write():
     }
     template = objects["Deployment"]["spec"]["template"]
     assert "--apply" not in template["spec"]["containers"][0]["args"]
+    assert template["metadata"]["annotations"][SAFE_TO_EVICT] == "true"
+    (own,) = (r for r in rendered() if r["kind"] == "Deployment")
+    assert template["spec"]["affinity"] == own["spec"]["template"]["spec"]["affinity"] != {}
     assert objects["RoleBinding"]["metadata"]["namespace"] == "koordinator-system"
     labels = template["metadata"]["labels"].items()
     services = [raw for raw in rendered(*on) if raw["kind"] == "Service"]

@@ -27,10 +27,16 @@ rules:
     verbs: [list, watch]
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - apiGroups: [resource.k8s.io]
-    resources: [deviceclasses, resourceslices, resourceclaims]
+    resources: [deviceclasses, resourceslices, resourceclaims, devicetaintrules]
     verbs: [list, watch]
   - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+  {{- if .Values.hami.enabled }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ .Values.config.hami_config_map | default "hami-scheduler-device" | base | quote }}]
+    verbs: [list, watch]
+  {{- end }}
   {{- if .Values.config.reclaim }}
   - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
   {{- end }}
@@ -74,7 +80,7 @@ spec:
     metadata:
       labels: {{ merge (dict) $labels (.Values.podLabels | default dict) | toJson }}
       annotations:
-        {{- with omit (.Values.podAnnotations | default dict) "checksum/config" "snugfit.io/movable" }}
+        {{- with omit (include "snugfit.podAnnotations" . | fromJson) "checksum/config" "snugfit.io/movable" }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
         checksum/config: {{ include "snugfit.config" . | sha256sum }}
@@ -84,7 +90,7 @@ spec:
       priorityClassName: {{ .Values.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      affinity: {{ toJson (.Values.affinity | default dict) }}
+      affinity: {{ include "snugfit.affinity" . }}
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true
