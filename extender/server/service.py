@@ -14,6 +14,7 @@ from extender.observability.advice import Adviser
 from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
+from extender.scheduling.answer_defrag import answer_defrag
 from extender.scheduling.binder import Binder
 from extender.scheduling.dra.chooser import Chooser
 from extender.scheduling.dra.claim_api import ClaimApi
@@ -97,6 +98,7 @@ class Service:
             "gangs": partial(usher, api, store, self.verbs.seating, doubt),
             "volumes": partial(follow_volumes, api, store.ledger),
             "kept nodes": partial(keep_nodes, api, store, doubt),
+            "defrag": partial(answer_defrag, api, store, doubt),
             "unused allocations": partial(sweeper.run, doubt),
         }
         if self.chooser:
