@@ -10,7 +10,8 @@ import pytest
 from bench.plane.objects import NODES, PODS, delete_all
 from bench.plane.process import free_port
 from extender.kube.api import ApiError
-from extender.objects.ready_check import ANSWER
+from extender.objects.earmark import EXPECTED, Earmark
+from extender.objects.ready_check import ANSWER, QUESTION, Question
 from tests.e2e.cluster import until
 from tests.e2e.release import LEASE, NAMESPACE
 from tests.e2e.test_making_room import (  # noqa: F401
@@ -124,6 +125,19 @@ async def test_a_service_keeps_a_ready_replica_at_every_step(cluster, kubelet):
     assert f"after 0 of 2 evictions: default/{first} must now stay put" in printed
     assert ANSWER not in (await cluster.pod(first))["metadata"].get("annotations", ())
     await set_ready(cluster, second, "True")
+
+    # An answer that a killed run has left behind goes with the earmark.
+    async def is_answered():
+        return ANSWER in (await cluster.pod(first))["metadata"].get("annotations", ())
+
+    async def is_clean():
+        return not await is_answered()
+
+    question = Question("t", (await cluster.pod(first))["metadata"]["uid"], ["snugfit"], [])
+    left = {EXPECTED: str(Earmark("x", (), (), 2**40)), QUESTION: str(question)}
+    for written, check in ((left, is_answered), (dict.fromkeys(left), is_clean)):
+        await cluster.api.call("PATCH", f"{NODES}/b", {"metadata": {"annotations": written}})
+        await until(check)
 
     kubelet.slow = True
     child = await start_defrag(cluster, *APPLY)

@@ -31,12 +31,7 @@ rules:
     verbs: [list, watch]
   - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
-  {{- if .Values.hami.enabled }}
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [{{ .Values.config.hami_config_map | default "hami-scheduler-device" | base | quote }}]
-    verbs: [list, watch]
-  {{- end }}
+  - {{ include "snugfit.hamiConfigRule" . }}
   {{- if .Values.config.reclaim }}
   - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
   {{- end }}
