@@ -14,8 +14,8 @@ from policies.compiled.kernel import Bools, Floats, Ints, Records, kernel
 from policies.constraints.fit import Fit
 from policies.constraints.options import Options
 from policies.model.demand import ANY, Demand
+from policies.model.hints import NO_HINTS, LifetimeHints
 from policies.model.placement import Placement, Refusal
-from policies.model.signs import NO_SIGNS, Signs
 from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs, packing_cpu_costs
 from policies.scoring.crowding import with_crowding
@@ -153,7 +153,7 @@ class Engine:
         demand: Demand,
         rows: Ints | None = None,
         barred: constraints.Barred | None = None,
-        signs: Signs = NO_SIGNS,
+        hints: LifetimeHints = NO_HINTS,
     ) -> Ranking:
         """Without `rows`, it ranks the nodes that kube-scheduler would offer."""
         self.pools.update()
@@ -171,7 +171,7 @@ class Engine:
         if not takes_whole_devices(demand):
             return ranking
         # Nodes that are alike in room differ in their tenants' ages, so this comes after.
-        timed = busy_time_costs(self.lifetimes, self.cluster.table, ranking.rows, demand, signs)
+        timed = busy_time_costs(self.lifetimes, self.cluster.table, ranking.rows, demand, hints)
         return replace(ranking, time_costs=timed)
 
     def _rank_each(self, demand: Demand, rows: Ints, barred: constraints.Barred | None) -> Ranking:
@@ -188,10 +188,10 @@ class Engine:
         return Ranking(fit, options, best, positions, costs, self.cpu_weight * cpu)
 
     def place(
-        self, demand: Demand, rows: Ints | None = None, signs: Signs = NO_SIGNS
+        self, demand: Demand, rows: Ints | None = None, hints: LifetimeHints = NO_HINTS
     ) -> Placement | None:
         """The best placement, if there is one. It takes no room until it is added as a tenant."""
-        ranking = self.rank(demand, rows, signs=signs)
+        ranking = self.rank(demand, rows, hints=hints)
         return ranking.placement() if len(ranking) else None
 
     def _rows(self, demand: Demand, rows: Ints | None) -> Ints:

@@ -128,7 +128,7 @@ def speed(
             click.echo("Fuzzing pods", err=True)
             found["odd_pods"] = odd_pods(seed, len(trace.nodes), odd)
         if "gangs" in wanted:
-            click.echo("Seating gangs", err=True)
+            click.echo("GangScheduler gangs", err=True)
             found["gangs"] = await gangs(seed, gang_nodes, gang_members)
         return found
 

@@ -13,8 +13,8 @@ from bench.gain.history import History, Life, NodeChange, Stay
 from extender.config import Config
 from extender.errors import UserError
 from extender.objects.node import ZONE_LABEL
-from extender.state.followers.census import is_replica
-from extender.state.followers.learner import Learner
+from extender.state.indexes.counts import is_replica
+from extender.state.indexes.learner import Learner
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Ints
 from policies.constraints.zoning.work import OutOfWork
@@ -160,7 +160,7 @@ class _Replay:
         if self._neighbours and self._is_related(life):
             rows = rows[self._neighbours.allowed(life.key, cluster)[rows]]
         try:
-            ranking = self._engine.rank(demand, rows, signs=pod.signs)
+            ranking = self._engine.rank(demand, rows, hints=pod.hints)
         except OutOfWork:
             return []
         if self._spreader and is_replica(pod):
@@ -176,7 +176,7 @@ class _Replay:
         if len(self._queues[name]) < needed:
             return []
         lives = [life for _, life in islice(self._queues[name].values(), needed)]
-        members = [Member(life.key, life.arrival.demand, life.seen.pod.signs) for life in lives]
+        members = [Member(life.key, life.arrival.demand, life.seen.pod.hints) for life in lives]
         gang = Gang(members, stated.within, stated.near, placed, (), self._neighbours)
         try:
             plan = finish(plan_gang(self._engine, gang))
@@ -186,8 +186,8 @@ class _Replay:
 
     def _start(self, life: Life, placement: Placement) -> None:
         self._dequeue(life)
-        arrival, signs = life.arrival, life.seen.pod.signs
-        tenant = Tenant(arrival.name, arrival.demand, placement, started=self._now, signs=signs)
+        arrival, hints = life.arrival, life.seen.pod.hints
+        tenant = Tenant(arrival.name, arrival.demand, placement, started=self._now, hints=hints)
         ends = math.inf if arrival.lifetime is None else self._now + arrival.lifetime
         node = self._cluster.nodes[placement.node]
         self._run(life, tenant, life.stay(tenant, node, self._now, ends))

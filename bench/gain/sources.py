@@ -133,7 +133,7 @@ class _Reader:
             seen.started, seen.host = max(self._when(pod.started), seen.arrived), host
             tenant = read_tenant(pod, host, self._store.usage)
             began = (pod.started or None) if self.start is None else seen.started
-            seen.tenant = replace(tenant, started=began, signs=pod.signs)
+            seen.tenant = replace(tenant, started=began, hints=pod.hints)
 
     def _when(self, stated: float) -> float:
         """What happened while nobody watched is dated by the pod's own timestamps."""

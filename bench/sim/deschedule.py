@@ -26,7 +26,7 @@ from policies.capacity.table import idle_by_row
 from policies.engine import Engine
 from policies.model.placement import Placement, Tenant
 from policies.model.reach import Reach
-from policies.planning.board import Mobility, Rules
+from policies.planning.move_trial import Mobility, Rules
 from policies.planning.recover import recover
 from policies.trial import Trial
 

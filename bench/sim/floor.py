@@ -14,7 +14,7 @@ from policies.capacity.cluster import Cluster
 from policies.capacity.kinds import Kind
 from policies.engine import Engine
 from policies.model.demand import Demand
-from policies.planning.board import Move
+from policies.planning.move_trial import Move
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ from extender.errors import UserError
 from extender.kube.api import Api
 from extender.objects.gang import GANG, NEAR, SIZE, WITHIN
 from extender.parsing.fields import Json
-from extender.scheduling.gangs.usher import plan_round
+from extender.scheduling.gangs.loop import plan_round
 from extender.server import wire
 from extender.server.warm_up import compile_kernels
 from extender.state.snapshot import fill
@@ -124,7 +124,7 @@ class _Scene:
     async def _plan(self) -> float:
         """Times each of a round's turns on the event loop, and returns their sum."""
         started = time.thread_time()
-        planning = asyncio.create_task(plan_round(self._store, self._service.verbs.seating))
+        planning = asyncio.create_task(plan_round(self._store, self._service.verbs.gang_scheduler))
         while not planning.done():
             with self._timed("plan and hold"):
                 await asyncio.sleep(0)

@@ -31,7 +31,7 @@ _VICTIM_NODES = 100
 class Offline(Service):
     """A service that is ready although it never calls its API server."""
 
-    def doubt(self) -> str:
+    def not_ready_reason(self) -> str:
         return ""
 
 

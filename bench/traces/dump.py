@@ -11,7 +11,7 @@ import numpy as np
 from bench.traces.trace import Arrival, Trace
 from extender.config import Config
 from extender.dialects.counted import read_counted
-from extender.dialects.dialect import NodeView
+from extender.dialects.dialect import NodeFacts
 from extender.dialects.names import ResourceNames
 from extender.errors import Invalid, UserError
 from extender.objects.eligibility import read_eligibility
@@ -97,7 +97,7 @@ class Worth:
         # No node offers it, but the name of a MIG profile still gives its size.
         one = {resource: 1}
         (counted,), _ = read_counted(
-            NodeView(one, {}, {}, one, ResourceNames((resource,))), with_gpus=True
+            NodeFacts(one, {}, {}, one, ResourceNames((resource,))), with_gpus=True
         )
         return counted.device.part
 

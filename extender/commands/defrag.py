@@ -12,10 +12,10 @@ from click.core import ParameterSource
 from extender.commands import options
 from extender.config import Config, load_config
 from extender.defrag.apply import Applier
+from extender.defrag.cluster import WatchedCluster
 from extender.defrag.plan import Plan, default_schedulers, make_plan
 from extender.defrag.rules import Restraints
 from extender.defrag.text import no_plan, plan_text
-from extender.defrag.view import WatchedView
 from extender.defrag.watch import Settings, Watcher
 from extender.errors import Invalid, UserError
 from extender.kube.api import COMMAND_RETRIES, Api, ApiError
@@ -165,7 +165,7 @@ async def _watch(api: Api, config: Config, settings: Settings, ops_listen: Addre
     with suppress(asyncio.CancelledError):  # A signal is how a watch is meant to end.
         async with api, AsyncExitStack() as stack:
             logging.info("%s", printable(api.destination()))
-            watcher = Watcher(api, WatchedView(api, config), settings)
+            watcher = Watcher(api, WatchedCluster(api, config), settings)
             if ops_listen:
                 await open_port(stack, watcher.metrics.app(), ops_listen, 1 / 2, 1)
             await watcher.run()

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from extender.config import Config
+from extender.defrag.cluster import ListedCluster, WatchedCluster
 from extender.defrag.lock import Lock
 from extender.defrag.plan import Plan, check, check_eviction, chosen_gpus
 from extender.defrag.presence import Presence
-from extender.defrag.view import ListedView, WatchedView
 from extender.errors import UserError
 from extender.kube.api import Api, ApiError, node_path, pod_path
 from extender.objects.earmark import EXPECTED, RESERVED, Earmark
@@ -55,13 +55,13 @@ class Applier:
         plan: Plan,
         seconds: float,
         say: Callable[[str], None],
-        view: WatchedView | None = None,
+        view: WatchedCluster | None = None,
         witness: Witness | None = None,
     ) -> None:
         """`seconds` bounds each wait. Without a `view`, the cluster is listed for each move."""
         self.evicted: list[str] = []
         self._api, self._plan, self._witness = api, plan, witness
-        self._view = view or ListedView(api, config)
+        self._view = view or ListedCluster(api, config)
         self._seconds, self._say = seconds, say
         self._lock = Lock(api)
         self._earmarked: set[tuple[str, str]] = set()

@@ -3,7 +3,7 @@
 The engine knows a claim only in outline. That is exact where any of a node's GPUs would do.
 """
 
-from extender.dra.objects import Ask, Claim
+from extender.dra.objects import Claim, DeviceRequest
 from extender.dra.selectors import Unevaluable
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json, objects, text
@@ -16,7 +16,7 @@ _MOST_KINDS = 32
 class CountableClaims:
     def __init__(self, claims: Claims) -> None:
         self._claims, self._catalog = claims, claims.catalog
-        self._nodes: dict[frozenset[Ask], frozenset[str]] = {}
+        self._nodes: dict[frozenset[DeviceRequest], frozenset[str]] = {}
 
     def nodes_for(self, pod: Pod, spec: Json) -> frozenset[str] | None:
         """Returns the nodes on which the pod's claims take any free GPUs, or None if there are none.
@@ -36,7 +36,7 @@ class CountableClaims:
             self._nodes[asks] = frozenset(name for name in names if self._any_will_do(name, asks))
         return self._nodes.get(asks) or None
 
-    def _any_will_do(self, node: str, asks: frozenset[Ask]) -> bool:
+    def _any_will_do(self, node: str, asks: frozenset[DeviceRequest]) -> bool:
         catalog = self._catalog
         devices = (device for device, _ in self._claims.outlines.by_node[node].parts.values())
         try:

@@ -42,7 +42,7 @@ class Destinations:
         self._claims = CountableClaims(store.claims)
         self._hardware = Hardware(store.cluster)
         self._usable = store.cluster.labels.available.copy()
-        self._usable[store.cluster.rows(store.followers.failures.ranked_last())] = False
+        self._usable[store.cluster.rows(store.indexes.failures.ranked_last())] = False
         pods = store.ledger.pods.values()
         self._relations: dict[str, Relations] = {}
         """Without the pods whose terms cannot be read."""

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from extender.defrag.cluster import annotations
 from extender.defrag.rules import Restraints
-from extender.defrag.view import annotations
 from extender.objects.pod import Pod
 from extender.objects.workloads import is_ready
 from extender.parsing.fields import Json

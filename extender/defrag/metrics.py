@@ -17,9 +17,9 @@ _RESULTS = ("applied", "failed", "reported", "over_budget", "none")
 
 
 class Metrics:
-    def __init__(self, doubt: Callable[[], str]) -> None:
-        """`doubt` says why the view of the cluster cannot be trusted, or nothing."""
-        self._doubt = doubt
+    def __init__(self, not_ready_reason: Callable[[], str]) -> None:
+        """`not_ready_reason` says why the view of the cluster cannot be trusted, or nothing."""
+        self._not_ready_reason = not_ready_reason
         self._registry = registry = CollectorRegistry()
         self.evictions = Counter(
             "snugfit_defrag_evictions", "Pods evicted.", ["goal"], registry=registry
@@ -34,7 +34,7 @@ class Metrics:
             "snugfit_defrag_moves_left", "What is left of --moves-per-hour.", registry=registry
         )
         ready = Gauge("snugfit_defrag_ready", "1 if its view is current.", registry=registry)
-        ready.set_function(lambda: not doubt())
+        ready.set_function(lambda: not not_ready_reason())
         for goal in (FOR_POD, FOR_NODE):
             self.evictions.labels(goal)
             for result in _RESULTS:
@@ -46,8 +46,10 @@ class Metrics:
             return web.Response(text="ok\n")
 
         async def readyz(_: web.Request) -> web.Response:
-            doubt = self._doubt()
-            return web.Response(status=503 if doubt else 200, text=f"{doubt or 'ok'}\n")
+            not_ready_reason = self._not_ready_reason()
+            return web.Response(
+                status=503 if not_ready_reason else 200, text=f"{not_ready_reason or 'ok'}\n"
+            )
 
         async def metrics(_: web.Request) -> web.Response:
             headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}

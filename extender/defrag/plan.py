@@ -13,16 +13,16 @@ from extender.objects.pod import Pod, read_any_pod
 from extender.objects.workloads import Workload
 from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
-from extender.state.followers.roster import Members
 from extender.state.gangs import describe_gang, engine_for_gang
+from extender.state.indexes.gangs import GangMembers
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store
 from policies.analysis.report import Analyser
 from policies.model.placement import Placement, Tenant
-from policies.planning.board import Board, Move, Rules
 from policies.planning.emptying import empty_one
 from policies.planning.for_gang import make_room_for_gang
 from policies.planning.for_pod import make_room
+from policies.planning.move_trial import Move, MoveTrial, Rules
 from policies.planning.recover import recover
 
 
@@ -89,14 +89,14 @@ def make_plan(
     seat = seats.get(waiting.uid) if waiting else None
     mates = [(p, seats[p.uid]) for p in members if waiting and seat and p.uid != waiting.uid]
 
-    after = Board(store.engine, rules)
+    after = MoveTrial(store.engine, rules)
     judge = Analyser(after.cluster, store.engine.mix.counts, by_pool=True)
     before = judge.fragmentation()
     worsened, destinations = {}, movability.destinations
     for move in moves:
         nodes = move.tenant.placement.node, move.to.node
         worsened[move.key] = destinations.neighbours.worsened(move.key, after.cluster, *nodes)
-        after.seat(move.key, after.lift(move.key), move.to)
+        after.seat(move.key, after.evict(move.key), move.to)
 
     pods = store.ledger.pods
     report = {
@@ -167,14 +167,14 @@ def _search(store: Store, rules: Rules, waiting: Pod | None, max_moves: int) -> 
     return _Found(room.moves, seats, room.exhaustive)
 
 
-def _gang_of(store: Store, waiting: Pod | None) -> tuple[Members | None, list[Pod]]:
+def _gang_of(store: Store, waiting: Pod | None) -> tuple[GangMembers | None, list[Pod]]:
     """Returns the pod's gang, if that has yet to start, and the members that need room."""
-    roster = store.followers.roster
-    if not (waiting and (gang := roster.of(waiting))):
+    gang_index = store.indexes.gang_index
+    if not (waiting and (gang := gang_index.of(waiting))):
         return None, []
-    if objection := roster.objection(gang):
+    if objection := gang_index.objection(gang):
         raise UserError(f"{waiting.full_name}: {objection.message}")
-    members = roster.needed(gang)
+    members = gang_index.needed(gang)
     if all(pod.uid != waiting.uid for pod in members):
         raise UserError(
             f"{waiting.full_name} is beyond its gang's size; name {members[0].full_name}"
@@ -222,30 +222,30 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
         else store.ledger.reservations.engine_for(waiting)
     )
     # A service that began on one node is on two halfway through the moves that take it to another.
-    board = Board(engine, movability.rules(waiting, members, may_gather=True))
+    trial = MoveTrial(engine, movability.rules(waiting, members, may_gather=True))
 
     def is_busy(node: str) -> bool:
-        return not all(is_daemon(store, key) for key in board.cluster.tenants(node))
+        return not all(is_daemon(store, key) for key in trial.cluster.tenants(node))
 
     for move in moves:
-        name, tenant = move.tenant.name, board.cluster.tenant(move.key)
+        name, tenant = move.tenant.name, trial.cluster.tenant(move.key)
         if tenant is None:
             raise UserError(f"{name} is gone")
         for reason, names in movability.pinned.items():
             if name in names:
                 raise UserError(f"{name} must now stay put: {reason}")
-        if not board.may_lift([move.key]):
+        if not trial.may_evict([move.key]):
             raise UserError(f"a disruption budget, or its Job, no longer lets {name} move")
         if plan.emptied and not is_busy(move.to.node):
             raise UserError(f"{move.to.node} is no longer busy")
-        if not board.play(move):
+        if not trial.play(move):
             raise UserError(f"{move.to.node} no longer has room for {name}, or no longer allows it")
     if plan.emptied and is_busy(plan.emptied):
         raise UserError(f"the moves would no longer empty {plan.emptied}")
     for pod, seat in plan.seated:
-        if not board.takes(pod.uid, pod.needs.demand, seat):
+        if not trial.takes(pod.uid, pod.needs.demand, seat):
             raise UserError(f"the moves would no longer make room for {pod.full_name}")
-        board.seat(pod.uid, Tenant(pod.full_name, pod.needs.demand, seat), seat)
+        trial.seat(pod.uid, Tenant(pod.full_name, pod.needs.demand, seat), seat)
     return movability.pins
 
 

@@ -12,7 +12,7 @@ from extender.state.snapshot import Snapshot
 from extender.state.store import Store
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools
-from policies.planning.board import Mobility, Rules
+from policies.planning.move_trial import Mobility, Rules
 from policies.planning.neighbours import MAX_COMPARISONS, TooEntangled
 
 
@@ -84,8 +84,8 @@ class Movability:
             else:
                 allowances |= (drawn_on := self.pins.allowances(pod))
                 mobility[pod.uid] = self._mobility(pod, tuple(drawn_on), apart)
-        welcome = self._allowed_apart if apart else self.destinations.allowed_by_others
-        return Rules(mobility, spare, allowances, welcome)
+        affinity_allows = self._allowed_apart if apart else self.destinations.allowed_by_others
+        return Rules(mobility, spare, allowances, affinity_allows)
 
     def _mobility(self, pod: Pod, budgets: tuple[str, ...], apart: bool) -> Mobility:
         nodes = self.destinations.nodes(pod, self._restraints.barred(pod) if pod.node else ())

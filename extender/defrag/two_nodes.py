@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from extender.objects.pod import Pod
 from extender.objects.workloads import Workload
-from extender.state.followers.census import is_replica
+from extender.state.indexes.counts import is_replica
 from policies.capacity.cluster import Cluster
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from extender.defrag.apply import Applier
+from extender.defrag.cluster import WatchedCluster, annotations
 from extender.defrag.history import History
 from extender.defrag.metrics import FOR_NODE, FOR_POD, Metrics
 from extender.defrag.plan import Plan, is_daemon, make_plan, plan_emptying
 from extender.defrag.recorder import Recorder
 from extender.defrag.rules import Restraints
 from extender.defrag.text import gathered, no_plan
-from extender.defrag.view import WatchedView, annotations
 from extender.errors import Invalid, UserError
 from extender.kube.api import Api, ApiError
 from extender.objects.pod import Pod
@@ -72,8 +72,8 @@ class _Case:
 class Watcher:
     _history: History
 
-    def __init__(self, api: Api, view: WatchedView, settings: Settings) -> None:
-        self.metrics = Metrics(view.sync.doubt)
+    def __init__(self, api: Api, view: WatchedCluster, settings: Settings) -> None:
+        self.metrics = Metrics(view.sync.not_ready_reason)
         self._api, self._view, self._store, self._settings = api, view, view.store, settings
         self._max_moves = min(settings.max_moves, settings.moves_per_hour)
         self._cases: dict[Hashable, _Case] = {}
@@ -93,19 +93,19 @@ class Watcher:
             only = "" if settings.apply else "; without --apply, nothing is changed"
             _say(f"Watching the pods of {', '.join(settings.schedulers)}{only}")
             while True:
-                if view.sync.doubt() or not await self._round():
+                if view.sync.not_ready_reason() or not await self._round():
                     await asyncio.sleep(_ROUND_SECONDS)
 
     async def _round(self) -> bool:
         """Gives each case that is due one search, up to the first move. Says if there was one."""
-        unbound = self._store.followers.census.unbound
+        unbound = self._store.indexes.counts.unbound
         waiting = sorted(filter(self._has_waited, unbound.values()), key=importance)
         self.metrics.waiting.set(len(waiting))
 
         # A controller's like pods are one case, for which the oldest speaks.
         first: dict[Hashable, Pod] = {}
         for pod in waiting:
-            gang = self._store.followers.roster.of(pod)
+            gang = self._store.indexes.gang_index.of(pod)
             first.setdefault(
                 gang.name if gang else (pod.owner or pod.uid, pod.priority, pod.needs.demand), pod
             )
@@ -152,7 +152,7 @@ class Watcher:
 
     def _plan_for(self, uid: str, case: _Case) -> Plan | None:
         store, snapshot = self._view.now()
-        pod = store.followers.census.unbound.get(uid)
+        pod = store.indexes.counts.unbound.get(uid)
         if not pod or not self._has_waited(pod):
             return None
         plan = make_plan(

@@ -14,7 +14,7 @@ from extender.dialects.counted import (
     is_accelerator,
     read_counted,
 )
-from extender.dialects.dialect import GPUS, Dialect, NodeView, PodView, check_count, with_preset
+from extender.dialects.dialect import GPUS, Dialect, NodeFacts, PodFacts, check_count, with_preset
 from extender.dialects.gpu_milli import GpuMilli
 from extender.dialects.gpushare import Gpushare
 from extender.dialects.hami import Hami
@@ -32,11 +32,11 @@ DIALECTS: tuple[Dialect, ...] = (Hami(), GpuMilli(), Cgpu(), Gpushare(), WholeGp
 ANNOTATIONS = (GPUS, *(name for dialect in DIALECTS for name in dialect.annotations))
 
 
-def with_devices(node: Node, view: NodeView) -> Node:
+def with_devices(node: Node, view: NodeFacts) -> Node:
     return read_devices(node, view)[0]
 
 
-def read_devices(node: Node, view: NodeView) -> tuple[Node, list[str]]:
+def read_devices(node: Node, view: NodeFacts) -> tuple[Node, list[str]]:
     """Returns the node with its devices, and the contradictions among its labels.
 
     Several dialects on one node are several names for the same devices.
@@ -52,7 +52,7 @@ def read_devices(node: Node, view: NodeView) -> tuple[Node, list[str]]:
     return replace(node, devices=devices, indexes_all=indexes_all, counted=counted), conflicts
 
 
-def read_demand(pod: PodView) -> GpuDemand | None:
+def read_demand(pod: PodFacts) -> GpuDemand | None:
     gpu = _only(list(_spoken(lambda dialect: dialect.demand(pod)).values())) or accelerator_demand(
         pod
     )
@@ -64,7 +64,7 @@ def read_demand(pod: PodView) -> GpuDemand | None:
     return gpu
 
 
-def read_bound_demand(pod: PodView, node: Node) -> GpuDemand | None:
+def read_bound_demand(pod: PodFacts, node: Node) -> GpuDemand | None:
     """Reads a bound pod in the dialects of its node alone. No agent there heeds any other."""
     offered = node.resources
 

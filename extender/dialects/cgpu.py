@@ -7,8 +7,8 @@ from extender.dialects.dialect import (
     Dialect,
     Grants,
     Handover,
-    NodeView,
-    PodView,
+    NodeFacts,
+    PodFacts,
     join_indexes,
     read_assigned,
     repeated,
@@ -37,7 +37,7 @@ class Cgpu(Dialect):
     # ASSUME_TIME is all that tells the agent which of two equal pods it is starting.
     handover = Handover.IN_ORDER
 
-    def devices(self, node: NodeView) -> list[Device]:
+    def devices(self, node: NodeFacts) -> list[Device]:
         offered = node.allocatable
         resource = _resource(offered)
         if resource is None:
@@ -54,7 +54,7 @@ class Cgpu(Dialect):
             count, HIGHEST_INDEX + 1
         )
 
-    def demand(self, pod: PodView) -> GpuDemand | None:
+    def demand(self, pod: PodFacts) -> GpuDemand | None:
         total = pod.requests.total
         resource = _resource(total)
         if resource is None:
@@ -90,7 +90,7 @@ class Cgpu(Dialect):
         return _grants(annotations, INDEX, gpu)
 
     def write(
-        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         indexes = join_indexes(placement.devices)
         core, memory = (pod.requests.total.get(gpu.resource + name, 0) for name in (CORE, MEMORY))

@@ -7,7 +7,7 @@ The labels are those of NVIDIA's GPU feature discovery, which writes `RESOURCE.c
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from extender.dialects.dialect import NodeView, PodView, check_count
+from extender.dialects.dialect import NodeFacts, PodFacts, check_count
 from extender.dialects.whole import MODEL_LABELS, NVIDIA, whole_demand
 from extender.parsing.fields import shown
 from policies.model.demand import ANY, GpuDemand
@@ -35,7 +35,7 @@ def is_accelerator(resource: str, configured: Collection[str]) -> bool:
     ) and resource not in MODEL_LABELS
 
 
-def accelerator_demand(pod: PodView) -> GpuDemand | None:
+def accelerator_demand(pod: PodFacts) -> GpuDemand | None:
     """Of several kinds in one pod, the first is packed, and the others are only counted."""
     for resource, count in pod.requests.total.items():
         if count <= MAX_DEVICES and is_accelerator(resource, pod.names.accelerators):
@@ -43,7 +43,7 @@ def accelerator_demand(pod: PodView) -> GpuDemand | None:
     return None
 
 
-def read_counted(node: NodeView, with_gpus: bool) -> tuple[tuple[Counted, ...], list[str]]:
+def read_counted(node: NodeFacts, with_gpus: bool) -> tuple[tuple[Counted, ...], list[str]]:
     """Returns what the node counts, and each way in which its labels contradict that."""
     found: list[Counted] = []
     conflicts: list[str] = []
@@ -72,12 +72,12 @@ def counted_devices(counted: Collection[Counted], room: int) -> list[Device]:
     return [device for one in counted for device in devices[one.resource]]
 
 
-def _number(node: NodeView, label: str) -> int | None:
+def _number(node: NodeFacts, label: str) -> int | None:
     value = node.labels.get(label, "")
     return int(value) if value.isascii() and value.isdecimal() and len(value) < 9 else None
 
 
-def _sharing(node: NodeView, resource: str, capacity: int) -> tuple[int, bool]:
+def _sharing(node: NodeFacts, resource: str, capacity: int) -> tuple[int, bool]:
     """Returns the units on each card, and whether they take turns."""
     stem = resource.removesuffix(_SHARED)
     replicas = _number(node, f"{stem}.replicas") or 1
@@ -89,7 +89,7 @@ def _sharing(node: NodeView, resource: str, capacity: int) -> tuple[int, bool]:
     return replicas, replicas > 1 and node.labels.get(f"{stem}.sharing-strategy") != "mps"
 
 
-def _counts_others(node: NodeView, stem: str) -> bool:
+def _counts_others(node: NodeFacts, stem: str) -> bool:
     """`gpu.count` also counts the GPUs that are split, or shared under another name."""
     offered = (n > 0 for name, n in node.capacity.items() if name.startswith((_MIG, stem)))
     return stem == NVIDIA and sum(offered) > 1
@@ -103,7 +103,7 @@ def _card_part(stem: str, model: str, labels: Mapping[str, str]) -> float:
     return min(int(profile[1] or profile[2]) / (4 if _FOUR_SLICES.search(product) else 7), 1)
 
 
-def _conflicts(node: NodeView, counted: Counted, capacity: int) -> Iterator[str]:
+def _conflicts(node: NodeFacts, counted: Counted, capacity: int) -> Iterator[str]:
     resource, labels = counted.resource, node.labels
     stem = resource.removesuffix(_SHARED)
     count, replicas = (_number(node, f"{stem}.{name}") for name in ("count", "replicas"))

@@ -22,7 +22,7 @@ Grants = tuple[tuple[Share, ...], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class NodeView:
+class NodeFacts:
     allocatable: Mapping[str, int]
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
@@ -31,7 +31,7 @@ class NodeView:
 
 
 @dataclass(frozen=True, slots=True)
-class PodView:
+class PodFacts:
     requests: Requests
     annotations: Mapping[str, str]
     node_selector: Mapping[str, str]
@@ -59,11 +59,11 @@ class Dialect(ABC):
     handover: ClassVar[Handover] = Handover.FREE
 
     @abstractmethod
-    def devices(self, node: NodeView) -> list[Device]:
+    def devices(self, node: NodeFacts) -> list[Device]:
         """Empty if the node does not speak this dialect."""
 
     @abstractmethod
-    def demand(self, pod: PodView) -> GpuDemand | None: ...
+    def demand(self, pod: PodFacts) -> GpuDemand | None: ...
 
     def owns(self, resource: str) -> bool:
         """Whether a node that offers devices under this name speaks this dialect."""
@@ -79,7 +79,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def write(
-        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         """The annotations that tell the agent of a placement."""
 
@@ -101,7 +101,7 @@ def read_indexes(value: str, name: str, separator: str, highest: int) -> tuple[i
     return indexes
 
 
-def read_names(pod: PodView, annotation: str, separator: str, most: int) -> frozenset[str]:
+def read_names(pod: PodFacts, annotation: str, separator: str, most: int) -> frozenset[str]:
     """Reads a list that restricts a pod's devices. Once the pod is bound, it restricts nothing."""
     value = pod.annotations.get(annotation, "")
     if len(value) <= most * (MAX_NAME + 2):
@@ -122,7 +122,7 @@ def join_indexes(indexes: Iterable[int], separator: str = ",") -> str:
 
 
 def with_preset(
-    gpu: GpuDemand, pod: PodView, name: str, separator: str, highest: int = MAX_DEVICES - 1
+    gpu: GpuDemand, pod: PodFacts, name: str, separator: str, highest: int = MAX_DEVICES - 1
 ) -> GpuDemand:
     """Before a pod is bound, an index annotation is a constraint."""
     if pod.bound or not pod.annotations.get(name, "").strip():

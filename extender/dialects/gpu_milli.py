@@ -7,8 +7,8 @@ from extender.dialects.dialect import (
     MAX_MODELS,
     Dialect,
     Grants,
-    NodeView,
-    PodView,
+    NodeFacts,
+    PodFacts,
     equal_shares,
     join_indexes,
     read_assigned,
@@ -33,11 +33,11 @@ _POSITIVE = re.compile(r"\+?0*[1-9]")
 class GpuMilli(Dialect):
     annotations = (COUNT, MILLI, MODEL, INDEX)
 
-    def devices(self, node: NodeView) -> list[Device]:
+    def devices(self, node: NodeFacts) -> list[Device]:
         count = node.allocatable.get(COUNT, node.allocatable.get(MILLI, 0) // WHOLE)
         return repeated(Device(frozenset({Offer(MILLI, node.labels.get(MODEL, ""))})), count, COUNT)
 
-    def demand(self, pod: PodView) -> GpuDemand | None:
+    def demand(self, pod: PodFacts) -> GpuDemand | None:
         stated = pod.annotations
         if COUNT not in stated and MILLI not in stated:
             return None
@@ -68,7 +68,7 @@ class GpuMilli(Dialect):
         return equal_shares(read_assigned(annotations, INDEX, "-"), gpu, INDEX)
 
     def write(
-        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         return {INDEX: join_indexes(placement.devices, "-")}
 

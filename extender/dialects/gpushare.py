@@ -6,8 +6,8 @@ from extender.dialects.dialect import (
     Dialect,
     Grants,
     Handover,
-    NodeView,
-    PodView,
+    NodeFacts,
+    PodFacts,
     equal_shares,
     join_indexes,
     read_assigned,
@@ -32,7 +32,7 @@ class Gpushare(Dialect):
     # Told only an amount, the agent picks the pod of that size with the oldest ASSUME_TIME.
     handover = Handover.IN_ORDER
 
-    def devices(self, node: NodeView) -> list[Device]:
+    def devices(self, node: NodeFacts) -> list[Device]:
         # An unhealthy device lowers the allocatable memory, but makes no device smaller.
         stated = {**node.allocatable, **node.capacity}
         if not node.allocatable.get(MEMORY):
@@ -42,7 +42,7 @@ class Gpushare(Dialect):
         offers = frozenset({Offer(MEMORY, node.labels.get(MODEL, ""))})
         return repeated(Device(offers, memory=stated[MEMORY] // count), count, COUNT)
 
-    def demand(self, pod: PodView) -> GpuDemand | None:
+    def demand(self, pod: PodFacts) -> GpuDemand | None:
         if not (memory := pod.requests.total.get(MEMORY)):
             return None
         # The kubelet asks for one container at a time, and the agent looks for a pod whose app
@@ -61,7 +61,7 @@ class Gpushare(Dialect):
         return equal_shares(read_assigned(annotations, INDEX, ","), gpu, INDEX)
 
     def write(
-        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         return {
             INDEX: join_indexes(placement.devices),

@@ -12,8 +12,8 @@ from extender.dialects.dialect import (
     Dialect,
     Grants,
     Handover,
-    NodeView,
-    PodView,
+    NodeFacts,
+    PodFacts,
     check_count,
     read_names,
     split_names,
@@ -57,7 +57,7 @@ class Hami(Dialect):
     supplants = WholeGpus
     handover = Handover.LOCKED
 
-    def devices(self, node: NodeView) -> list[Device]:
+    def devices(self, node: NodeFacts) -> list[Device]:
         if REGISTER not in node.annotations:
             return []
         try:
@@ -72,7 +72,7 @@ class Hami(Dialect):
             raise Invalid(f"{REGISTER} lists no GPU")
         return devices
 
-    def demand(self, pod: PodView) -> GpuDemand | None:
+    def demand(self, pod: PodFacts) -> GpuDemand | None:
         stated, containers, config = pod.annotations, pod.requests.containers, pod.names.hami
         total, gpus = pod.requests.total, config.gpus
         sizes = [name for name in (config.memory, config.percent, config.cores) if name in total]
@@ -116,7 +116,7 @@ class Hami(Dialect):
         return tuple(() if skips and r.transient else grants.pop(0) for r in gpu.requests)
 
     def write(
-        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         grants, assignment = iter(placement.grants), ""
         for container in pod.requests.containers:
@@ -138,7 +138,7 @@ class Hami(Dialect):
         return {NODE: node.name} if len(node.name) <= _LONGEST_LABEL else {}
 
 
-def demand_as_allocated(pod: PodView, node: Node) -> GpuDemand | None:
+def demand_as_allocated(pod: PodFacts, node: Node) -> GpuDemand | None:
     """Returns what a bound pod's annotation says that it holds, whatever its resources are called.
 
     The agent serves no pod without an extended resource, so such a pod holds nothing.
@@ -205,7 +205,7 @@ def _field(entry: Json, key: str, low: int, high: int) -> int:
     return integer(str(value) if type(value) in (int, str) else "", key, low, high)
 
 
-def _device(entry: Json, node: NodeView) -> Device:
+def _device(entry: Json, node: NodeFacts) -> Device:
     model, name, mode = text(entry, "type"), text(entry, "id"), text(entry, "mode")
     if set(name) & set(",:;"):
         raise Invalid(f"the id {shown(name)} holds a separator")
@@ -266,5 +266,5 @@ def _shares(entry: str, indexes: Mapping[str, int]) -> tuple[Share, ...]:
     return tuple(shares)
 
 
-def _selector(pod: PodView, use: str, no_use: str, most: int, loose: bool) -> Selector:
+def _selector(pod: PodFacts, use: str, no_use: str, most: int, loose: bool) -> Selector:
     return Selector(read_names(pod, use, ",", most), read_names(pod, no_use, ",", most), loose)

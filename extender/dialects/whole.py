@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from extender.dialects.dialect import Dialect, Grants, NodeView, PodView, check_count
+from extender.dialects.dialect import Dialect, Grants, NodeFacts, PodFacts, check_count
 from extender.errors import Invalid
 from policies.model.demand import WHOLE, GpuDemand, GpuRequest, Selector
 from policies.model.node import MAX_DEVICES, Device, Node, Offer
@@ -13,7 +13,7 @@ MODEL_LABELS = {NVIDIA: "nvidia.com/gpu.product", "amd.com/gpu": "amd.com/gpu.pr
 
 
 class WholeGpus(Dialect):
-    def devices(self, node: NodeView) -> list[Device]:
+    def devices(self, node: NodeFacts) -> list[Device]:
         """For a node on which another agent hands out the same GPUs. Otherwise they are `Counted`."""
         devices = []
         for resource, label in MODEL_LABELS.items():
@@ -21,7 +21,7 @@ class WholeGpus(Dialect):
             devices += [device] * min(node.allocatable.get(resource, 0), MAX_DEVICES + 1)
         return devices
 
-    def demand(self, pod: PodView) -> GpuDemand | None:
+    def demand(self, pod: PodFacts) -> GpuDemand | None:
         resources = [name for name in MODEL_LABELS if name in pod.requests.total]
         if len(resources) > 1:
             raise Invalid(f"a pod may ask for one kind of GPU, not {' and '.join(resources)}")
@@ -41,13 +41,13 @@ class WholeGpus(Dialect):
         return ()
 
     def write(
-        self, pod: PodView, gpu: GpuDemand, placement: Placement, node: Node, now: float
+        self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
         return {}
 
 
 def whole_demand(
-    pod: PodView, resource: str, models: Selector, apart: bool = False
+    pod: PodFacts, resource: str, models: Selector, apart: bool = False
 ) -> GpuDemand | None:
     check_count(pod.requests.total[resource], resource)
     requests = tuple(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from extender.dra.catalog import Catalog, consumption, tolerates
-from extender.dra.objects import Ask, Claim, DraDevice, Result, qualified
+from extender.dra.objects import Claim, DeviceRequest, DraDevice, Result, qualified
 from extender.dra.selectors import Unevaluable, cost_of
 from extender.dra.stock import Stock
 
@@ -46,7 +46,7 @@ class _Pick(NamedTuple):
 class _Option(NamedTuple):
     """One way to satisfy a request."""
 
-    ask: Ask
+    ask: DeviceRequest
     needed: int
     picks: Sequence[_Pick]
 
@@ -85,7 +85,7 @@ class _Search:
         )
         return all(each_alone) and self._satisfy(0)
 
-    def _option(self, ask: Ask) -> _Option:
+    def _option(self, ask: DeviceRequest) -> _Option:
         catalog = self._catalog
         catalog.device_class(ask)
         steps = 1 + cost_of([ask]) // _COST_PER_STEP
@@ -125,7 +125,9 @@ class _Search:
             for option in options
         )
 
-    def _choose(self, position: int, ask: Ask, needed: int, among: Sequence[_Pick]) -> bool:
+    def _choose(
+        self, position: int, ask: DeviceRequest, needed: int, among: Sequence[_Pick]
+    ) -> bool:
         if not needed:
             return self._satisfy(position + 1)
         claim = self._requests[position][0]

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from extender.dra.objects import (
-    Ask,
     Claim,
     DeviceClass,
     DeviceId,
+    DeviceRequest,
     DraDevice,
     Slice,
     milli,
@@ -129,12 +129,12 @@ class Catalog:
         given = ((asks.get(r.request), self.device(r.device)) for r in claim.results or ())
         return any(ask and device and not tolerates(ask, device) for ask, device in given)
 
-    def selects(self, ask: Ask, device: DraDevice) -> bool:
+    def selects(self, ask: DeviceRequest, device: DraDevice) -> bool:
         """Whether the device is of the right sort and size, whoever holds it. Raises Unevaluable."""
         expressions = (*self.device_class(ask).selectors, *ask.selectors)
         return all(matches(e, device) for e in expressions) and _large_enough(ask, device)
 
-    def device_class(self, ask: Ask) -> DeviceClass:
+    def device_class(self, ask: DeviceRequest) -> DeviceClass:
         """Raises Unevaluable."""
         if (wanted := self.classes.get(ask.device_class)) is None:
             raise Unevaluable(f"the DeviceClass {ask.device_class} does not exist")
@@ -170,7 +170,7 @@ class Catalog:
         return before.nodes | pool.nodes
 
 
-def consumption(ask: Ask, device: DraDevice) -> dict[str, int]:
+def consumption(ask: DeviceRequest, device: DraDevice) -> dict[str, int]:
     """Returns what one share takes of each capacity of a shareable device."""
     asked = {qualified(name, device.id.driver): amount for name, amount in ask.capacity}
     taken = {}
@@ -192,11 +192,11 @@ def consumption(ask: Ask, device: DraDevice) -> dict[str, int]:
     return taken
 
 
-def tolerates(ask: Ask, device: DraDevice) -> bool:
+def tolerates(ask: DeviceRequest, device: DraDevice) -> bool:
     return all(any(t.tolerates(taint) for t in ask.tolerations) for taint in device.taints)
 
 
-def _large_enough(ask: Ask, device: DraDevice) -> bool:
+def _large_enough(ask: DeviceRequest, device: DraDevice) -> bool:
     """Whether the device has each capacity that is asked for, and its policies allow the amounts."""
     if not (ask.capacity or device.shareable):
         return True

@@ -75,7 +75,7 @@ class TaintRule:
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class DeviceRequest:
     """An `exactly` request, or one alternative of a `firstAvailable`."""
 
     name: str
@@ -106,7 +106,7 @@ class Claim:
     name: str
     """With its namespace."""
     uid: str
-    requests: tuple[tuple[Ask, ...], ...] = ()
+    requests: tuple[tuple[DeviceRequest, ...], ...] = ()
     """Each with its alternatives, in order."""
     constraints: tuple[Json, ...] = ()
     config: tuple[Json, ...] = ()
@@ -168,7 +168,7 @@ def read_taint_rule(raw: Json) -> TaintRule:
 def read_claim(raw: Json) -> Claim:
     metadata, status = mapping(raw, "metadata"), mapping(raw, "status")
     name = f"{text(metadata, 'namespace') or 'default'}/{text(metadata, 'name')}"
-    requests: tuple[tuple[Ask, ...], ...] = ()
+    requests: tuple[tuple[DeviceRequest, ...], ...] = ()
     constraints: tuple[Json, ...] = ()
     config, results, unreadable = constraints, None, ""
     try:
@@ -263,7 +263,7 @@ def _selectors(raw: Json) -> tuple[str, ...]:
     )
 
 
-def _request(raw: Json) -> tuple[Ask, ...]:
+def _request(raw: Json) -> tuple[DeviceRequest, ...]:
     name = text(raw, "name")
     alternatives = (
         _ask(f"{name}/{text(one, 'name')}", one) for one in objects(raw, "firstAvailable")
@@ -271,10 +271,10 @@ def _request(raw: Json) -> tuple[Ask, ...]:
     return tuple(alternatives) or (_ask(name, mapping(raw, "exactly") or raw),)
 
 
-def _ask(name: str, raw: Json) -> Ask:
+def _ask(name: str, raw: Json) -> DeviceRequest:
     if (mode := text(raw, "allocationMode")) not in ("", "ExactCount", "All"):
         raise Invalid(f"the allocationMode {shown(mode)} is unknown")
-    return Ask(
+    return DeviceRequest(
         name,
         text(raw, "deviceClassName"),
         _selectors(raw),

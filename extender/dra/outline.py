@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from extender.dra.catalog import Catalog, consumption, tolerates
-from extender.dra.objects import Ask, Claim, DeviceId, DraDevice, qualified
+from extender.dra.objects import Claim, DeviceId, DeviceRequest, DraDevice, qualified
 from extender.dra.selectors import Unevaluable, cost_of
 from policies.model.demand import CLAIMED, WHOLE, GpuDemand, GpuRequest, Selector
 from policies.model.node import MAX_DEVICES, Device, Offer
@@ -26,7 +26,7 @@ _MOST_REMEMBERED = 256
 _SECONDS = 0.05
 """Trying one pod's requests on the sorts of device may take this much CPU time."""
 
-_Requests = tuple[tuple[Ask, ...], ...]
+_Requests = tuple[tuple[DeviceRequest, ...], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +176,7 @@ class Outlines:
             requests = [replace(requests[0], count=sum(request.count for request in requests))]
         return GpuDemand(CLAIMED, tuple(requests), Selector(frozenset(models)), apart=True)
 
-    def _try(self, ask: Ask, deadline: float) -> Iterator[_Need]:
+    def _try(self, ask: DeviceRequest, deadline: float) -> Iterator[_Need]:
         self._catalog.device_class(ask)
         for device, whole in self._each_sort():
             if time.thread_time() > deadline:
@@ -192,7 +192,7 @@ class Outlines:
             count = ask.count or self._fewest(ask, device)
             yield _Need(model_of(device), count, share.compute_milli, share.memory, part)
 
-    def _fewest(self, ask: Ask, device: DraDevice) -> int:
+    def _fewest(self, ask: DeviceRequest, device: DraDevice) -> int:
         """Returns how many devices "all" is at least. A selector could match any few of them."""
         if ask.selectors or ask.capacity or device.shareable or device.counters:
             return 1
@@ -280,6 +280,6 @@ def _share_of(device: DraDevice, whole: Share, taken: Mapping[str, int]) -> Shar
 
 def _serves(catalog: Catalog, device_class: str, device: DraDevice) -> bool:
     try:
-        return catalog.selects(Ask("", device_class, (), 1), device)
+        return catalog.selects(DeviceRequest("", device_class, (), 1), device)
     except Unevaluable:
         return True  # kube-scheduler is the judge.

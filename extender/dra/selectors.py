@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from extender.dra import cel_subset
 from extender.dra.cel_library import environment, version
-from extender.dra.objects import Ask, DraDevice
+from extender.dra.objects import DeviceRequest, DraDevice
 from extender.errors import Invalid
 from extender.parsing.fields import shown
 
@@ -36,7 +36,7 @@ def matches(expression: str, device: DraDevice) -> bool:
     return verdict
 
 
-def cost_of(asks: Iterable[Ask]) -> int:
+def cost_of(asks: Iterable[DeviceRequest]) -> int:
     """Returns the most that trying these requests on one device can cost.
 
     Raises Unevaluable if their selectors are past the limits for one pod.

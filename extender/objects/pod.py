@@ -9,7 +9,7 @@ from functools import lru_cache
 import orjson
 
 from extender import dialects
-from extender.dialects.dialect import PodView, read_indexes
+from extender.dialects.dialect import PodFacts, read_indexes
 from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.objects.affinity import Label, affinity_labels
@@ -19,9 +19,9 @@ from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
 from extender.parsing.requests import Requests, extract, read_requests
 from policies.model.demand import CPU, MEMORY, Amounts, Demand, GpuDemand
+from policies.model.hints import LifetimeHints
 from policies.model.node import MAX_ZONE_ID
 from policies.model.reach import Reach
-from policies.model.signs import Signs
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ class Needs:
     def invalid(self) -> str:
         return self.requests.excess or self.invalid_gpu or self.qos.invalid
 
-    def as_bound(self) -> PodView:
+    def as_bound(self) -> PodFacts:
         """Returns the pod as a dialect sees it once it has a node."""
-        return PodView(self.requests, self.annotations, {}, True, self.names)
+        return PodFacts(self.requests, self.annotations, {}, True, self.names)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,8 +109,8 @@ class Pod:
         return f"{self.namespace}/{self.name}"
 
     @property
-    def signs(self) -> Signs:
-        return Signs(self.owner_kind, self.owner, self.deadline or None)
+    def hints(self) -> LifetimeHints:
+        return LifetimeHints(self.owner_kind, self.owner, self.deadline or None)
 
 
 def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "") -> Pod:
@@ -194,7 +194,7 @@ def _labels(written: bytes) -> Mapping[str, str]:
 
 def _read_needs(part: Json, reach: Reach | None, names: ResourceNames) -> Needs:
     requests, annotations = read_requests(part), text_map(part, "annotations")
-    view = PodView(requests, annotations, text_map(part, "selector"), part["bound"], names)
+    view = PodFacts(requests, annotations, text_map(part, "selector"), part["bound"], names)
     gpu, invalid_gpu = None, part["invalid"]
     try:
         gpu = dialects.read_demand(view)
@@ -228,7 +228,7 @@ def _read_needs(part: Json, reach: Reach | None, names: ResourceNames) -> Needs:
     )
 
 
-def extras_of(pod: PodView, gpu: GpuDemand | None) -> Amounts:
+def extras_of(pod: PodFacts, gpu: GpuDemand | None) -> Amounts:
     reclaimed = (katalyst.RECLAIMED_CPU, katalyst.RECLAIMED_MEMORY)
     others = dialects.other_resources(pod.requests.total, gpu, pod.names)
     return tuple(e for e in others if e[0] not in reclaimed)

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from extender.parsing.fields import Json, mapping, objects, text, timestamp
-from policies.model.signs import SERVICES
+from policies.model.hints import SERVICES
 
 _REVISION_LABELS = {"pod-template-hash": "Deployment", "rollouts-pod-template-hash": "Rollout"}
 """Each of these kinds names its ReplicaSets after itself, with the value of the label appended."""

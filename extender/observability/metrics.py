@@ -29,10 +29,10 @@ class _Retries(Protocol):
 
 class Metrics(Collector):
     def __init__(
-        self, store: Store, sync: Sync, retrier: _Retries, doubt: Callable[[], str]
+        self, store: Store, sync: Sync, retrier: _Retries, not_ready_reason: Callable[[], str]
     ) -> None:
         self._store, self._ledger = store, store.ledger
-        self._sync, self._retrier, self._doubt = sync, retrier, doubt
+        self._sync, self._retrier, self._not_ready_reason = sync, retrier, not_ready_reason
         self.gangs: Tally[str] = Tally()
         """By state. Set before each scrape, since that reads it on another thread."""
         self.registry = registry = CollectorRegistry()
@@ -68,7 +68,9 @@ class Metrics(Collector):
         self._refusals.labels(refusal.code).inc()
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("snugfit_ready", "1 if it answers verbs.", not self._doubt())
+        yield GaugeMetricFamily(
+            "snugfit_ready", "1 if it answers verbs.", not self._not_ready_reason()
+        )
         yield GaugeMetricFamily("snugfit_nodes", "Known nodes.", len(self._ledger.cluster.nodes))
         yield GaugeMetricFamily("snugfit_pods", "Known pods.", len(self._ledger.pods))
         yield GaugeMetricFamily(

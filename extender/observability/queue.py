@@ -55,8 +55,8 @@ async def queue_json(store: Store) -> bytes:
 
 async def _gangs(store: Store) -> tuple[list[Json], int]:
     """Returns reports on the gangs that are next in line, and how many wait in all."""
-    roster, reports = store.followers.roster, []
-    waiting, deadline = roster.waiting(), time.monotonic() + _JUDGING_SECONDS
+    gang_index, reports = store.indexes.gang_index, []
+    waiting, deadline = gang_index.waiting(), time.monotonic() + _JUDGING_SECONDS
     for gang in waiting[:_MOST_GANGS]:
         await asyncio.sleep(0)
         if time.monotonic() < deadline and gang.unbound:

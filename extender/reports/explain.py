@@ -70,7 +70,7 @@ def explain(
             )
         )
     misses.sort(key=lambda miss: (miss[0], _nearness(miss[1])))
-    members = None if pod.node else store.followers.roster.of(pod)
+    members = None if pod.node else store.indexes.gang_index.of(pod)
     gang = gang_report(store, members) if members and pod.uid in members.unbound else None
     if gang:
         causes = [*causes, f"It is a member of the gang {gang['gang']}. {gang['detail']}"]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.reports.waiting import waited
-from extender.state.followers.roster import Members
 from extender.state.gangs import describe_gang, engine_for_gang
+from extender.state.indexes.gangs import GangMembers
 from extender.state.store import Store
 from policies.capacity.table import idle_by_row
 from policies.constraints.shortfall import distance, shortfalls
@@ -20,8 +20,8 @@ _MOST_MEASURED = 500
 """Nodes, in the search for the one that the last member misses by least."""
 
 
-def gang_state(store: Store, gang: Members) -> str:
-    objection = store.followers.roster.objection(gang)
+def gang_state(store: Store, gang: GangMembers) -> str:
+    objection = store.indexes.gang_index.objection(gang)
     return (
         objection.code.removeprefix("gang_")
         if objection
@@ -31,11 +31,13 @@ def gang_state(store: Store, gang: Members) -> str:
     )
 
 
-def gang_report(store: Store, gang: Members, thorough: bool = True) -> Json:
+def gang_report(store: Store, gang: GangMembers, thorough: bool = True) -> Json:
     """Without `thorough` it only counts, which may find more members to fit than do."""
-    roster, ledger = store.followers.roster, store.ledger
-    size, objection = roster.terms(gang).size, roster.objection(gang)
-    pods = [] if objection else [pod for pod in roster.needed(gang) if pod.uid not in ledger.holds]
+    gang_index, ledger = store.indexes.gang_index, store.ledger
+    size, objection = gang_index.terms(gang).size, gang_index.objection(gang)
+    pods = (
+        [] if objection else [pod for pod in gang_index.needed(gang) if pod.uid not in ledger.holds]
+    )
     placed = len(gang.bound) + sum(uid in ledger.holds for uid in gang.unbound)
     fitting, last, where = 0, "", ""
     try:

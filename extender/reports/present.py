@@ -6,7 +6,7 @@ The policy's mix also remembers pods that have gone, which a command that lists 
 from collections import Counter
 from collections.abc import Generator
 
-from extender.state.followers.learner import teaches, without_ids
+from extender.state.indexes.learner import teaches, without_ids
 from extender.state.store import Store
 from policies.model.demand import Demand
 from policies.workload.possible import could_ever_fit

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from extender.state.followers.failures import MEMORY_SECONDS
+from extender.state.indexes.failures import MEMORY_SECONDS
 from extender.state.store import Store
 from policies.capacity.room import Problem, Room
 
@@ -59,7 +59,7 @@ def _unhealthy(room: Room) -> Iterator[str]:
 
 def _failing(store: Store, name: str) -> Iterator[str]:
     """An old rejection is still worth a look if no pod has started on the node since."""
-    if failing := store.followers.failures.by_node.get(name):
+    if failing := store.indexes.failures.by_node.get(name):
         pods = (store.ledger.pods.get(uid) for uid in store.cluster.tenants(name))
         recovered = any(pod and pod.node and pod.started > failing.last for pod in pods)
         if not recovered or time.time() - failing.last < MEMORY_SECONDS:

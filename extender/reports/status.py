@@ -37,7 +37,7 @@ def status(store: Store) -> Json:
     return {
         "waiting": waiting_summary(store),
         "reservations": reservations(store),
-        "gangs": [gang_report(store, gang) for gang in store.followers.roster.waiting()],
+        "gangs": [gang_report(store, gang) for gang in store.indexes.gang_index.waiting()],
         "totals": totals.as_json(),
         "worst_nodes": [name for *_, name in sorted(wanting, key=lambda w: w[:2], reverse=True)],
         "stacked_replicas": _stacked_replicas(store),
@@ -120,7 +120,7 @@ def counted_figures(room: Room) -> list[Json]:
 def _stacked_replicas(store: Store) -> list[Json]:
     """Returns the controllers that would lose every replica with one node, the largest first."""
     stacked = []
-    for owner, nodes in store.followers.census.replicas.items():
+    for owner, nodes in store.indexes.counts.replicas.items():
         name, count = next(iter(nodes.items()))
         if len(nodes) == 1 and count > 1 and len(store.cluster.nodes) > 1:
             pods = (store.ledger.pods.get(uid) for uid in store.cluster.tenants(name))

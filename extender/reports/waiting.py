@@ -20,7 +20,7 @@ STARVING_SECONDS = 600
 
 def waiting_pods(store: Store) -> list[Pod]:
     """Returns them oldest first. A pod behind a scheduling gate is not waiting yet."""
-    unbound = (p for p in store.followers.census.unbound.values() if not (p.gated or p.terminating))
+    unbound = (p for p in store.indexes.counts.unbound.values() if not (p.gated or p.terminating))
     return sorted(unbound, key=lambda pod: (pod.created, pod.full_name))
 
 

@@ -24,7 +24,7 @@ _ROUND_SECONDS = 0.25
 _CALL_SECONDS = 5
 
 
-async def answer_defrag(api: Api, store: Store, doubt: Callable[[], str]) -> None:
+async def answer_defrag(api: Api, store: Store, not_ready_reason: Callable[[], str]) -> None:
     """Answers once for each earmark. If the earmark ends and the pod stays, the answer is removed."""
     started = int(time.time())
     answered: dict[tuple[str, Earmark], Pod | None] = {}
@@ -39,7 +39,7 @@ async def answer_defrag(api: Api, store: Store, doubt: Callable[[], str]) -> Non
             for ended in answered.keys() - current:
                 if (pod := answered.pop(ended)) and _stays(store, pod.uid):
                     await _annotate(api, pod, None)
-            for node, earmark in () if doubt() else current - answered.keys():
+            for node, earmark in () if not_ready_reason() else current - answered.keys():
                 answered[node, earmark] = None
                 question = await _question_on(api, node)
                 if question and _is_for(store, question) and _stays(store, question.pod_uid):

@@ -51,7 +51,7 @@ class Binder:
         api: Api,
         ledger: Ledger,
         turns: Turns,
-        doubt: Callable[[], str],
+        not_ready_reason: Callable[[], str],
         in_burst: Callable[[], bool] = bool,
         names: Callable[[], ResourceNames] = ResourceNames,
     ) -> None:
@@ -61,7 +61,7 @@ class Binder:
         self._turns = turns
         self._api = api
         self._ledger = ledger
-        self._doubt = doubt
+        self._not_ready_reason = not_ready_reason
         self._running: set[asyncio.Task[Refusal | None]] = set()
 
     async def bind(
@@ -107,7 +107,7 @@ class Binder:
                         break
                     refusal = (
                         busy
-                        or objection(pod, self._doubt())
+                        or objection(pod, self._not_ready_reason())
                         or (None if is_awaited() else _HUNG_UP)
                     )
                     hold = refusal or self._ledger.confirm(pod, request.node)
@@ -144,7 +144,7 @@ class Binder:
         if (
             node
             and (node.devices or node.topology)
-            and not (self._ledger.followers.leadership.sole_binder or self._doubt())
+            and not (self._ledger.indexes.leadership.sole_binder or self._not_ready_reason())
         ):
             query = {"fieldSelector": f"spec.nodeName={name}"}
             listed = await self._api.call("GET", "/api/v1/pods", query=query, seconds=BIND_SECONDS)

@@ -11,8 +11,8 @@ import numpy as np
 from extender.kube.api import Api, ApiError, pod_path
 from extender.objects.pod import RESERVED_NODE, Pod
 from extender.scheduling.retry import importance
-from extender.state.followers.roster import Members
 from extender.state.gangs import describe_gang
+from extender.state.indexes.gangs import GangMembers
 from extender.state.kept import Kept
 from extender.state.store import Store
 from policies.constraints.zoning.work import OutOfWork
@@ -37,7 +37,7 @@ _UNUSED_SECONDS = 60
 _PAUSE_SECONDS = 1800
 
 
-class Keeper:
+class NodeKeeper:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._kept = store.ledger.reservations.kept
@@ -52,7 +52,7 @@ class Keeper:
         """Honours the annotations that are in order, and returns those to write or to remove."""
         store, now = self._store, time.time()
         self._not_before = {key: then for key, then in self._not_before.items() if then > now}
-        unbound = store.followers.census.unbound.values()
+        unbound = store.indexes.counts.unbound.values()
         honoured: dict[str, Kept] = {}
         wanted: dict[str, Kept] = {}
         searches, gangs = _SEARCHES, set()
@@ -61,7 +61,7 @@ class Keeper:
         for pod in sorted(filter(self._starves, unbound), key=importance):
             if not (pod.reserved or searches) or not self._has_allowance(pod, wanted):
                 continue
-            if gang := store.followers.roster.of(pod):
+            if gang := store.indexes.gang_index.of(pod):
                 if gang.name not in gangs and not any(kept.pod.gang for kept in wanted.values()):
                     gangs.add(gang.name)
                     own, stand = self._for_gang(gang, wanted, now)
@@ -89,15 +89,15 @@ class Keeper:
         return [(pod, wanted.get(pod.uid)) for pod in changed]
 
     def _for_gang(
-        self, gang: Members, others: dict[str, Kept], now: float
+        self, gang: GangMembers, others: dict[str, Kept], now: float
     ) -> tuple[dict[str, Kept], bool]:
         """Returns the members' nodes, and whether their annotations say so already.
 
         Only one gang at a time has nodes kept, so two cannot each wait for the other's. Only if it
         is first in line may it take more than the allowed share.
         """
-        store, roster = self._store, self._store.followers.roster
-        pods = [] if roster.objection(gang) else roster.needed(gang)
+        store, gang_index = self._store, self._store.indexes.gang_index
+        pods = [] if gang_index.objection(gang) else gang_index.needed(gang)
         if not pods or gang.name in self._not_before:
             return {}, False
         taken = {kept.node for kept in others.values()}
@@ -184,7 +184,7 @@ class Keeper:
         cluster, engine, demand = self._store.cluster, self._store.engine, pod.needs.demand
         rows = cluster.available_rows()
         rows = rows[
-            ~np.isin(rows, cluster.rows([*taken, *self._store.followers.failures.ranked_last()]))
+            ~np.isin(rows, cluster.rows([*taken, *self._store.indexes.failures.ranked_last()]))
         ]
         if demand.reach:
             rows = rows[cluster.labels.reached(demand.reach)[rows]]
@@ -204,11 +204,11 @@ class Keeper:
         return bool(pod and pod.daemon)
 
 
-async def keep_nodes(api: Api, store: Store, doubt: Callable[[], str]) -> None:
+async def keep_nodes(api: Api, store: Store, not_ready_reason: Callable[[], str]) -> None:
     """Every replica does this. A write names the pod's version, so the first one's choice stands."""
-    keeper = Keeper(store)
+    keeper = NodeKeeper(store)
     while True:
-        for pod, kept in [] if doubt() else keeper.review()[:_PATCHES]:
+        for pod, kept in [] if not_ready_reason() else keeper.review()[:_PATCHES]:
             metadata = {
                 "resourceVersion": pod.version,
                 "annotations": {RESERVED_NODE: kept and str(kept)},

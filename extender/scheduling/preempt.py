@@ -46,7 +46,7 @@ def preempt(store: Store, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str
             len(proposed[n].uids),
         )
     )
-    if gang := store.followers.roster.of(pod):
+    if gang := store.indexes.gang_index.of(pod):
         try:
             names = worth_clearing(store, pod, gang, names, may_plan)
         except (OutOfWork, TooEntangled):

@@ -93,7 +93,7 @@ class Retrier:
         rows, ours = self._store.cluster.rows(), self._store.config.scheduler_name
         for pod in self._store.ledger.pods.values():
             refused = pod.scheduler == ours and pod.unschedulable and not pod.needs.invalid
-            refused = refused and not self._store.followers.roster.of(pod)
+            refused = refused and not self._store.indexes.gang_index.of(pod)
             if refused and pod.uid not in self._group_of:
                 self.remember(pod, [], rows)
 

@@ -12,7 +12,7 @@ BURST = 32
 
 
 def in_burst(store: Store) -> bool:
-    return store.followers.census.queued(store.config.scheduler_name) >= BURST
+    return store.indexes.counts.queued(store.config.scheduler_name) >= BURST
 
 
 def shortlist(store: Store, asked: Candidates, ranking: Ranking) -> Ints:
@@ -32,12 +32,12 @@ def shortlist(store: Store, asked: Candidates, ranking: Ranking) -> Ints:
 
 def _may_skip_scoring(store: Store, asked: Candidates, ranking: Ranking) -> bool:
     """In a burst, and only if no score in snugfit's profile could overrule the winner."""
-    pod, census = asked.pod, store.followers.census
+    pod, counts = asked.pod, store.indexes.counts
     winner = asked.names[ranking.positions[ranking.winner]]
     return (
         in_burst(store)
         and not store.inventory.nodes[winner].soft_tainted
-        and not census.is_selected(pod)
+        and not counts.is_selected(pod)
         # It may be back because a later extender refused the one node that it was given.
         and not pod.unschedulable
     )

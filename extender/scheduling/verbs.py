@@ -11,12 +11,12 @@ from extender.observability.metrics import Metrics
 from extender.scheduling.calls import Candidates, Filtered, Victims
 from extender.scheduling.dra.chooser import HALF_WRITTEN, Chooser
 from extender.scheduling.dra.guard import Guard
-from extender.scheduling.gangs.seating import Seating
+from extender.scheduling.gangs.scheduler import GangScheduler
 from extender.scheduling.preempt import preempt
 from extender.scheduling.retry import Retrier
 from extender.scheduling.shortlist import shortlist
 from extender.scheduling.turns import BUSY, Turns
-from extender.state.followers.roster import Members
+from extender.state.indexes.gangs import GangMembers
 from extender.state.ledger import BIND_IN_PROGRESS, NOT_WAITING
 from extender.state.store import Store
 from policies.compiled.kernel import Ints
@@ -27,10 +27,10 @@ NOT_READY = "not_ready"
 _ERRORS = (NOT_READY, BIND_IN_PROGRESS.code, HALF_WRITTEN.code)
 
 
-def objection(pod: Pod, doubt: str) -> Refusal | None:
+def objection(pod: Pod, not_ready_reason: str) -> Refusal | None:
     """A reason to refuse the pod on every node."""
-    if doubt:
-        return Refusal(NOT_READY, f"snugfit is not ready: {doubt}")
+    if not_ready_reason:
+        return Refusal(NOT_READY, f"snugfit is not ready: {not_ready_reason}")
     if pod.needs.invalid:
         return Refusal("invalid_pod", pod.needs.invalid, resolvable=False)
     return None
@@ -53,7 +53,7 @@ class Verbs:
     def __init__(
         self,
         store: Store,
-        doubt: Callable[[], str],
+        not_ready_reason: Callable[[], str],
         retrier: Retrier,
         metrics: Metrics,
         decisions: Decisions,
@@ -66,31 +66,31 @@ class Verbs:
         self._store = store
         self._engine = store.engine
         self._ledger = store.ledger
-        self._doubt = doubt
+        self._not_ready_reason = not_ready_reason
         self._retrier = retrier
         self._metrics = metrics
         self._turns = turns
         self._decisions = decisions
         self._ranked: _Ranked | None = None
-        self.seating = Seating(store)
+        self.gang_scheduler = GangScheduler(store)
 
     def filter(self, asked: Candidates) -> Filtered:
         pod = self._ledger.resolved(asked.pod)
         self._retrier.forget(pod.uid)
 
         # 1. Refuse outright what cannot be judged.
-        if refusal := objection(pod, self._doubt()) or self._ledger.too_late(pod):
+        if refusal := objection(pod, self._not_ready_reason()) or self._ledger.too_late(pod):
             return self._refuse(asked, refusal)
         if self._guard and pod.resource_claims and (refusal := self._guard.overbooked(pod)):
             return self._refuse(asked, refusal)
         if self._chooser and (refusal := self._chooser.asked(pod)):
             return self._refuse(asked, refusal)
         # A gang's member gets its seat or nothing. Other pods come after the gangs that are partly bound.
-        self.seating.asked()
-        if gang := self._store.followers.roster.of(pod):
+        self.gang_scheduler.asked()
+        if gang := self._store.indexes.gang_index.of(pod):
             return self._filter_member(asked, gang)
         self._ledger.release(pod.uid)
-        self.seating.finish_partial()
+        self.gang_scheduler.finish_partial()
 
         # 2. Apply the constraints, and rank what passes while it is at hand.
         rows = self._engine.cluster.rows(asked.names)
@@ -123,12 +123,12 @@ class Verbs:
     def prioritize(self, asked: Candidates) -> Ints:
         pod, cluster = self._ledger.resolved(asked.pod), self._engine.cluster
         scores = np.zeros(len(asked.names), np.int64)
-        if self._store.followers.roster.of(pod):
-            seat = self.seating.seat_of(pod)
+        if self._store.indexes.gang_index.of(pod):
+            seat = self.gang_scheduler.seat_of(pod)
             return scores + TOP_SCORE * np.array(
                 [bool(seat and seat.node == n) for n in asked.names[:]], np.int64
             )
-        if objection(pod, self._doubt()) or self._ledger.reopen(pod):
+        if objection(pod, self._not_ready_reason()) or self._ledger.reopen(pod):
             return scores
         last, self._ranked = self._ranked, None
         if last and last[:3] == (pod, cluster.revision, asked.names[:]):
@@ -141,19 +141,24 @@ class Verbs:
         return scores
 
     def preempt(self, pod: Pod, proposed: dict[str, Victims]) -> dict[str, Victims]:
-        seated = self._store.followers.roster.of(pod) and self.seating.seat_of(pod)
+        seated = self._store.indexes.gang_index.of(pod) and self.gang_scheduler.seat_of(pod)
         planned = self._chooser and self._chooser.is_due_back(pod)
-        if seated or planned or objection(pod, self._doubt()) or self._ledger.reopen(pod):
+        if (
+            seated
+            or planned
+            or objection(pod, self._not_ready_reason())
+            or self._ledger.reopen(pod)
+        ):
             return {}
         return preempt(self._store, pod, proposed)
 
-    def _filter_member(self, asked: Candidates, gang: Members) -> Filtered:
+    def _filter_member(self, asked: Candidates, gang: GangMembers) -> Filtered:
         cluster, pod = self._engine.cluster, asked.pod
         rows = cluster.rows(asked.names)
         if pod.uid not in self._ledger.pods:
             self._store.foresee(pod)
-            gang = self._store.followers.roster.of(pod) or gang
-        seat = self.seating.visit(pod, gang, rows)
+            gang = self._store.indexes.gang_index.of(pod) or gang
+        seat = self.gang_scheduler.visit(pod, gang, rows)
         if isinstance(seat, Refusal):
             return self._refuse(asked, seat)
         if self._chooser:

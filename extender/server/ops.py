@@ -26,27 +26,29 @@ _HEADERS = {
 
 def ops_routes(service: Service) -> list[web.RouteDef]:
     queue = Reused(partial(queue_json, service.store))
-    unbound = service.store.followers.census.unbound
+    unbound = service.store.indexes.counts.unbound
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        doubt = service.doubt()
-        return web.Response(status=503 if doubt else 200, text=f"{doubt or 'ok'}\n")
+        not_ready_reason = service.not_ready_reason()
+        return web.Response(
+            status=503 if not_ready_reason else 200, text=f"{not_ready_reason or 'ok'}\n"
+        )
 
     async def metrics(_: web.Request) -> web.Response:
         # A replica with a doubtful view says nothing about the cluster, so that its peer's counts.
-        totals = None if service.doubt() else (await service.overview.picture()).totals
+        totals = None if service.not_ready_reason() else (await service.overview.picture()).totals
         service.metrics.cluster.totals = totals
-        waiting = service.store.followers.roster.waiting()
+        waiting = service.store.indexes.gang_index.waiting()
         service.metrics.gangs = Counter(gang_state(service.store, gang) for gang in waiting)
         body = await asyncio.to_thread(generate_latest, service.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     def need_ready() -> None:
-        if doubt := service.doubt():
-            raise web.HTTPServiceUnavailable(text=f"snugfit is not ready: {doubt}\n")
+        if not_ready_reason := service.not_ready_reason():
+            raise web.HTTPServiceUnavailable(text=f"snugfit is not ready: {not_ready_reason}\n")
 
     async def cluster(_: web.Request) -> web.Response:
         need_ready()

@@ -49,7 +49,7 @@ async def serve(
         await open_port(stack, make_app(service, verbs=True), listen, 1 / 2, _FINISH_SECONDS, tls)
         if webhook:
             # The API server waits only seconds for its answer, so a shutdown need not wait longer.
-            app = webhook_app(config.scheduler_name, service.doubt)
+            app = webhook_app(config.scheduler_name, service.not_ready_reason)
             await open_port(stack, app, webhook.address, 1 / 8, 1, webhook.tls)
         log.info("listening on %s with policy %s", listen, config.policy)
         await stop.wait()

@@ -21,7 +21,7 @@ from extender.scheduling.dra.claim_api import ClaimApi
 from extender.scheduling.dra.guard import Guard
 from extender.scheduling.dra.sweeper import Sweeper
 from extender.scheduling.dra.writer import Writer
-from extender.scheduling.gangs.usher import usher
+from extender.scheduling.gangs.loop import schedule_gangs
 from extender.scheduling.keep_nodes import keep_nodes
 from extender.scheduling.retry import Retrier
 from extender.scheduling.shortlist import in_burst
@@ -44,7 +44,7 @@ class Service:
         self.store = store = Store(config)
         self.sync = Sync(api, store)
         self.retrier = Retrier(api, store)
-        self.metrics = Metrics(store, self.sync, self.retrier, self.doubt)
+        self.metrics = Metrics(store, self.sync, self.retrier, self.not_ready_reason)
         self.overview = Overview(store)
         self.adviser = Adviser(store, lambda: api.flags())
         self.decisions = Decisions(store.cluster.nodes)
@@ -55,7 +55,7 @@ class Service:
         self.guard = Guard(store, self._sees_dra, ClaimApi(api))
         self.verbs = Verbs(
             store,
-            self.doubt,
+            self.not_ready_reason,
             self.retrier,
             self.metrics,
             self.decisions,
@@ -64,14 +64,19 @@ class Service:
             self.guard,
         )
         self.binder = Binder(
-            api, store.ledger, self.turns, self.doubt, partial(in_burst, store), lambda: store.names
+            api,
+            store.ledger,
+            self.turns,
+            self.not_ready_reason,
+            partial(in_burst, store),
+            lambda: store.names,
         )
         self._api, self._config_file = api, config_file
         self._warm = False
 
-    def doubt(self) -> str:
+    def not_ready_reason(self) -> str:
         """Why it is not ready, or nothing if it is."""
-        return self.sync.doubt() or ("" if self._warm else "it is warming up")
+        return self.sync.not_ready_reason() or ("" if self._warm else "it is warming up")
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -82,28 +87,30 @@ class Service:
                 self.store.cluster.refresh()
                 self.retrier.adopt()
                 if self.chooser:
-                    self.chooser.passes.adopt()
+                    self.chooser.pending.adopt()
             self._warm = True
             for name, loop in self._loops().items():
                 tasks.create_task(keep_running(name, loop))
 
     def _loops(self) -> dict[str, Callable[[], Awaitable[None]]]:
         """Returns the work that goes on between verbs, by the name under which its errors count."""
-        api, store, doubt = self._api, self.store, self.doubt
+        api, store, not_ready_reason = self._api, self.store, self.not_ready_reason
         sweeper = Sweeper(ClaimApi(api), store, self.chooser, self.metrics)
         loops: dict[str, Callable[[], Awaitable[None]]] = {
             "holds": self._keep_house,
             "retries": self._wake_pods,
             "node locks": self.turns.sweep,
-            "gangs": partial(usher, api, store, self.verbs.seating, doubt),
+            "gangs": partial(
+                schedule_gangs, api, store, self.verbs.gang_scheduler, not_ready_reason
+            ),
             "volumes": partial(follow_volumes, api, store.ledger),
-            "kept nodes": partial(keep_nodes, api, store, doubt),
-            "defrag": partial(answer_defrag, api, store, doubt),
-            "unused allocations": partial(sweeper.run, doubt),
+            "kept nodes": partial(keep_nodes, api, store, not_ready_reason),
+            "defrag": partial(answer_defrag, api, store, not_ready_reason),
+            "unused allocations": partial(sweeper.run, not_ready_reason),
         }
         if self.chooser:
             writer = Writer(api, store, self.chooser, sweeper, self.metrics)
-            loops["allocations"] = partial(writer.run, doubt)
+            loops["allocations"] = partial(writer.run, not_ready_reason)
         if store.config.reclaim:
             loops["cpu estimates"] = self._estimate_cpu
         if self._config_file:
@@ -121,9 +128,11 @@ class Service:
     async def _keep_house(self) -> None:
         said = None
         while True:
-            if said != (doubt := self.doubt()):
-                said = doubt
-                log.info("not ready: %s", doubt) if doubt else log.info("ready")
+            if said != (not_ready_reason := self.not_ready_reason()):
+                said = not_ready_reason
+                log.info("not ready: %s", not_ready_reason) if not_ready_reason else log.info(
+                    "ready"
+                )
             self.metrics.expired_holds.inc(self.store.ledger.expire())
             self.store.inventory.settle()
             self.store.cluster.refresh()
@@ -132,7 +141,7 @@ class Service:
     async def _wake_pods(self) -> None:
         while True:
             await asyncio.sleep(_CHORE_SECONDS)
-            if not self.doubt():
+            if not self.not_ready_reason():
                 await self.retrier.wake()
 
     async def _estimate_cpu(self) -> None:

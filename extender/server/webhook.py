@@ -28,8 +28,8 @@ class WebhookPort(NamedTuple):
     tls: ssl.SSLContext
 
 
-def webhook_app(scheduler_name: str, doubt: Callable[[], str]) -> web.Application:
-    """Pods are left unchanged for as long as `doubt` gives a reason why snugfit is not ready."""
+def webhook_app(scheduler_name: str, not_ready_reason: Callable[[], str]) -> web.Application:
+    """Pods are left unchanged for as long as `not_ready_reason` gives a reason why snugfit is not ready."""
     change = [{"op": "add", "path": "/spec/schedulerName", "value": scheduler_name}]
     patch = {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(change)).decode()}
 
@@ -39,7 +39,7 @@ def webhook_app(scheduler_name: str, doubt: Callable[[], str]) -> web.Applicatio
             request = mapping(review, "request") if isinstance(review, dict) else {}
             if not (uid := text(request, "uid")):
                 raise Invalid("it has no request.uid")
-            routed = _is_for_default_scheduler(request) and not doubt()
+            routed = _is_for_default_scheduler(request) and not not_ready_reason()
         except (Invalid, orjson.JSONDecodeError) as error:
             raise web.HTTPBadRequest(text=f"bad AdmissionReview: {error}\n") from None
         response = {"uid": uid, "allowed": True, **(patch if routed else {})}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from extender.objects.pod import Pod
-from extender.state.followers.roster import Members
+from extender.state.indexes.gangs import GangMembers
 from extender.state.ledger import Ledger
 from policies.compiled.kernel import Ints
 from policies.engine import Engine
@@ -20,16 +20,22 @@ _ONE_A_NODE = Term(NAME, (Requirement(_PORTS, "Exists", ()),), None)
 
 
 def describe_gang(
-    ledger: Ledger, gang: Members, pods: Sequence[Pod], vetoes: Mapping[str, Ints] | None = None
+    ledger: Ledger,
+    gang: GangMembers,
+    pods: Sequence[Pod],
+    rejections: Mapping[str, Ints] | None = None,
 ) -> Gang:
     """`pods` are the members to seat. Any other that is bound or held counts as placed."""
-    terms, seating = ledger.followers.roster.terms(gang), {pod.uid for pod in pods}
+    terms, seating = ledger.indexes.gang_index.terms(gang), {pod.uid for pod in pods}
     others = (
         ledger.cluster.tenant(uid) for uid in (*gang.bound, *gang.unbound) if uid not in seating
     )
     lowest = min(pods, key=lambda pod: pod.priority)
     return Gang(
-        [Member(pod.uid, pod.needs.demand, pod.signs, (vetoes or {}).get(pod.uid)) for pod in pods],
+        [
+            Member(pod.uid, pod.needs.demand, pod.hints, (rejections or {}).get(pod.uid))
+            for pod in pods
+        ],
         terms.within,
         terms.near,
         [tenant.placement.node for tenant in others if tenant],

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
-from extender.state.followers import Followers
+from extender.state.indexes import Indexes
 from extender.state.nodes.inventory import Inventory
 from extender.state.reservations import Reservations
 from extender.state.usage import Usage
@@ -81,7 +81,7 @@ class Ledger:
         usage: Usage,
         hold_seconds: float,
         clock: Callable[[], float] = time.monotonic,
-        followers: Followers | None = None,
+        indexes: Indexes | None = None,
     ) -> None:
         self.engine = engine
         self.cluster = engine.cluster
@@ -89,7 +89,7 @@ class Ledger:
         self.holds: dict[str, Hold] = {}
         self.claims: _Claims | None = None
         self.reservations = Reservations(engine, inventory, self.pods)
-        self.followers = followers or Followers(engine, clock)
+        self.indexes = indexes or Indexes(engine, clock)
         self._inventory = inventory
         self._usage = usage
         self._hold_seconds = hold_seconds
@@ -103,7 +103,7 @@ class Ledger:
     def observe(self, pod: Pod, listed: bool = False) -> bool:
         """Take in a pod from a watch event or a list. Returns whether the ledger changed."""
         if pod.finished:
-            self.followers.failures.observe(pod, just_now=not listed and pod.uid not in self._gone)
+            self.indexes.failures.observe(pod, just_now=not listed and pod.uid not in self._gone)
             if pod.rejection:
                 self._uncount(pod.uid)  # It never ran, so it says nothing of how long pods run.
             return self.forget(pod.uid)
@@ -117,13 +117,13 @@ class Ledger:
         self.pods[pod.uid] = pod = self.resolved(pod)
         if self.claims and pod.resource_claims:
             self.claims.pod_changed(known, pod)
-        self.followers.pod_changed(known, pod)
+        self.indexes.pod_changed(known, pod)
         self.reservations.observe(pod.uid, pod)
 
         if pod.node:
             hold = self.holds.pop(pod.uid, None)
             if hold and hold.stage is not Stage.HELD and not hold.foreign:
-                self.followers.own_binding_seen()
+                self.indexes.own_binding_seen()
             changed = self._count(pod)
             self._recount_claims(pod.node)
             return changed or known != pod
@@ -134,11 +134,11 @@ class Ledger:
     def forget(self, uid: str) -> bool:
         """The pod is deleted or has finished."""
         known = self.pods.pop(uid, None)
-        self.followers.pod_changed(known, None)
+        self.indexes.pod_changed(known, None)
         if self.claims and known and known.resource_claims:
             self.claims.pod_changed(known, None)
         if known and known.node and (tenant := self.cluster.tenant(uid)):
-            self.followers.learner.left(tenant)
+            self.indexes.learner.left(tenant)
         self.holds.pop(uid, None)
         self.reservations.observe(uid, None)
         self._gone[uid] = None
@@ -217,7 +217,7 @@ class Ledger:
         estimate = self._usage.estimate(pod, placement, self.cluster.nodes[placement.node])
         before = self.cluster.node_revisions[placement.node]
         tenant = Tenant(
-            pod.full_name, pod.needs.demand, placement, "", estimate, time.time(), pod.signs
+            pod.full_name, pod.needs.demand, placement, "", estimate, time.time(), pod.hints
         )
         self.cluster.add(pod.uid, tenant)
         hold.node_revision = self.cluster.node_revisions[placement.node]
@@ -232,7 +232,7 @@ class Ledger:
     def confirm(self, pod: Pod, node: str) -> Hold | Refusal:
         """Check again on the node that the scheduler chose, and move the hold there for the write."""
         hold = self.holds.get(pod.uid)
-        gang = self.followers.roster.of(pod)
+        gang = self.indexes.gang_index.of(pod)
         if gang and not (hold.placement.node == node if hold else gang.bound):
             return NO_SEAT
         if hold and hold.pod is pod and self._stands(hold, node):
@@ -331,7 +331,7 @@ class Ledger:
         tenant = read_tenant(pod, self.cluster.nodes.get(pod.node), self._usage)
         # Until its kubelet says when it started, a pod that has just been held starts now.
         started = known.started if known and pod.started == pod.created else pod.started
-        tenant = replace(tenant, started=started or None, signs=pod.signs)
+        tenant = replace(tenant, started=started or None, hints=pod.hints)
         if self.claims and self.claims.serves(pod.node):
             tenant = self.claims.with_devices(pod, tenant)
         if changed := tenant != known:

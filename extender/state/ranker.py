@@ -7,7 +7,7 @@ import numpy as np
 from extender.config import Config
 from extender.objects.node import ZONE_LABEL
 from extender.objects.pod import Pod
-from extender.state.followers.census import is_replica
+from extender.state.indexes.counts import is_replica
 from extender.state.ledger import Ledger
 from policies.compiled.kernel import Ints
 from policies.constraints import Barred
@@ -36,7 +36,7 @@ class Ranker:
         if (
             pod.gang
             and pod.gang.within
-            and (gang := ledger.followers.roster.gangs.get(pod.gang.name))
+            and (gang := ledger.indexes.gang_index.by_name.get(pod.gang.name))
         ):
             # A replacement is an ordinary pod, but of no use outside its gang's domain.
             placed = [member.node for member in gang.bound.values()]
@@ -46,12 +46,12 @@ class Ranker:
         if len(ranking) < 2:
             return ranking
         # 2. Nodes that reject pods come last.
-        if names := ledger.followers.failures.ranked_last():
+        if names := ledger.indexes.failures.ranked_last():
             failing = np.isin(ranking.rows, ledger.cluster.rows(names))
             ranking = ranking.plus(np.where(failing, LAST_RESORT_COST, 0.0))
         # 3. A replica leaves its siblings.
         if self._spreader and is_replica(pod):
-            siblings = Counter(ledger.followers.census.replicas.get(pod.owner, ()))
+            siblings = Counter(ledger.indexes.counts.replicas.get(pod.owner, ()))
             siblings.update(
                 h.placement.node for h in ledger.holds.values() if h.pod.owner == pod.owner
             )

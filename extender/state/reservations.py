@@ -101,7 +101,7 @@ class Reservations:
         engine = self.engine_for(pod)
         closed = np.isin(rows, self._cluster.rows(self.kept.closed_to(pod))) if self.kept else None
         for barred in (avoid, None) if avoid else (None,):
-            ranking = engine.rank(demand, rows, barred, pod.signs)
+            ranking = engine.rank(demand, rows, barred, pod.hints)
             if closed is not None:
                 ranking = ranking.without(closed, NODE_RESERVED)
             if len(ranking):

@@ -21,7 +21,7 @@ from extender.objects.reporters.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.parsing.fields import Json, mapping, text
 from extender.state.assumed import Assumed
 from extender.state.claims import Claims
-from extender.state.followers import Followers
+from extender.state.indexes import Indexes
 from extender.state.ledger import Ledger, Stage
 from extender.state.nodes.inventory import Inventory
 from extender.state.nodes.ratios import Ratios
@@ -56,9 +56,9 @@ class Store:
         self.ratios = Ratios(config.cpu_normalization)
         self.usage = Usage(Estimator(config.reclaim, config.requestless_cpu_milli))
         self.inventory = Inventory(self.cluster, self.ratios, config.topology_settle_seconds, clock)
-        self.followers = Followers(self.engine, clock, config.failing_node_seconds)
+        self.indexes = Indexes(self.engine, clock, config.failing_node_seconds)
         self.ledger = Ledger(
-            self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.followers
+            self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.indexes
         )
         self.claims = Claims(self.ledger, self.inventory)
         self.assumed = Assumed(self.claims)
@@ -83,9 +83,9 @@ class Store:
         self.inventory.join_all()
         self.claims.open()
         with contained("learning"):
-            self.followers.learner.start(self.ledger.pods.values())
+            self.indexes.learner.start(self.ledger.pods.values())
             self.engine.pools.update()
-        self.ledger.reservations.kept.trust(self.followers.census.unbound.values())
+        self.ledger.reservations.kept.trust(self.indexes.counts.unbound.values())
 
     def _node_feeds(self) -> list[Feed]:
         def feed(
@@ -174,9 +174,14 @@ class Store:
         return replace(feed, essential=False)
 
     def _pod_group_feed(self) -> Feed:
-        apis, roster = ("/apis/scheduling.x-k8s.io/v1alpha1",), self.followers.roster
+        apis, gang_index = ("/apis/scheduling.x-k8s.io/v1alpha1",), self.indexes.gang_index
         feed = _keyed(
-            "PodGroup", "podgroups", apis, _full_name, roster.set_pod_group, roster.pod_groups
+            "PodGroup",
+            "podgroups",
+            apis,
+            _full_name,
+            gang_index.set_pod_group,
+            gang_index.pod_groups,
         )
         return replace(feed, essential=False)
 

@@ -20,7 +20,7 @@ class Sync:
         self.synced = asyncio.Event()
         self._store = store
 
-    def doubt(self) -> str:
+    def not_ready_reason(self) -> str:
         """Why the view cannot be trusted, or nothing if it can."""
         for mirror in self.mirrors:
             age, cause = mirror.age, f": {mirror.error}" if mirror.error else ""

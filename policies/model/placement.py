@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from policies.model.demand import Demand
-from policies.model.signs import NO_SIGNS, Signs
+from policies.model.hints import NO_HINTS, LifetimeHints
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Tenant:
     """The CPU it is expected to use, if that is not its request."""
     started: float | None = None
     """On the clock of whoever drives the engine."""
-    signs: Signs = NO_SIGNS
+    hints: LifetimeHints = NO_HINTS
     loads: tuple[tuple[int, int, int, int], ...] = field(init=False, compare=False, repr=False)
     """Each device, with the most compute, memory and tenancies that the pod takes at one time."""
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from policies.capacity.cluster import Cluster
 from policies.engine import Engine
-from policies.planning.board import Board, Move, Rules
+from policies.planning.move_trial import Move, MoveTrial, Rules
 
 
 def use_of_busy_nodes(cluster: Cluster, is_daemon: Callable[[str], bool]) -> dict[str, float]:
@@ -39,21 +39,21 @@ def empty_one(
 
     Pods go only to busy nodes that are used at least as much, so no idle node is taken up.
     """
-    board = Board(engine, rules)
-    busy, used = board.cluster.rows(list(use)), np.array(list(use.values()))
+    trial = MoveTrial(engine, rules)
+    busy, used = trial.cluster.rows(list(use)), np.array(list(use.values()))
     for name in names:
-        demands = {k: t.demand for k, t in board.cluster.tenants(name).items() if not is_daemon(k)}
-        if not 0 < len(demands) <= max_moves or not board.may_lift(demands):
+        demands = {k: t.demand for k, t in trial.cluster.tenants(name).items() if not is_daemon(k)}
+        if not 0 < len(demands) <= max_moves or not trial.may_evict(demands):
             continue
-        targets = busy[(used >= use[name]) & (busy != board.cluster.rows([name])[0])]
+        targets = busy[(used >= use[name]) & (busy != trial.cluster.rows([name])[0])]
         sizes = {k: (d.gpu_milli, d.cpu_milli, d.memory_bytes) for k, d in demands.items()}
         for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            tenant = board.lift(key)
-            seat = board.engine.place(tenant.demand, np.intersect1d(board.rows(key), targets))
+            tenant = trial.evict(key)
+            seat = trial.engine.place(tenant.demand, np.intersect1d(trial.rows(key), targets))
             if seat is None:
                 break
-            board.seat(key, tenant, seat)
+            trial.seat(key, tenant, seat)
         else:
-            return board.moves()
-        board.undo(0)
+            return trial.moves()
+        trial.undo(0)
     return []

@@ -8,9 +8,9 @@ import numpy as np
 from policies.capacity.table import idle_by_row
 from policies.engine import Engine
 from policies.model.placement import Placement, Tenant
-from policies.planning.board import Board, Move, Rules
 from policies.planning.for_pod import make_room
 from policies.planning.gang import Gang, Member, domain_rows, finish, plan_gang
+from policies.planning.move_trial import Move, MoveTrial, Rules
 
 _MOST_DOMAINS = 8
 """Those with most idle GPU."""
@@ -34,7 +34,7 @@ def make_room_for_gang(engine: Engine, rules: Rules, gang: Gang, max_moves: int)
     for nodes in _domains(engine, gang):
         for sparing in (True, False):
             most = len(best.moves) - 1 if best.seats else max_moves
-            best = _within(Board(engine, rules), members, nodes, most, sparing) or best
+            best = _within(MoveTrial(engine, rules), members, nodes, most, sparing) or best
     return best
 
 
@@ -51,14 +51,14 @@ def _domains(engine: Engine, gang: Gang) -> Iterator[frozenset[str]]:
 
 
 def _within(
-    board: Board, members: list[Member], nodes: frozenset[str], most: int, sparing: bool
+    trial: MoveTrial, members: list[Member], nodes: frozenset[str], most: int, sparing: bool
 ) -> GangSolution | None:
     """With `sparing`, displaced pods keep off the nodes that later members are likely to need."""
-    cluster = board.cluster
+    cluster = trial.cluster
     for number, member in enumerate(members):
-        own = board.rules.mobility[member.key]
+        own = trial.rules.mobility[member.key]
         own = replace(own, nodes=nodes if own.nodes is None else own.nodes & nodes)
-        rules, names = board.remaining_rules(), sorted(own.nodes or ())
+        rules, names = trial.remaining_rules(), sorted(own.nodes or ())
         emptiest = np.argsort(-idle_by_row(cluster.table, cluster.rows(names)), kind="stable")
         spared = {names[position] for position in emptiest[: sparing * (len(members) - number)]}
         allowed = {m.nodes for m in rules.mobility.values()}
@@ -67,8 +67,8 @@ def _within(
         }
         others = {key: replace(m, nodes=left[m.nodes]) for key, m in rules.mobility.items()}
         rules = replace(rules, mobility={**others, member.key: own})
-        room = make_room(board.engine, rules, member.key, member.demand, most - len(board.lifted))
-        if room.placement is None or not all(map(board.play, room.moves)):
+        room = make_room(trial.engine, rules, member.key, member.demand, most - len(trial.evicted))
+        if room.placement is None or not all(map(trial.play, room.moves)):
             return None
-        board.seat(member.key, Tenant(member.key, member.demand, room.placement), room.placement)
-    return GangSolution(board.moves(), {member.key: board.seats[member.key] for member in members})
+        trial.seat(member.key, Tenant(member.key, member.demand, room.placement), room.placement)
+    return GangSolution(trial.moves(), {member.key: trial.seats[member.key] for member in members})

@@ -13,8 +13,8 @@ from policies.compiled.kernel import Ints
 from policies.engine import Engine
 from policies.model.demand import Demand
 from policies.model.placement import Placement, Tenant
-from policies.planning.board import Board, Mobility, Move, Rules
 from policies.planning.clearing import Clearing, Keys
+from policies.planning.move_trial import Mobility, Move, MoveTrial, Rules
 
 WORK = 12_000
 """For each of the two searches, in checks of one node."""
@@ -33,9 +33,9 @@ class Solution:
 
 def make_room(engine: Engine, rules: Rules, key: str, demand: Demand, max_moves: int) -> Solution:
     """The rules must list `key`, which is not a tenant."""
-    board, best, exhaustive = Board(engine, rules), Solution([], None), True
+    trial, best, exhaustive = MoveTrial(engine, rules), Solution([], None), True
     for chains in (False, True):
-        search = _Search(board, key, demand, chains)
+        search = _Search(trial, key, demand, chains)
         most = len(best.moves) - 1 if best.placement else min(max_moves, len(rules.mobility) - 1)
         best = next(filter(None, map(search.within, range(most + 1))), best)
         exhaustive &= search.work > 0
@@ -43,9 +43,9 @@ def make_room(engine: Engine, rules: Rules, key: str, demand: Demand, max_moves:
 
 
 class _Search:
-    def __init__(self, board: Board, key: str, demand: Demand, chains: bool) -> None:
+    def __init__(self, trial: MoveTrial, key: str, demand: Demand, chains: bool) -> None:
         self.work = WORK
-        self._board = board
+        self._trial = trial
         self._key, self._chains = key, chains
         self._pod = Tenant("", demand, Placement(""))
         self._clearings: dict[tuple[Demand, Hashable, str], Clearing] = {}
@@ -54,28 +54,28 @@ class _Search:
 
     def within(self, moves: int) -> Solution | None:
         found = self._house([(self._key, self._pod)], moves)
-        self._board.undo(0)
+        self._trial.undo(0)
         return found
 
     def _house(self, homeless: list[tuple[str, Tenant]], spare: int) -> Solution | None:
         """Seat them all, displacing exactly `spare` more: smaller plans have been tried."""
-        board = self._board
+        trial = self._trial
         if not homeless:
             return None if spare else self._ordered()
         (key, tenant), *rest = homeless
         for leaving, node in self._openings(key, tenant.demand, spare, bool(rest)):
-            mark = board.mark()
-            displaced = [(other, board.lift(other)) for other in leaving]
+            mark = trial.mark()
+            displaced = [(other, trial.evict(other)) for other in leaving]
             waiting = sorted(rest + displaced, key=lambda pair: _size(pair[1].demand), reverse=True)
-            rows = board.rows(key)
-            rows = rows[rows == board.cluster.rows([node])[0]] if node else rows
-            lifted = board.mark()
+            rows = trial.rows(key)
+            rows = rows[rows == trial.cluster.rows([node])[0]] if node else rows
+            evicted = trial.mark()
             for placement in self._seats(tenant.demand, rows):
-                board.seat(key, tenant, placement)
+                trial.seat(key, tenant, placement)
                 if found := self._house(waiting, spare - len(leaving)):
                     return found
-                board.undo(lifted)
-            board.undo(mark)
+                trial.undo(evicted)
+            trial.undo(mark)
             if self.work <= 0:
                 break
         return None
@@ -84,15 +84,15 @@ class _Search:
         self, key: str, demand: Demand, spare: int, more: bool
     ) -> Iterator[tuple[Keys, str]]:
         """Tenants to displace, and their node. First of all: nobody, anywhere."""
-        board = self._board
+        trial = self._trial
         if more or not spare:
             yield (), ""
         if not spare or not (self._chains or key == self._key):
             return
-        allowed = board.rules.mobility[key].nodes
+        allowed = trial.rules.mobility[key].nodes
         clearings = {
             n: self._clearing(key, demand, n)
-            for n in board.cluster.nodes
+            for n in trial.cluster.nodes
             if allowed is None or n in allowed
         }
         self.work -= len(clearings) // _NODES_PER_CHECK
@@ -102,59 +102,65 @@ class _Search:
                     before = clearing.checks
                     sets = list(clearing.of_size(size))
                     self.work -= 1 + clearing.checks - before
-                    yield from ((keys, name) for keys in sets if board.may_lift(keys))
+                    yield from ((keys, name) for keys in sets if trial.may_evict(keys))
 
     def _clearing(self, comer: str, demand: Demand, name: str) -> Clearing:
-        board = self._board
-        neighbours, welcome = board.rules.mobility[comer].neighbours, board.rules.welcome
+        trial = self._trial
+        neighbours, affinity_allows = (
+            trial.rules.mobility[comer].neighbours,
+            trial.rules.affinity_allows,
+        )
 
         def allows(cluster: Cluster) -> bool:
-            return not (neighbours and welcome) or welcome(comer, cluster)[cluster.rows([name])[0]]
+            return (
+                not (neighbours and affinity_allows)
+                or affinity_allows(comer, cluster)[cluster.rows([name])[0]]
+            )
 
-        seats = (*board.seats.values(), *(tenant.placement for tenant in board.lifted.values()))
+        seats = (*trial.seats.values(), *(tenant.placement for tenant in trial.evicted.values()))
         touched = any(seat.node == name for seat in seats)
         if not touched and (known := self._clearings.get((demand, neighbours, name))):
             return known
-        tenants = board.cluster.tenants(name)
+        tenants = trial.cluster.tenants(name)
         candidates = [
             key
             for key in sorted(tenants, key=lambda key: _size(tenants[key].demand))
-            if key in board.rules.mobility and key not in board.seats
+            if key in trial.rules.mobility and key not in trial.seats
             if self._chains or self._fits_elsewhere(key, tenants[key].demand)
         ]
-        self.work -= bool(board.seats)
-        clearing = Clearing(board.cluster, name, demand, candidates, allows=allows)
+        self.work -= bool(trial.seats)
+        clearing = Clearing(trial.cluster, name, demand, candidates, allows=allows)
         if not touched:
             self._clearings[demand, neighbours, name] = clearing
         return clearing
 
     def _fits_elsewhere(self, key: str, demand: Demand) -> bool:
-        board = self._board
-        if (alike := (demand, board.rules.mobility[key])) not in self._has_seat:
-            self._has_seat[alike] = bool(board.engine.fit(demand, board.rows(key)).passing.any())
+        trial = self._trial
+        if (alike := (demand, trial.rules.mobility[key])) not in self._has_seat:
+            self._has_seat[alike] = bool(trial.engine.fit(demand, trial.rows(key)).passing.any())
         return self._has_seat[alike]
 
     def _seats(self, demand: Demand, rows: Ints) -> list[Placement]:
         """The policy's best few. On a lone node, its other devices too."""
         self.work -= 2 + len(rows) // _NODES_PER_CHECK
-        ranking = self._board.engine.rank(demand, rows)
+        ranking = self._trial.engine.rank(demand, rows)
         seats = [ranking.placement(index) for index in ranking.best_first()[:_SEATS_TRIED]]
         if len(ranking) == 1:
-            options = constraints.check(self._board.cluster, demand, rows, every_device=True)[1]
+            options = constraints.check(self._trial.cluster, demand, rows, every_device=True)[1]
             seats += map(options.placement, range(len(options)))
         return list(dict.fromkeys(seats))[:_SEATS_TRIED]
 
     def _ordered(self) -> Solution | None:
         """The moves in an order in which each finds its room free. A swap has none."""
-        board = self._board
-        pending, seat = board.moves()[::-1], board.seats[self._key]
-        with board.rewound():
-            while move := next(filter(board.play, pending), None):
+        trial = self._trial
+        pending, seat = trial.moves()[::-1], trial.seats[self._key]
+        with trial.rewound():
+            while move := next(filter(trial.play, pending), None):
                 pending.remove(move)
-            self.work -= len(board.seats) + len(pending)
+            self.work -= len(trial.seats) + len(pending)
             # Where the others have gone can bear on the pod's own spread or affinity.
-            welcome = board.cluster.rows([seat.node])[0] in board.rows(self._key)
-            return Solution(board.moves(), seat) if welcome and not pending else None
+            affinity_allows = trial.cluster.rows([seat.node])[0] in trial.rows(self._key)
+            return Solution(trial.moves(), seat) if affinity_allows and not pending else None
 
 
 def _size(demand: Demand) -> tuple[int, int, int]:

@@ -16,8 +16,8 @@ from policies.compiled.kernel import Bools, Floats, Ints
 from policies.constraints.zoning.work import OutOfWork
 from policies.engine import Engine
 from policies.model.demand import Demand
+from policies.model.hints import NO_HINTS, LifetimeHints
 from policies.model.placement import Placement, Tenant
-from policies.model.signs import NO_SIGNS, Signs
 from policies.planning.neighbours import Neighbours
 from policies.trial import Trial
 from policies.workload.pod_counts import pod_counts
@@ -32,8 +32,8 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 32, 512
 class Member(NamedTuple):
     key: str
     demand: Demand
-    signs: Signs = NO_SIGNS
-    vetoed: Ints | None = None
+    hints: LifetimeHints = NO_HINTS
+    rejected_by_scheduler: Ints | None = None
     """Rows that kube-scheduler has refused it for reasons of its own."""
 
 
@@ -120,11 +120,11 @@ def _seat(engine: Engine, gang: Gang, batches: Iterable[list[Member]], rows: Int
     for batch in batches:
         first = batch[0]
         own = cluster.rows_for(first.demand, rows)
-        if first.vetoed is not None:
-            own = own[~np.isin(own, first.vetoed)]
+        if first.rejected_by_scheduler is not None:
+            own = own[~np.isin(own, first.rejected_by_scheduler)]
         if gang.neighbours:
             own = own[gang.neighbours.allowed(first.key, cluster)[own]]
-        ranking = engine.rank(first.demand, own, signs=first.signs)
+        ranking = engine.rank(first.demand, own, hints=first.hints)
         best = (
             [ranking.winner]
             if len(batch) == 1 and len(ranking)
@@ -174,7 +174,11 @@ class _Counts:
         def kind(member: Member) -> object:
             if self._gang.neighbours or most.get(member.demand, 2) > 1:
                 return member.key
-            return member.demand, member.signs, member.vetoed is None or member.vetoed.tobytes()
+            return (
+                member.demand,
+                member.hints,
+                member.rejected_by_scheduler is None or member.rejected_by_scheduler.tobytes(),
+            )
 
         for _, equal in groupby(self._hardest_first(), kind):
             members = list(equal)

@@ -10,8 +10,8 @@ from policies.compiled.kernel import Ints
 from policies.engine import Engine
 from policies.model.demand import Demand
 from policies.model.placement import Placement
-from policies.planning.board import Board, Mobility, Move, Rules
 from policies.planning.clearing import Keys
+from policies.planning.move_trial import Mobility, Move, MoveTrial, Rules
 from policies.scoring.snug.forecast import OFFERS, forecast
 from policies.scoring.snug.worth import Worth
 
@@ -26,65 +26,65 @@ _MOST_TOGETHER = 4
 
 
 def recover(engine: Engine, rules: Rules, max_moves: int) -> list[Move]:
-    board = Board(engine, rules)
-    expected = forecast(engine.mix, board.cluster)
+    trial = MoveTrial(engine, rules)
+    expected = forecast(engine.mix, trial.cluster)
     if expected.milli.any():
-        worth = Worth(expected, board.cluster, _PRECISION * OFFERS)
+        worth = Worth(expected, trial.cluster, _PRECISION * OFFERS)
         # First what would never be used at all. Moves that are left over gather room for rare pods.
         for _ in range(2):
-            planner = _Planner(board, worth)
-            while len(board.seats) < max_moves and planner.round(max_moves):
+            planner = _Planner(trial, worth)
+            while len(trial.seats) < max_moves and planner.round(max_moves):
                 pass
-            worth.reprice(board.cluster)
-    return board.moves()
+            worth.reprice(trial.cluster)
+    return trial.moves()
 
 
 class _Planner:
-    def __init__(self, board: Board, worth: Worth) -> None:
-        self._board, self._worth = board, worth
+    def __init__(self, trial: MoveTrial, worth: Worth) -> None:
+        self._trial, self._worth = trial, worth
         self._freed: dict[str, dict[Keys, float]] = {}
         """By node and group of tenants: the worth that their leaving would add."""
 
     def round(self, max_moves: int) -> bool:
         """Estimate every group's move, then make the best few. Returns whether any was made."""
-        board, made = self._board, len(self._board.seats)
+        trial, made = self._trial, len(self._trial.seats)
         queue = [(-gain, group) for group, gain in self._estimates() if gain >= LEAST_GAIN_MILLI]
         heapq.heapify(queue)
-        while queue and len(board.seats) < min(made + _MOVES_PER_ROUND, max_moves):
+        while queue and len(trial.seats) < min(made + _MOVES_PER_ROUND, max_moves):
             _, group = heapq.heappop(queue)
-            if len(board.seats) + len(group) > max_moves or not board.may_lift(group):
+            if len(trial.seats) + len(group) > max_moves or not trial.may_evict(group):
                 continue
-            mark = board.mark()
+            mark = trial.mark()
             gain = self._move(group)
             # Earlier moves may have taken its seat. Then it queues again at its true gain.
             if gain < LEAST_GAIN_MILLI or (queue and gain < -queue[0][0] - 1):
-                board.undo(mark)
+                trial.undo(mark)
                 if gain >= LEAST_GAIN_MILLI:
                     heapq.heappush(queue, (-gain, group))
-        for move in board.moves()[made:]:
+        for move in trial.moves()[made:]:
             self._freed.pop(move.tenant.placement.node, None)
             self._freed.pop(move.to.node, None)
-        return len(board.seats) > made
+        return len(trial.seats) > made
 
     def _estimates(self) -> Iterator[tuple[Keys, float]]:
         """The gain for each move of a group, if every member got the best seat for its shape."""
-        board = self._board
+        trial = self._trial
         alike: dict[tuple[Demand, Mobility], list[tuple[float, str]]] = {}
-        for name in board.cluster.nodes:
+        for name in trial.cluster.nodes:
             if name not in self._freed:
                 self._freed[name] = {
                     group: self._leaving(name, group) for group in self._groups(name)
                 }
-            for key, tenant in board.cluster.tenants(name).items():
+            for key, tenant in trial.cluster.tenants(name).items():
                 if (freed := self._freed[name].get((key,))) is not None:
-                    alike.setdefault((tenant.demand, board.rules.mobility[key]), []).append(
+                    alike.setdefault((tenant.demand, trial.rules.mobility[key]), []).append(
                         (freed, key)
                     )
         changes: dict[str, float] = {}
         promising = sorted(alike, key=lambda shape: shape[0].gpu_milli - max(alike[shape])[0])
         for shape in promising[:_MOST_SHAPES]:
             keys = [key for _, key in alike[shape]]
-            rows = board.rows(max(alike[shape])[1])
+            rows = trial.rows(max(alike[shape])[1])
             changes |= dict.fromkeys(keys, self._best_seat(shape[0], rows)[0])
         for groups in self._freed.values():
             for group, freed in groups.items():
@@ -92,7 +92,7 @@ class _Planner:
 
     def _groups(self, name: str) -> list[Keys]:
         """Each tenant alone, and those that only together free a device, the node, or its CPU."""
-        tenants, movable = self._board.cluster.tenants(name), self._board.movable(name)
+        tenants, movable = self._trial.cluster.tenants(name), self._trial.movable(name)
         by_device: dict[int, list[str]] = {}
         for key in movable:
             for index in tenants[key].placement.devices:
@@ -107,31 +107,31 @@ class _Planner:
 
     def _leaving(self, name: str, group: Keys) -> float:
         before = self._of(name)
-        with self._board.cluster.without(group):
+        with self._trial.cluster.without(group):
             return self._of(name) - before
 
     def _move(self, group: Keys) -> float:
         """Each to its best seat. Returns the gain for each move."""
-        board, gain = self._board, 0.0
+        trial, gain = self._trial, 0.0
         for key in group:
-            tenant = board.cluster.tenant(key)
+            tenant = trial.cluster.tenant(key)
             assert tenant is not None
             home = tenant.placement.node
             before = self._of(home)
-            board.lift(key)
-            rows = board.rows(key)
+            trial.evict(key)
+            rows = trial.rows(key)
             # Until all of a group have gone, its best seat may seem to be its own.
-            rows = rows[rows != board.cluster.rows([home])[0]] if len(group) > 1 else rows
+            rows = rows[rows != trial.cluster.rows([home])[0]] if len(group) > 1 else rows
             change, seat = self._best_seat(tenant.demand, rows)
             if seat is None:
                 return -np.inf
             gain += self._of(home) - before + change
-            board.seat(key, tenant, seat)
+            trial.seat(key, tenant, seat)
         return gain / len(group)
 
     def _best_seat(self, demand: Demand, rows: Ints) -> tuple[float, Placement | None]:
         """With the change in its node's worth."""
-        cluster = self._board.cluster
+        cluster = self._trial.cluster
         _, options = constraints.check(cluster, demand, rows, every_device=True)
         if not len(options):
             return -np.inf, None
@@ -140,5 +140,5 @@ class _Planner:
         return float(changes.max()), options.placement(int(changes.argmax()))
 
     def _of(self, name: str) -> float:
-        cluster = self._board.cluster
+        cluster = self._trial.cluster
         return float(self._worth(cluster.table, cluster.rows([name]))[0])

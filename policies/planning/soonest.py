@@ -10,8 +10,8 @@ from policies.capacity.table import idle_by_row
 from policies.compiled.kernel import Ints
 from policies.engine import Engine
 from policies.model.demand import Demand
+from policies.model.hints import SERVICES
 from policies.model.placement import Tenant
-from policies.model.signs import SERVICES
 from policies.trial import Trial
 from policies.workload.possible import could_ever_fit
 
@@ -86,4 +86,4 @@ def _amounts(demand: Demand) -> Ints:
 
 
 def _or_guessed(seconds: float, tenant: Tenant) -> float:
-    return seconds if seconds < math.inf else _DAY * (30 if tenant.signs.kind in SERVICES else 1)
+    return seconds if seconds < math.inf else _DAY * (30 if tenant.hints.kind in SERVICES else 1)

@@ -12,8 +12,8 @@ import numpy as np
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Floats, Records
 from policies.model.demand import Demand
+from policies.model.hints import LifetimeHints
 from policies.model.placement import Tenant
-from policies.model.signs import Signs
 from policies.workload.stays import Stays
 from policies.workload.survival import (
     BINS,
@@ -60,7 +60,7 @@ class Lifetimes:
         self._families: dict[str, _Record] = {}
         """The least lately ended first."""
         self._groups: dict[_Kind | str, int] = {}
-        self._stays = Stays(cluster, lambda tenant: self.group(tenant.demand, tenant.signs))
+        self._stays = Stays(cluster, lambda tenant: self.group(tenant.demand, tenant.hints))
         self._ends = self._unlearned = 0
         self.horizons = np.geomspace(10, 10 * _SPAN, HORIZONS)
         """The times from now, in seconds, for which `chances` are given."""
@@ -86,7 +86,7 @@ class Lifetimes:
         """Call it before the tenant is taken off the cluster or just after, at the time of its end."""
         if not tenant.demand.gpu or tenant.started is None or self._since is None:
             return
-        kind, family = _kind(tenant.demand, tenant.signs), tenant.signs.family
+        kind, family = _kind(tenant.demand, tenant.hints), tenant.hints.family
         if kind not in self._kinds and len(self._kinds) >= _MOST_KINDS:
             kind = ("", 0)
         records = [self._kinds.setdefault(kind, _Record(kind))]
@@ -102,17 +102,17 @@ class Lifetimes:
         self._ends += 1
         self._unlearned += 1
 
-    def group(self, demand: Demand, signs: Signs) -> int:
+    def group(self, demand: Demand, hints: LifetimeHints) -> int:
         """Returns the pod's index in `chances`. Group 0 is all pods."""
-        return self._groups.get(signs.family) or self._groups.get(_kind(demand, signs), 0)
+        return self._groups.get(hints.family) or self._groups.get(_kind(demand, hints), 0)
 
     def remaining(self, tenant: Tenant) -> float:
         """Returns the seconds by which the tenant has more likely ended than not, or infinity."""
         age = self.now - (self.now if tenant.started is None else tenant.started)
-        left = max((tenant.signs.deadline or np.inf) - age, 0.0)
+        left = max((tenant.hints.deadline or np.inf) - age, 0.0)
         if not tenant.demand.gpu:
             return left
-        ended = self.chances[self.group(tenant.demand, tenant.signs), age_bin(age)] >= 0.5
+        ended = self.chances[self.group(tenant.demand, tenant.hints), age_bin(age)] >= 0.5
         return min(left, float(self.horizons[ended.argmax()])) if ended.any() else left
 
     def _learn(self) -> None:
@@ -146,7 +146,7 @@ class Lifetimes:
         """Numbers the kinds, and the families with evidence, from 1. Returns their records."""
         tenants = [tenant for _, tenant in self._cluster.all_tenants() if tenant.demand.gpu]
         # A kind whose pods never end has nothing but its running ones to show for it.
-        for kind, _ in Counter(_kind(t.demand, t.signs) for t in tenants).most_common():
+        for kind, _ in Counter(_kind(t.demand, t.hints) for t in tenants).most_common():
             if kind not in self._kinds and len(self._kinds) < _MOST_KINDS:
                 self._kinds[kind] = _Record(kind)
         proven = [
@@ -160,6 +160,6 @@ class Lifetimes:
         return [*self._kinds.values(), *(self._families[name] for name in families)]
 
 
-def _kind(demand: Demand, signs: Signs) -> _Kind:
+def _kind(demand: Demand, hints: LifetimeHints) -> _Kind:
     """Sizes are told apart by doubling: a share, one GPU, two or three, four to seven, and so on."""
-    return signs.kind, (demand.gpu_milli // 1000).bit_length()
+    return hints.kind, (demand.gpu_milli // 1000).bit_length()

@@ -43,7 +43,7 @@ class Stays:
             stays = [
                 (
                     started,
-                    started + (t.signs.deadline or np.inf),
+                    started + (t.hints.deadline or np.inf),
                     self._group_of(t),
                     t.demand.gpu_count,
                 )

@@ -15,13 +15,13 @@ OPTIONAL = ("wholeDevicesOnly=true", "extenderOptional=true")
 
 
 async def test_the_webhook_leaves_pods_alone_until_snugfit_is_ready(aiohttp_client):
-    doubt = "it is warming up"
-    client = await aiohttp_client(webhook_app("pool-a", lambda: doubt))
+    not_ready_reason = "it is warming up"
+    client = await aiohttp_client(webhook_app("pool-a", lambda: not_ready_reason))
     raw = pod("p", schedulerName="default-scheduler")
     review = {"request": {"uid": "u", "operation": "CREATE", "object": raw}}
     reply = await (await client.post("/route", json=review)).json()
     assert reply["response"] == {"uid": "u", "allowed": True}
-    doubt = ""
+    not_ready_reason = ""
     reply = await (await client.post("/route", json=review)).json()
     assert json.loads(base64.b64decode(reply["response"]["patch"]))[0]["value"] == "pool-a"
 

@@ -12,7 +12,7 @@ def serve(aiohttp_client, monkeypatch):
 
     async def start(*objects, ready=True, verbs=True, **config):
         if ready:
-            monkeypatch.setattr(Service, "doubt", lambda _: "")
+            monkeypatch.setattr(Service, "not_ready_reason", lambda _: "")
         service = Service(None, Config(**config))
         service.store.open()
         for raw in objects:

@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 
 from extender.config import Config
+from extender.defrag.cluster import WatchedCluster
 from extender.defrag.pins import ONLY_READY, OUTRANKS
 from extender.defrag.plan import is_daemon, plan_emptying
 from extender.defrag.rules import Movability, Restraints
-from extender.defrag.view import WatchedView
 from extender.errors import UserError
 from extender.state.snapshot import fill, read_dump
 from extender.state.store import Store
@@ -414,11 +414,11 @@ def test_a_pod_moves_or_stays_alike_for_every_purpose(report, load, case):
 )
 def test_a_watch_keeps_all_that_the_rules_read(case):
     why, objects = json.loads(json.dumps(CASES[case]))
-    view = WatchedView(None, Config())
+    view = WatchedCluster(None, Config())
     for raw in objects:
         update(view.store, raw)
     view.store.open()
-    view.sync.doubt = str
+    view.sync.not_ready_reason = str
     assert emptying(*view.now()) == ([] if why else ["b"])
 
 

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from extender.config import Config
+from extender.defrag.cluster import WatchedCluster
 from extender.defrag.history import MOVED_FROM, History
 from extender.defrag.opt_outs import SAFE_TO_EVICT
 from extender.defrag.plan import is_daemon, make_plan, plan_emptying
 from extender.defrag.rules import Restraints
-from extender.defrag.view import WatchedView
 from extender.defrag.watch import Settings, Watcher
 from extender.objects.pod import RESERVED_NODE
 from policies.planning.emptying import use_of_busy_nodes
@@ -102,7 +102,7 @@ def test_the_mark_on_a_replacement_restrains_it_and_its_sibling(hours, ready, le
 
 
 async def test_pods_go_by_priority_then_age_and_none_is_searched_for_in_a_loop(caplog):
-    view = WatchedView(None, Config())
+    view = WatchedCluster(None, Config())
     for raw in (gpu_node("a"), gpu_node("b"), movable("x", 1, "a"), gpu_pod("b", 4, "b")):
         update(view.store, raw)
     waiting = {"new": (8, 0, 5), "young": (8, 0, 100), "old": (8, 0, 200), "vast": (16, 9, 70)}
@@ -113,7 +113,7 @@ async def test_pods_go_by_priority_then_age_and_none_is_searched_for_in_a_loop(c
         update(view.store, raw | {"status": {"conditions": [{"reason": "Unschedulable"}]}})
     assert not any(word in str(view.raw) for word in ("hidden", "managedFields"))
     view.store.open()
-    view.sync.doubt, view.sync.run = str, asyncio.Event().wait
+    view.sync.not_ready_reason, view.sync.run = str, asyncio.Event().wait
     view.sync.synced.set()
 
     caplog.set_level(logging.INFO)

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from bench.traces.trace import gpu_node, gpu_pod, with_numa_binding, with_zones
 from policies.engine import Engine
 from policies.model.placement import Placement, Share, Tenant
-from policies.planning.board import Board, Mobility, Rules
 from policies.planning.clearing import Clearing
 from policies.planning.for_pod import make_room
+from policies.planning.move_trial import Mobility, MoveTrial, Rules
 from policies.planning.recover import recover
 
 
@@ -45,10 +45,10 @@ def anyone(engine, *others):
 
 
 def played(engine, rules, moves):
-    board = Board(engine, rules)
-    assert all(map(board.play, moves))
-    assert not any(room.problems or room.cpu_milli < 0 for room in board.cluster.rooms)
-    return board.engine
+    trial = MoveTrial(engine, rules)
+    assert all(map(trial.play, moves))
+    assert not any(room.problems or room.cpu_milli < 0 for room in trial.cluster.rooms)
+    return trial.engine
 
 
 @given(st.lists(pods, max_size=7), pods, st.integers(0, 2))

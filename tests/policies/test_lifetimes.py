@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from policies.engine import Engine
+from policies.model.hints import NO_HINTS, LifetimeHints
 from policies.model.placement import Tenant
-from policies.model.signs import NO_SIGNS, Signs
 from tests.policies.values import add_node, wants
 
 ONE = wants(1, 1000)
 
 
-def start(engine, key, node, started, signs=NO_SIGNS, demand=ONE):
+def start(engine, key, node, started, hints=NO_HINTS, demand=ONE):
     placement = engine.place(demand, engine.cluster.rows([node]))
-    engine.cluster.add(key, Tenant(key, demand, placement, started=started, signs=signs))
+    engine.cluster.add(key, Tenant(key, demand, placement, started=started, hints=hints))
 
 
 def taught(runs, now=1e6):
@@ -26,38 +26,38 @@ def taught(runs, now=1e6):
     engine.observe(ONE)
     engine.lifetimes.advance(0)
     engine.lifetimes.advance(now)
-    for seconds, signs in runs:
+    for seconds, hints in runs:
         engine.lifetimes.ended(
-            Tenant("", ONE, engine.place(ONE), started=now - seconds, signs=signs)
+            Tenant("", ONE, engine.place(ONE), started=now - seconds, hints=hints)
         )
     engine.lifetimes.advance(now)
     return engine
 
 
-def winner(engine, a, b, signs=NO_SIGNS):
+def winner(engine, a, b, hints=NO_HINTS):
     """`a` and `b` list each tenant's age and signs."""
     for node, tenants in {"a": a, "b": b}.items():
         for number, (age, own) in enumerate(tenants):
             start(engine, f"{node}{number}", node, engine.lifetimes.now - age, own)
-    return engine.place(ONE, signs=signs).node
+    return engine.place(ONE, hints=hints).node
 
 
 RNG = random.Random(0)
-HEAVY = [(10 ** RNG.uniform(1, 5.5), NO_SIGNS) for _ in range(400)]
-FIXED = [(1000, NO_SIGNS)] * 50
-JOB, WEB = Signs("Job"), Signs("ReplicaSet")
-QUICK, SLOW = Signs("Job", "quick"), Signs("Job", "slow")
-YOUNG, OLD = [(20, NO_SIGNS)], [(900, NO_SIGNS)]
+HEAVY = [(10 ** RNG.uniform(1, 5.5), NO_HINTS) for _ in range(400)]
+FIXED = [(1000, NO_HINTS)] * 50
+JOB, WEB = LifetimeHints("Job"), LifetimeHints("ReplicaSet")
+QUICK, SLOW = LifetimeHints("Job", "quick"), LifetimeHints("Job", "slow")
+YOUNG, OLD = [(20, NO_HINTS)], [(900, NO_HINTS)]
 
 
 @pytest.mark.parametrize(
     ("runs", "lasting", "leaving"),
     [
-        (HEAVY, [(50_000, NO_SIGNS)], YOUNG),
+        (HEAVY, [(50_000, NO_HINTS)], YOUNG),
         (FIXED, YOUNG, OLD),
         ([(100, JOB)] * 30 + [(50_000, WEB)] * 30, [(10, WEB)], [(10, JOB)]),
         ([(100, QUICK)] * 10 + [(5000, SLOW)] * 10, [(10, SLOW)], [(10, QUICK)]),
-        ([], YOUNG, [(20, Signs(deadline=60))] * 3),
+        ([], YOUNG, [(20, LifetimeHints(deadline=60))] * 3),
         ([], OLD * 3, OLD * 2),
         ([], YOUNG * 3, OLD * 2),
     ],
@@ -77,8 +77,8 @@ def test_a_pod_joins_the_tenants_that_will_stay(runs, lasting, leaving):
 
 
 def test_a_pod_with_a_short_deadline_takes_the_fuller_node_that_outlasts_it():
-    ending = [(0, Signs(deadline=600))] * 3
-    assert winner(taught([]), YOUNG, ending, Signs(deadline=60)) == "b"
+    ending = [(0, LifetimeHints(deadline=600))] * 3
+    assert winner(taught([]), YOUNG, ending, LifetimeHints(deadline=60)) == "b"
 
 
 def test_running_pods_count_as_censored():
@@ -98,11 +98,11 @@ def test_running_pods_count_as_censored():
 
 
 def test_the_learned_median_is_the_true_one():
-    engine = taught([(RNG.expovariate(1 / 1000), NO_SIGNS) for _ in range(2000)])
+    engine = taught([(RNG.expovariate(1 / 1000), NO_HINTS) for _ in range(2000)])
     start(engine, "t", "a", engine.lifetimes.now - 500)
     assert engine.lifetimes.remaining(engine.cluster.tenant("t")) == pytest.approx(693, rel=0.5)
 
 
 def test_many_families_and_kinds_keep_the_curves_few():
-    runs = [(100, Signs(f"Kind{n % 500}", f"family{n // 2}")) for n in range(4000)]
+    runs = [(100, LifetimeHints(f"Kind{n % 500}", f"family{n // 2}")) for n in range(4000)]
     assert len(taught(runs).lifetimes.chances) <= 1 + 64 + 128

@@ -8,8 +8,8 @@ from itertools import combinations
 
 from bench.sim.floor import Floor, Visit
 from bench.traces.jobs import NODE_GPUS
-from policies.planning.board import Mobility, Rules
 from policies.planning.for_pod import make_room
+from policies.planning.move_trial import Mobility, Rules
 
 _ANYWHERE = Mobility()
 _Node = tuple[int, tuple[int, ...]]

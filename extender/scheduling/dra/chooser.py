@@ -18,7 +18,7 @@ from extender.dra.selectors import Unevaluable
 from extender.dra.writing import Mark, allocation
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
-from extender.scheduling.dra.passes import Passes, claim_names
+from extender.scheduling.dra.pending import PendingAllocations, claim_names
 from extender.state.assumed import Assumed
 from extender.state.store import Store
 from policies.engine import Ranking
@@ -64,14 +64,14 @@ class Chooser:
         """The pods that have been told to come back, each with the time of that."""
         self.unwanted: set[Mark] = set()
         self.attempts: Counter[str] = Counter()
-        self.passes = Passes(store)
+        self.pending = PendingAllocations(store)
         self.is_current = is_current
         """Whether the watches of DRA's objects can be trusted."""
         self._store, self._ledger, self._assumed = store, store.ledger, assumed
 
     def asked(self, pod: Pod) -> Refusal | None:
         """Call when filter is asked about a pod. It is refused while its claims are being written."""
-        self.passes.end(pod.uid)
+        self.pending.end(pod.uid)
         self.to_wake.pop(pod.uid, None)
         names = set(claim_names(pod))
         for plan in self.plans.values() if names else ():
@@ -85,7 +85,7 @@ class Chooser:
         """Plans the pod's devices and refuses it for now, or returns the nodes that it may go to."""
         rows = self._store.cluster.rows
         marks = [m.mark for n in claim_names(pod) if (m := self._assumed.marked.get(n))]
-        if not self.passes.needs_devices(pod):
+        if not self.pending.needs_devices(pod):
             for mark in (mark for mark in marks if mark.pod == pod.uid):
                 ranking = ranking.without(ranking.fit.rows != rows([mark.node])[0], _ELSEWHERE)
                 if not len(ranking):
@@ -101,7 +101,7 @@ class Chooser:
 
     def bars(self, pod: Pod, node: str) -> Refusal | None:
         """Returns why kube-scheduler may not allocate for the pod on this node just now."""
-        barred = self.passes.needs_devices(pod) and node in self._unsettled()
+        barred = self.pending.needs_devices(pod) and node in self._unsettled()
         return self._later(pod, SETTLING) if barred else None
 
     def is_due_back(self, pod: Pod) -> bool:
@@ -109,8 +109,8 @@ class Chooser:
         return pod.uid in self.plans or pod.uid in self.to_wake
 
     def let_through(self, pod: Pod, nodes: Callable[[], Collection[str]]) -> None:
-        if pod.resource_claims or self.passes.asks_by_resource(pod):
-            self.passes.give(pod, frozenset(nodes()))
+        if pod.resource_claims or self.pending.asks_by_resource(pod):
+            self.pending.give(pod, frozenset(nodes()))
 
     def devices(self, node: str, names: list[str]) -> dict[str, Json] | None:
         """Returns the best allocations for these open claims on a node. Raises Unevaluable."""
@@ -153,11 +153,11 @@ class Chooser:
             and len(ranking)
             and all(map(self._assumed.is_open, names))
             and self.attempts[pod.uid] < _MOST_ATTEMPTS
-            and not self.passes.asks_by_resource(pod)
+            and not self.pending.asks_by_resource(pod)
             and self.is_current()
         ):
             return False
-        slow, started = list(self.passes.open_to(PASS_SECONDS)), time.thread_time()
+        slow, started = list(self.pending.open_to(PASS_SECONDS)), time.thread_time()
         for index in ranking.best_first().tolist():
             node = self._store.cluster.names[ranking.rows[index]]
             if time.thread_time() - started > _SEARCH_SECONDS:

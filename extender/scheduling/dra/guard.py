@@ -19,7 +19,7 @@ from extender.kube.api import ApiError
 from extender.objects.pod import Pod
 from extender.parsing.fields import mapping, objects, text
 from extender.scheduling.dra.claim_api import ClaimApi
-from extender.scheduling.dra.passes import claim_names
+from extender.scheduling.dra.pending import claim_names
 from extender.state.store import Store
 from policies.model.placement import Refusal
 

@@ -15,7 +15,7 @@ from extender.kube.api import ApiError
 from extender.observability.metrics import Metrics
 from extender.scheduling.dra.chooser import Chooser
 from extender.scheduling.dra.claim_api import ClaimApi
-from extender.scheduling.dra.passes import patience
+from extender.scheduling.dra.pending import patience
 from extender.state.assumed import Marked
 from extender.state.store import Store
 
@@ -36,10 +36,10 @@ class Sweeper:
         self._claims, self._store, self._chooser = claims, store, chooser
         self._assumed, self._counter = store.assumed, metrics.allocations
 
-    async def run(self, doubt: Callable[[], str]) -> None:
+    async def run(self, not_ready_reason: Callable[[], str]) -> None:
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
-            for name in [] if doubt() else list(self._assumed.marked):
+            for name in [] if not_ready_reason() else list(self._assumed.marked):
                 with contained("unused allocations", name):
                     await self._sweep(name)
 

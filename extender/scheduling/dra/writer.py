@@ -46,7 +46,7 @@ class Writer:
         self._changed = asyncio.Event()
         store.assumed.on_change = self._changed.set
 
-    async def run(self, doubt: Callable[[], str]) -> None:
+    async def run(self, not_ready_reason: Callable[[], str]) -> None:
         async with asyncio.TaskGroup() as tasks:
             for _ in range(_WRITERS):
                 tasks.create_task(self._write_plans())
@@ -54,7 +54,7 @@ class Writer:
                 await asyncio.sleep(_ROUND_SECONDS)
                 with contained("allocations"):  # The writers must not stop in mid-plan.
                     self._tidy()
-                    if not doubt():
+                    if not not_ready_reason():
                         await self._wake()
 
     async def _write_plans(self) -> None:
@@ -77,7 +77,7 @@ class Writer:
         chooser, assumed, node = self._chooser, self._assumed, plan.mark.node
 
         def is_ours_alone() -> bool:
-            return not any(node in nodes for nodes in chooser.passes.open_to())
+            return not any(node in nodes for nodes in chooser.pending.open_to())
 
         def is_marked() -> bool:
             found = map(assumed.marked.get, plan.claims)
@@ -139,7 +139,7 @@ class Writer:
 
     def _tidy(self) -> None:
         chooser, assumed, ledger = self._chooser, self._assumed, self._store.ledger
-        chooser.passes.tidy()
+        chooser.pending.tidy()
         for plan in [plan for plan in chooser.plans.values() if plan.written]:
             # Its pod has not come back, yet a claim has been cleared, deleted or used by another.
             if any(
@@ -149,7 +149,7 @@ class Writer:
                 chooser.abandon(plan)
         chooser.unwanted &= {one.mark for one in assumed.marked.values()}
         for uid in list(chooser.attempts):
-            if uid not in chooser.plans and uid not in self._store.followers.census.unbound:
+            if uid not in chooser.plans and uid not in self._store.indexes.counts.unbound:
                 del chooser.attempts[uid]
         for uid, (pod, _) in list(chooser.to_wake.items()):
             if ledger.too_late(pod):

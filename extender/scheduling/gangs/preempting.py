@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from extender.objects.pod import Pod
-from extender.state.followers.roster import Members
 from extender.state.gangs import describe_gang, engine_for_gang
+from extender.state.indexes.gangs import GangMembers
 from extender.state.store import Store
 from policies.capacity.departure import depart
 from policies.planning.gang import domain_rows, finish, plan_gang
@@ -15,18 +15,18 @@ _SPARE_NODES = 8
 
 
 def worth_clearing(
-    store: Store, pod: Pod, gang: Members, names: Sequence[str], may_go_on: Callable[[], bool]
+    store: Store, pod: Pod, gang: GangMembers, names: Sequence[str], may_go_on: Callable[[], bool]
 ) -> list[str]:
     """Returns those of the proposed nodes on which victims may be sought.
 
     There are none if the gang will fit once the pods that are leaving have gone, or if it would not
     fit even without the pods that it outranks.
     """
-    ledger, roster = store.ledger, store.followers.roster
+    ledger, gang_index = store.ledger, store.indexes.gang_index
     pods = (
         []
-        if roster.objection(gang)
-        else [p for p in roster.needed(gang) if p.uid not in ledger.holds]
+        if gang_index.objection(gang)
+        else [p for p in gang_index.needed(gang) if p.uid not in ledger.holds]
     )
     if all(member.uid != pod.uid for member in pods):
         return []

@@ -9,7 +9,7 @@ import numpy as np
 from policies.capacity.table import Table, idle_by_row
 from policies.compiled.kernel import Floats, Ints, Records, kernel
 from policies.model.demand import WHOLE, Demand
-from policies.model.signs import Signs
+from policies.model.hints import LifetimeHints
 from policies.workload.lifetimes import HORIZONS, Lifetimes
 from policies.workload.survival import BINS, age_bin
 
@@ -28,13 +28,13 @@ def takes_whole_devices(demand: Demand) -> bool:
 
 
 def busy_time_costs(
-    lifetimes: Lifetimes, table: Table, rows: Ints, demand: Demand, signs: Signs
+    lifetimes: Lifetimes, table: Table, rows: Ints, demand: Demand, hints: LifetimeHints
 ) -> Floats:
     """With no end in sight, the fullest node is the cheapest."""
     nodes = table.nodes
     chances, horizons = lifetimes.chances, lifetimes.horizons
-    ended = chances[lifetimes.group(demand, signs), BINS]
-    weights = _life_by_horizon(ended, horizons, float(signs.deadline or np.inf))
+    ended = chances[lifetimes.group(demand, hints), BINS]
+    weights = _life_by_horizon(ended, horizons, float(hints.deadline or np.inf))
     extensions = _extensions(lifetimes.stays, rows, chances, horizons, weights, lifetimes.now)
     idle_cost = IDLE_COST if lifetimes.has_evidence else _BLIND_IDLE_COST
     left = (idle_by_row(table, rows) - demand.gpu_milli) / WHOLE

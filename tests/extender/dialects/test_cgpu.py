@@ -20,7 +20,7 @@ def annotated(raw, annotations):
     return raw
 
 
-def followers(store):
+def indexes(store):
     return [kind for kind, size in KINDS.items() if not code(store, cgpu_pod("q", 1, *size))]
 
 
@@ -29,7 +29,7 @@ def test_which_kinds_share_a_device_whoever_placed_the_first(first):
     ours = store_of(cgpu_node(1))
     schedule(ours, cgpu_pod("p", 1, *KINDS[first]))
     theirs = annotated(cgpu_pod("p", 1, *KINDS[first], on="n"), {AGENT_INDEX: "0"})
-    assert followers(ours) == followers(store_of(cgpu_node(1), theirs)) == MAY_FOLLOW[first]
+    assert indexes(ours) == indexes(store_of(cgpu_node(1), theirs)) == MAY_FOLLOW[first]
 
 
 def test_a_pod_with_no_memory_limit_joins_a_full_device_and_keeps_later_ones_out():
@@ -83,4 +83,4 @@ def test_pods_that_the_first_release_bound_are_read_whole():
     assert report["nodes"][0]["cgpu"]["idle"] == {"100": 0, "50": 0}
     free = [(d.compute_milli, d.memory, d.tenants) for d in store.cluster.room("n").devices]
     assert free == [(300, 0, 3), (1000, 24, 1), (0, 32, 1)]
-    assert followers(store) == ["memory", "compute"]
+    assert indexes(store) == ["memory", "compute"]

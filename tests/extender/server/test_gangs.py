@@ -10,9 +10,9 @@ import pytest
 from extender.config import Config
 from extender.objects.pod import RESERVED_NODE
 from extender.reports.status import status
-from extender.scheduling.gangs.seating import Seating
-from extender.scheduling.gangs.usher import plan_round, usher
-from extender.scheduling.keep_nodes import Keeper
+from extender.scheduling.gangs.loop import plan_round, schedule_gangs
+from extender.scheduling.gangs.scheduler import GangScheduler
+from extender.scheduling.keep_nodes import NodeKeeper
 from extender.state.store import Store
 from tests.fleet import asking, ranked
 from tests.gangs import WAYS, gang, member, pod_group, racks
@@ -37,7 +37,7 @@ class Scheduler:
         )
 
     async def plan(self):
-        await plan_round(self.store, self.client.service.verbs.seating)
+        await plan_round(self.store, self.client.service.verbs.gang_scheduler)
 
     async def run(self, pods, rounds=4, but=()):
         """Tries each waiting pod a few times. Returns the nodes of those that are then bound."""
@@ -259,7 +259,7 @@ async def test_room_is_gathered_for_one_starving_gang_at_a_time(start):
         raw["status"] = {"conditions": [{"reason": "Unschedulable"}]}
     tenants = [asking(f"t{n}", 1 + n, on=f"r0-{n}") for n in (1, 2)]
     scheduler = await start(*racks(3), *tenants, *pods, reserve_after_seconds=60)
-    keeper, by_name = Keeper(scheduler.store), {raw["metadata"]["name"]: raw for raw in pods}
+    keeper, by_name = NodeKeeper(scheduler.store), {raw["metadata"]["name"]: raw for raw in pods}
     for _ in range(3):
         for changed, kept in keeper.review():
             by_name[changed.name]["metadata"]["annotations"][RESERVED_NODE] = kept and str(kept)
@@ -275,9 +275,9 @@ async def test_room_is_gathered_for_one_starving_gang_at_a_time(start):
 @pytest.mark.parametrize("turns", range(4))
 async def test_a_shutdown_that_meets_a_change_to_a_gang_still_ends_the_usher(turns):
     store = Store(Config())
-    running = asyncio.create_task(usher(None, store, Seating(store), str))
+    running = asyncio.create_task(schedule_gangs(None, store, GangScheduler(store), str))
     await asyncio.sleep(0.01)
-    store.followers.roster.on_change()
+    store.indexes.gang_index.on_change()
     for _ in range(turns):
         await asyncio.sleep(0)
     running.cancel()

@@ -35,7 +35,7 @@ async def ask(client, victims, raw=WANTED, whole=False, violations=0):
     return kept and ([p["UID"] for p in kept["n"]["Pods"]], kept["n"]["NumPDBViolations"])
 
 
-async def passes(client, raw):
+async def pending(client, raw):
     body = {"Pod": with_uid(raw), "NodeNames": ["n"]}
     return bool((await (await client.post("/filter", json=body)).json())["NodeNames"])
 
@@ -60,7 +60,7 @@ async def test_a_node_is_dropped_if_only_equals_or_held_pods_are_in_the_way(serv
     client = await serve(
         node("n", gpus=2), tenant("equal", 500, 0, priority=10), tenant("low", 100, 0)
     )
-    assert await passes(client, pod("held", share(900)))
+    assert await pending(client, pod("held", share(900)))
     assert await ask(client, ["low"]) == {}
 
 
@@ -95,17 +95,17 @@ async def test_freed_room_is_kept_for_the_preemptor_from_the_moment_a_victim_goe
     assert await ask(client, [], wanted) == (["victim"], 0)
     victim["metadata"]["deletionTimestamp"] = ago(0)
     update(store, victim)
-    assert not await passes(client, pod("low", share(300)))
+    assert not await pending(client, pod("low", share(300)))
     update(store, wanted | {"status": {"nominatedNodeName": "n"}})
     store.ledger.forget("victim")
-    assert not await passes(client, pod("low", share(300)))
-    assert await passes(client, pod("beside", share(200)))
-    assert await passes(client, pod("high", share(300), priority=20))
+    assert not await pending(client, pod("low", share(300)))
+    assert await pending(client, pod("beside", share(200)))
+    assert await pending(client, pod("high", share(300), priority=20))
     store.ledger.release("high")
     update(store, wanted)
-    assert not await passes(client, pod("low", share(300)))
+    assert not await pending(client, pod("low", share(300)))
     store.ledger.forget("wanted")
-    assert await passes(client, pod("low", share(300)))
+    assert await pending(client, pod("low", share(300)))
 
 
 @pytest.mark.parametrize("victims", [None, [], {"n": []}, {"n": {"Pods": [{}]}}])
@@ -121,5 +121,5 @@ async def test_what_ifs_leave_the_live_cluster_as_it_is(serve):
     client = await serve(node("n", gpus=2), tenant("a", 900, 0), tenant("b", 900, 1), nominated)
     revision = client.service.store.cluster.revision
     assert await ask(client, [])
-    assert not await passes(client, pod("low", share(500)))
+    assert not await pending(client, pod("low", share(500)))
     assert client.service.store.cluster.revision == revision

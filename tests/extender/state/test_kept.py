@@ -7,7 +7,7 @@ import pytest
 from extender.objects.pod import RESERVED_NODE
 from extender.reports.status import status
 from extender.reports.status_text import status_text
-from extender.scheduling.keep_nodes import Keeper
+from extender.scheduling.keep_nodes import NodeKeeper
 from tests.fleet import asking, operator_node, ranked, replica
 from tests.manifests import ago, owned, store_of, update
 
@@ -27,7 +27,7 @@ def busy(name, tenants=1, **spec):
 def reviewed(objects, **config):
     """Returns the store once the annotations have settled, and each pod's node."""
     store = store_of(*objects, **{"reserve_after_seconds": 600} | config)
-    keeper, by_name = Keeper(store), {raw["metadata"]["name"]: raw for raw in objects}
+    keeper, by_name = NodeKeeper(store), {raw["metadata"]["name"]: raw for raw in objects}
     for _ in range(10):
         for pod, kept in keeper.review():
             by_name[pod.name]["metadata"]["annotations"][RESERVED_NODE] = kept and str(kept)
@@ -99,7 +99,7 @@ def test_a_restart_keeps_the_node_that_was_chosen():
 
 def test_a_pod_that_does_not_take_its_ready_node_gives_it_back(monkeypatch):
     store = store_of(operator_node("a"), waiting("stuck", reserved="a,0"), reserve_after_seconds=1)
-    keeper, now = Keeper(store), time.time()
+    keeper, now = NodeKeeper(store), time.time()
     assert keeper.review() == []
     monkeypatch.setattr(time, "time", lambda: now + 100)
     assert [kept for _, kept in keeper.review()] == [None]

@@ -14,7 +14,7 @@ from extender.state.store import Store
 _HOLDS_OF_PATIENCE = 4
 
 
-class _Pass(NamedTuple):
+class _Pending(NamedTuple):
     pod: Pod
     nodes: Collection[str]
     given: float
@@ -31,10 +31,10 @@ def claim_names(pod: Pod) -> list[str]:
     return [f"{pod.namespace}/{name}" for name in dict.fromkeys(pod.resource_claims)]
 
 
-class Passes:
+class PendingAllocations:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._passes: dict[str, _Pass] = {}
+        self._pending: dict[str, _Pending] = {}
 
     def asks_by_resource(self, pod: Pod) -> bool:
         """Whether DRA may serve one of the pod's extended resources."""
@@ -50,29 +50,29 @@ class Passes:
     def give(self, pod: Pod, nodes: Collection[str]) -> None:
         """A pod whose claims are allocated gets one too, as that may yet be undone."""
         now = time.monotonic()
-        self._passes[pod.uid] = _Pass(pod, nodes, now, now + patience(self._store, pod))
+        self._pending[pod.uid] = _Pending(pod, nodes, now, now + patience(self._store, pod))
 
     def end(self, uid: str) -> None:
-        self._passes.pop(uid, None)
+        self._pending.pop(uid, None)
 
     def adopt(self) -> None:
         """Any waiting pod may have been let through, to any node, before this process started."""
         store = self._store
-        for pod in store.followers.census.unbound.values():
+        for pod in store.indexes.counts.unbound.values():
             if pod.scheduler == store.config.scheduler_name and self.needs_devices(pod):
                 self.give(pod, store.cluster.nodes)
 
     def tidy(self) -> None:
         now, ledger = time.monotonic(), self._store.ledger
-        self._passes = {
+        self._pending = {
             uid: one
-            for uid, one in self._passes.items()
+            for uid, one in self._pending.items()
             if one.ends > now and not ledger.too_late(one.pod)
         }
 
     def open_to(self, age: float = 0) -> Iterator[Collection[str]]:
         """Yields, for each pass of at least this age, the nodes on which devices may be taken unseen."""
         latest, ledger = time.monotonic() - age, self._store.ledger
-        for one in self._passes.values():
+        for one in self._pending.values():
             if one.given <= latest and not ledger.too_late(one.pod) and self.needs_devices(one.pod):
                 yield one.nodes

@@ -5,12 +5,12 @@ from typing import TypeVar
 
 from extender.objects.affinity import ANY_LABEL, Label
 from extender.objects.pod import Pod
-from policies.model.signs import SERVICES
+from policies.model.hints import SERVICES
 
 K = TypeVar("K")
 
 
-class Census:
+class PodCounts:
     def __init__(self) -> None:
         self._queued: Counter[str] = Counter()
         self._selected: Counter[Label] = Counter()

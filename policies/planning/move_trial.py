@@ -39,7 +39,7 @@ class Rules:
     """By node: what is left of each extra resource."""
     allowances: Mapping[str, int] = field(default_factory=dict)
     """By budget: how many of its pods may move."""
-    welcome: Callable[[str, Cluster], Bools] | None = None
+    affinity_allows: Callable[[str, Cluster], Bools] | None = None
     """For a tenant with `neighbours`: the rows on which the others, as they sit now, allow it."""
 
 
@@ -53,10 +53,10 @@ class Move:
     to: Placement
 
 
-class Board:
+class MoveTrial:
     """A Trial that also counts disruption budgets and the resources that the engine does not.
 
-    A tenant is *lifted* off its node, and then given a *seat*, which is a planned placement.
+    A tenant is *evicted* from its node, and then given a *seat*, which is a planned placement.
     """
 
     def __init__(self, engine: Engine, rules: Rules) -> None:
@@ -64,11 +64,11 @@ class Board:
         self.cluster = Trial(engine.cluster)
         self.engine = engine.on(self.cluster)
         self.rules = rules
-        self.lifted: dict[str, Tenant] = {}
+        self.evicted: dict[str, Tenant] = {}
         """As they were. A tenant moves once at most."""
         self.seats: dict[str, Placement] = {}
         self._steps: list[tuple[int, str]] = []
-        """The trial's checkpoint before each lift or seating, and the tenant's key."""
+        """The trial's checkpoint before each eviction or seating, and the tenant's key."""
         self._allowances = Counter(rules.allowances)
         self._rows: dict[frozenset[str] | None, Ints] = {None: self.cluster.rows()}
         self._spare = {
@@ -89,25 +89,25 @@ class Board:
                 self._take_extras(key, seat.node, -1)
             else:
                 self._allowances.update(self.rules.mobility[key].budgets)
-                self._take_extras(key, self.lifted.pop(key).placement.node, 1)
+                self._take_extras(key, self.evicted.pop(key).placement.node, 1)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Go back to the start for the length of a block, then take the same steps again."""
         keys, seats = [key for _, key in self._steps], dict(self.seats)
         seated = {key: self.cluster.tenant(key) for key in seats}
-        to_lift = set(self.lifted)
+        to_evict = set(self.evicted)
         self.undo(0)
         yield
         self.undo(0)
         for key in keys:
-            if key in to_lift:
-                to_lift.remove(key)
-                self.lift(key)
+            if key in to_evict:
+                to_evict.remove(key)
+                self.evict(key)
             elif tenant := seated[key]:
                 self.seat(key, tenant, seats[key])
 
-    def may_lift(self, keys: Iterable[str]) -> bool:
+    def may_evict(self, keys: Iterable[str]) -> bool:
         spent: Counter[str] = Counter()
         for key in keys:
             if key not in self.rules.mobility or key in self.seats:
@@ -116,7 +116,7 @@ class Board:
         return all(count <= self._allowances[budget] for budget, count in spent.items())
 
     def movable(self, name: str) -> list[str]:
-        return [key for key in self.cluster.tenants(name) if self.may_lift([key])]
+        return [key for key in self.cluster.tenants(name) if self.may_evict([key])]
 
     def rows(self, key: str) -> Ints:
         """Where the rules let it go now."""
@@ -126,16 +126,16 @@ class Board:
         rows = self._rows[mobility.nodes]
         for resource, wanted in mobility.extras:
             rows = rows[self._spare[resource][rows] >= wanted]
-        if mobility.neighbours and self.rules.welcome:
-            rows = rows[self.rules.welcome(key, self.cluster)[rows]]
+        if mobility.neighbours and self.rules.affinity_allows:
+            rows = rows[self.rules.affinity_allows(key, self.cluster)[rows]]
         return rows
 
-    def lift(self, key: str) -> Tenant:
+    def evict(self, key: str) -> Tenant:
         tenant, budgets = self.cluster.tenant(key), self.rules.mobility[key].budgets
         assert tenant is not None
         self._steps.append((self.cluster.checkpoint(), key))
         depart(self.cluster, key)
-        self.lifted[key] = tenant
+        self.evicted[key] = tenant
         self._allowances.subtract(budgets)
         self._take_extras(key, tenant.placement.node, -1)
         return tenant
@@ -157,8 +157,8 @@ class Board:
     def play(self, move: Move) -> bool:
         """Make the move, if it can be made now."""
         mark = self.mark()
-        if self.may_lift([move.key]):
-            tenant = self.lift(move.key)
+        if self.may_evict([move.key]):
+            tenant = self.evict(move.key)
             if self.takes(move.key, tenant.demand, move.to):
                 self.seat(move.key, tenant, move.to)
                 return True
@@ -166,16 +166,18 @@ class Board:
         return False
 
     def remaining_rules(self) -> Rules:
-        """Returns the rules for a further plan, which starts from the board as it is."""
+        """Returns the rules for a further plan, which starts from this trial as it is."""
         spare = {
             name: {resource: int(left[row]) for resource, left in self._spare.items()}
             for row, name in enumerate(self.cluster.names)
         }
         mobility = {key: own for key, own in self.rules.mobility.items() if key not in self.seats}
-        return Rules(mobility, spare, dict(self._allowances), self.rules.welcome)
+        return Rules(mobility, spare, dict(self._allowances), self.rules.affinity_allows)
 
     def moves(self) -> list[Move]:
-        return [Move(k, self.lifted[k], seat) for k, seat in self.seats.items() if k in self.lifted]
+        return [
+            Move(k, self.evicted[k], seat) for k, seat in self.seats.items() if k in self.evicted
+        ]
 
     def _take_extras(self, key: str, node: str, sign: int) -> None:
         for resource, wanted in self.rules.mobility[key].extras:

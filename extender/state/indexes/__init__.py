@@ -3,31 +3,31 @@
 from collections.abc import Callable
 
 from extender.objects.pod import Pod
-from extender.state.followers.census import Census
-from extender.state.followers.failures import Failures
-from extender.state.followers.leadership import Leadership
-from extender.state.followers.learner import Learner
-from extender.state.followers.roster import Roster
+from extender.state.indexes.counts import PodCounts
+from extender.state.indexes.failures import Failures
+from extender.state.indexes.gangs import GangIndex
+from extender.state.indexes.leadership import Leadership
+from extender.state.indexes.learner import Learner
 from policies.engine import Engine
 
 
-class Followers:
+class Indexes:
     """The ledger reports each change here, and this passes it on."""
 
     def __init__(
         self, engine: Engine, clock: Callable[[], float], failing_seconds: float = 60
     ) -> None:
-        self.census = Census()
-        self.roster = Roster(engine.cluster)
+        self.counts = PodCounts()
+        self.gang_index = GangIndex(engine.cluster)
         self.learner = Learner(engine)
         self.leadership = Leadership(clock)
         self.failures = Failures(failing_seconds)
 
     def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         """`before` is None for a new pod, and `after` for one that has gone."""
-        self.census.replace(before, after)
+        self.counts.replace(before, after)
         if (before and before.gang) or (after and after.gang):
-            self.roster.replace(before, after)
+            self.gang_index.replace(before, after)
         # A pod's resource claims, and so its GPUs, may be known only after the pod is.
         claims_late = (
             after

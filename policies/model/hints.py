@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Signs(NamedTuple):
+class LifetimeHints(NamedTuple):
     kind: str = ""
     """Of its controller."""
     family: str = ""
@@ -12,6 +12,6 @@ class Signs(NamedTuple):
     """The seconds after its start at which it is stopped."""
 
 
-NO_SIGNS = Signs()
+NO_HINTS = LifetimeHints()
 SERVICES = ("ReplicaSet", "StatefulSet", "ReplicationController")
 """The kinds of controller whose pods are replicas, and run until they are replaced."""

@@ -24,7 +24,7 @@ _FURTHER_KINDS = {
 _CATCH_UP_SECONDS = 10
 
 
-class ListedView:
+class ListedCluster:
     """Asks the API server each time, which suits a command that makes a few moves and ends."""
 
     def __init__(self, api: Api, config: Config) -> None:
@@ -59,7 +59,7 @@ class ListedView:
         return await self._api.items(pod_path(pod.namespace, "").rstrip("/"))
 
 
-class WatchedView:
+class WatchedCluster:
     """Answers from watches, which `sync.run` keeps going. It also keeps what the rules read."""
 
     def __init__(self, api: Api, config: Config) -> None:
@@ -75,10 +75,10 @@ class WatchedView:
 
     def now(self) -> tuple[Store, Snapshot]:
         """The two agree with each other until the caller next awaits."""
-        if doubt := self.sync.doubt():
-            raise UserError(f"the cluster is not known well enough: {doubt}")
+        if not_ready_reason := self.sync.not_ready_reason():
+            raise UserError(f"the cluster is not known well enough: {not_ready_reason}")
         self.store.inventory.settle()
-        self.store.ledger.reservations.kept.trust(self.store.followers.census.unbound.values())
+        self.store.ledger.reservations.kept.trust(self.store.indexes.counts.unbound.values())
         read = {m.feed.kind for m in self.sync.mirrors if m.feed.essential or not m.error}
         return self.store, {k: list(kept.values()) for k, kept in self.raw.items() if k in read}
 

@@ -9,7 +9,7 @@ from itertools import chain
 
 from extender.containment import contained
 from extender.kube.api import Api, ApiError
-from extender.scheduling.gangs.seating import Seating
+from extender.scheduling.gangs.scheduler import GangScheduler
 from extender.scheduling.retry import touch
 from extender.state.store import Store
 
@@ -20,27 +20,29 @@ _SLICE_SECONDS = 0.005
 _WAKERS = 8
 
 
-async def plan_round(store: Store, seating: Seating) -> None:
+async def plan_round(store: Store, gang_scheduler: GangScheduler) -> None:
     """Reviews each waiting gang in its turn, and lets verbs run every few milliseconds."""
-    seating.tidy()
+    gang_scheduler.tidy()
     resumed = time.perf_counter()
-    for gang in store.followers.roster.waiting():
-        if seating.is_ours(gang):
+    for gang in store.indexes.gang_index.waiting():
+        if gang_scheduler.is_ours(gang):
             with contained("gangs", gang.name):
-                for _ in chain(seating.review(gang), [None]):
+                for _ in chain(gang_scheduler.review(gang), [None]):
                     if time.perf_counter() - resumed > _SLICE_SECONDS:
                         await asyncio.sleep(0)
                         resumed = time.perf_counter()
 
 
-async def usher(api: Api, store: Store, seating: Seating, doubt: Callable[[], str]) -> None:
+async def schedule_gangs(
+    api: Api, store: Store, gang_scheduler: GangScheduler, not_ready_reason: Callable[[], str]
+) -> None:
     changed, seated = asyncio.Event(), asyncio.Event()
-    store.followers.roster.on_change = changed.set
+    store.indexes.gang_index.on_change = changed.set
 
     async def wake() -> None:
         while await seated.wait():
-            while seating.to_wake:
-                pod = seating.to_wake.pop(next(iter(seating.to_wake)))
+            while gang_scheduler.to_wake:
+                pod = gang_scheduler.to_wake.pop(next(iter(gang_scheduler.to_wake)))
                 try:
                     await touch(api, pod)
                 except ApiError as error:
@@ -57,9 +59,9 @@ async def usher(api: Api, store: Store, seating: Seating, doubt: Callable[[], st
                     await changed.wait()
             changed.clear()
             started = time.thread_time()
-            if not doubt():
-                await plan_round(store, seating)
-            if seating.to_wake:
+            if not not_ready_reason():
+                await plan_round(store, gang_scheduler)
+            if gang_scheduler.to_wake:
                 seated.set()
             await asyncio.sleep(
                 min(2 * (time.thread_time() - started), 1)

@@ -13,8 +13,8 @@ import numpy as np
 
 from extender.containment import contained
 from extender.objects.pod import Pod
-from extender.state.followers.roster import Members
 from extender.state.gangs import describe_gang, engine_for_gang
+from extender.state.indexes.gangs import GangMembers
 from extender.state.ledger import Hold, Stage
 from extender.state.store import Store
 from policies.compiled.kernel import Ints
@@ -24,7 +24,7 @@ from policies.planning.neighbours import TooEntangled
 
 _PATIENCE_SECONDS = 20
 """For the next member to come back. kube-scheduler's longest back-off is half of this."""
-_VETO_SECONDS = 60
+_REJECTION_SECONDS = 60
 _WAKE_SECONDS = 5
 _LEADING_SECONDS = 60
 _INLINE_SECONDS = 0.05
@@ -32,12 +32,12 @@ _INLINE_SECONDS = 0.05
 
 
 @dataclass(slots=True)
-class _Visit:
+class _Offer:
     """What a member's latest call of filter showed."""
 
     offered: bytes
     """A bit for each row."""
-    vetoed: Ints
+    rejected_by_scheduler: Ints
     """The rows that have room for it, and were not offered."""
     time: float
 
@@ -47,7 +47,7 @@ class _Visit:
 
 @dataclass(slots=True)
 class _Progress:
-    visits: dict[str, _Visit] = field(default_factory=dict)
+    visits: dict[str, _Offer] = field(default_factory=dict)
     seats: dict[str, Hold] = field(default_factory=dict)
     """Of the members that have not passed filter yet."""
     unconfirmed: set[str] = field(default_factory=set)
@@ -61,9 +61,9 @@ class _Progress:
     refusal: Refusal | None = None
 
 
-class Seating:
+class GangScheduler:
     def __init__(self, store: Store) -> None:
-        self._store, self._ledger, self._roster = store, store.ledger, store.followers.roster
+        self._store, self._ledger, self._gang_index = store, store.ledger, store.indexes.gang_index
         self._gangs: dict[str, _Progress] = {}
         self._asked = -math.inf
         self.to_wake: dict[str, Pod] = {}
@@ -74,14 +74,14 @@ class Seating:
 
     def finish_partial(self) -> None:
         """Gives the gangs that are partly bound their seats, before another pod can take the room."""
-        if not self._roster.mixed:
+        if not self._gang_index.mixed:
             return  # Every pod comes by here, and reading the CPU clock is a system call.
         started = time.thread_time()
-        for gang in list(self._roster.mixed.values()):
+        for gang in list(self._gang_index.mixed.values()):
             progress = self._gangs.get(gang.name)
             if (
                 not (progress and progress.seats)
-                and not self._roster.has_started(gang)
+                and not self._gang_index.has_started(gang)
                 and self.is_ours(gang)
             ):
                 with contained("gangs", gang.name):
@@ -90,9 +90,9 @@ class Seating:
                             self._gangs[gang.name].judged = None
                             return
 
-    def visit(self, pod: Pod, gang: Members, rows: Ints) -> Placement | Refusal:
+    def visit(self, pod: Pod, gang: GangMembers, rows: Ints) -> Placement | Refusal:
         """Returns the member's seat if it may now take it, or why it must wait."""
-        if refusal := self._roster.objection(gang):
+        if refusal := self._gang_index.objection(gang):
             if pod.uid in gang.unbound and refusal.code != "gang_invalid":
                 self._note(pod, gang, rows)
             return refusal
@@ -106,7 +106,7 @@ class Seating:
             bool(pod.nominated) and rows.tolist() == cluster.rows([pod.nominated]).tolist()
         )
         if seat and (rows == cluster.rows([seat.placement.node])[0]).any():
-            progress.visits[pod.uid] = _Visit(_bits(rows), rows[:0], time.monotonic())
+            progress.visits[pod.uid] = _Offer(_bits(rows), rows[:0], time.monotonic())
             return self._confirm(pod, gang, progress, seat)
         if not only_nominated:
             if seat:
@@ -114,7 +114,7 @@ class Seating:
             self._note(pod, gang, rows, seat.placement.node if seat else None)
         return progress.refusal or _waits(gang, "its seats are being planned")
 
-    def is_ours(self, gang: Members) -> bool:
+    def is_ours(self, gang: GangMembers) -> bool:
         """Another scheduler's gang must get no seats here."""
         progress, ours = self._gangs.get(gang.name), self._store.config.scheduler_name
         return bool(progress and progress.visits) or any(
@@ -125,11 +125,11 @@ class Seating:
         hold = self._ledger.holds.get(pod.uid)
         return hold.placement if hold else None
 
-    def review(self, gang: Members) -> Generator[None, None, None]:
+    def review(self, gang: GangMembers) -> Generator[None, None, None]:
         """Checks the gang's seats, and plans it if it has none. Each step is short."""
         progress = self._gangs.setdefault(gang.name, _Progress())
-        refusal, holds = self._roster.objection(gang), self._ledger.holds
-        needed = [] if refusal else self._roster.needed(gang)
+        refusal, holds = self._gang_index.objection(gang), self._ledger.holds
+        needed = [] if refusal else self._gang_index.needed(gang)
         in_flight = sum(uid in holds and uid not in progress.seats for uid in gang.unbound)
         pods = [pod for pod in needed if pod.uid not in holds or pod.uid in progress.seats]
         begun = bool(gang.bound or in_flight)
@@ -154,8 +154,8 @@ class Seating:
     def tidy(self) -> None:
         """Gives back the seats of gangs that have gone or started, and wakes their further pods."""
         for name, progress in list(self._gangs.items()):
-            gang = self._roster.gangs.get(name)
-            if gang is None or self._roster.has_started(gang) or not gang.unbound:
+            gang = self._gang_index.by_name.get(name)
+            if gang is None or self._gang_index.has_started(gang) or not gang.unbound:
                 self._release(self._gangs.pop(name))
                 self.to_wake |= {
                     p.uid: p
@@ -171,18 +171,18 @@ class Seating:
                 }
 
     def _plan(
-        self, gang: Members, progress: _Progress, pods: list[Pod], begun: bool
+        self, gang: GangMembers, progress: _Progress, pods: list[Pod], begun: bool
     ) -> Generator[None, None, None]:
         now, ledger, cluster = time.monotonic(), self._ledger, self._store.cluster
-        vetoes = {
-            u: v.vetoed
+        rejections = {
+            u: v.rejected_by_scheduler
             for u, v in progress.visits.items()
-            if len(v.vetoed) and now - v.time < _VETO_SECONDS
+            if len(v.rejected_by_scheduler) and now - v.time < _REJECTION_SECONDS
         }
-        asked, version = describe_gang(ledger, gang, pods, vetoes), gang.version
+        asked, version = describe_gang(ledger, gang, pods, rejections), gang.version
         self._store.engine.lifetimes.advance(time.time())
         revision, kept = cluster.revision, dict(ledger.reservations.kept.by_pod)
-        failing = ledger.followers.failures.ranked_last()
+        failing = ledger.indexes.failures.ranked_last()
         for closed in ([*asked.closed, *failing], asked.closed)[not failing :]:
             plan = yield from plan_gang(
                 engine_for_gang(ledger, pods), replace(asked, closed=closed), begun
@@ -193,7 +193,7 @@ class Seating:
             return
         if plan.unseated:
             size, fitting = (
-                self._roster.terms(gang).size,
+                self._gang_index.terms(gang).size,
                 len(plan.seats) or most_that_fit(cluster, asked),
             )
             fit = size - len(pods) + min(fitting, len(pods) - 1)
@@ -260,14 +260,14 @@ class Seating:
         self._wake(progress, [p for p in pods if p.uid in (progress.unconfirmed or progress.seats)])
 
     def _confirm(
-        self, pod: Pod, gang: Members, progress: _Progress, seat: Hold
+        self, pod: Pod, gang: GangMembers, progress: _Progress, seat: Hold
     ) -> Placement | Refusal:
         progress.expires = time.monotonic() + _PATIENCE_SECONDS
         if pod.uid in progress.unconfirmed:
             progress.unconfirmed.remove(pod.uid)
             if not progress.unconfirmed:
                 progress.woken.clear()
-                self._roster.on_change()
+                self._gang_index.on_change()
         if progress.unconfirmed:
             return _waits(
                 gang, "all members have seats, and kube-scheduler has yet to offer some theirs"
@@ -276,18 +276,24 @@ class Seating:
         self._ledger.renew(seat, pod)
         return seat.placement
 
-    def _note(self, pod: Pod, gang: Members, rows: Ints, refused_seat: str | None = None) -> None:
+    def _note(
+        self, pod: Pod, gang: GangMembers, rows: Ints, refused_seat: str | None = None
+    ) -> None:
         cluster, progress = self._store.cluster, self._gangs.setdefault(gang.name, _Progress())
         others = np.ones(len(cluster.names), np.bool_)
         others[rows] = False
-        vetoed = cluster.rows_for(pod.needs.demand, cluster.rows()[others[cluster.rows()]])
-        vetoed = vetoed[self._store.engine.fit(pod.needs.demand, vetoed).passing]
+        rejected_by_scheduler = cluster.rows_for(
+            pod.needs.demand, cluster.rows()[others[cluster.rows()]]
+        )
+        rejected_by_scheduler = rejected_by_scheduler[
+            self._store.engine.fit(pod.needs.demand, rejected_by_scheduler).passing
+        ]
         if refused_seat:
-            vetoed = np.append(vetoed, cluster.rows([refused_seat]))
-        progress.visits[pod.uid] = _Visit(_bits(rows), vetoed, time.monotonic())
+            rejected_by_scheduler = np.append(rejected_by_scheduler, cluster.rows([refused_seat]))
+        progress.visits[pod.uid] = _Offer(_bits(rows), rejected_by_scheduler, time.monotonic())
         progress.absent.discard(pod.uid)
         progress.judged = None
-        self._roster.on_change()
+        self._gang_index.on_change()
 
     def _still_stand(self, progress: _Progress, wanted: set[str]) -> bool:
         if time.monotonic() > progress.expires:
@@ -316,7 +322,7 @@ class Seating:
                 progress.woken[pod.uid], self.to_wake[pod.uid] = now, pod
 
 
-def _waits(gang: Members, why: str) -> Refusal:
+def _waits(gang: GangMembers, why: str) -> Refusal:
     return Refusal("gang_waiting", f"gang {gang.name} waits: {why}", resolvable=False)
 
 

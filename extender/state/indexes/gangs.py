@@ -12,7 +12,7 @@ from policies.model.placement import Refusal
 
 
 @dataclass(slots=True)
-class Members:
+class GangMembers:
     """The pods of one gang that have not finished and are not terminating."""
 
     name: str
@@ -37,10 +37,10 @@ class Terms:
     invalid: str = ""
 
 
-class Roster:
+class GangIndex:
     def __init__(self, cluster: Cluster) -> None:
-        self.gangs: dict[str, Members] = {}
-        self.mixed: dict[str, Members] = {}
+        self.by_name: dict[str, GangMembers] = {}
+        self.mixed: dict[str, GangMembers] = {}
         """Those with both bound and unbound members."""
         self.pod_groups: dict[str, int | str] = {}
         """By name: each PodGroup's size, or what is wrong with it."""
@@ -53,34 +53,34 @@ class Roster:
         before = self.pod_groups.pop(name, None)
         if raw is not None:
             self.pod_groups[name] = read_pod_group(raw)
-        if (changed := before != self.pod_groups.get(name)) and name in self.gangs:
-            self._changed(self.gangs[name], terms=True)
+        if (changed := before != self.pod_groups.get(name)) and name in self.by_name:
+            self._changed(self.by_name[name], terms=True)
         return changed
 
     def replace(self, before: Pod | None, after: Pod | None) -> None:
         old, new = _outline(before), _outline(after)
         if before and before.gang and old:
-            gang = self.gangs[before.gang.name]
+            gang = self.by_name[before.gang.name]
             if before.node and not new:
                 self.has_started(gang)  # While the member that dies still counts.
             del (gang.bound if before.node else gang.unbound)[before.uid]
         if after and after.gang and new:
-            joined = self.gangs.setdefault(after.gang.name, Members(after.gang.name))
+            joined = self.by_name.setdefault(after.gang.name, GangMembers(after.gang.name))
             (joined.bound if after.node else joined.unbound)[after.uid] = after
         for name in {o[0] for o in (old, new) if o} if old != new else ():
-            self._changed(self.gangs[name], terms=not (old and new and old[:2] == new[:2]))
+            self._changed(self.by_name[name], terms=not (old and new and old[:2] == new[:2]))
 
-    def of(self, pod: Pod) -> Members | None:
+    def of(self, pod: Pod) -> GangMembers | None:
         """Returns the pod's gang, unless it has none or that has started."""
         if pod.gang is None:
             return None
-        gang = self.gangs.get(pod.gang.name) or Members(pod.gang.name)
+        gang = self.by_name.get(pod.gang.name) or GangMembers(pod.gang.name)
         return None if self.has_started(gang) else gang
 
-    def waiting(self) -> list[Members]:
+    def waiting(self) -> list[GangMembers]:
         """Returns the gangs that are partly bound, and then the others by priority and age."""
 
-        def order(gang: Members) -> tuple[bool, int, float, str]:
+        def order(gang: GangMembers) -> tuple[bool, int, float, str]:
             pods = gang.unbound.values()
             return (
                 not gang.bound,
@@ -90,28 +90,28 @@ class Roster:
             )
 
         return sorted(
-            (g for g in self.gangs.values() if g.unbound and not self.has_started(g)), key=order
+            (g for g in self.by_name.values() if g.unbound and not self.has_started(g)), key=order
         )
 
-    def has_started(self, gang: Members) -> bool:
+    def has_started(self, gang: GangMembers) -> bool:
         if gang.bound and not gang.started:
             gang.started = 0 < self.terms(gang).size <= len(gang.bound)
         return gang.started
 
-    def terms(self, gang: Members) -> Terms:
-        if gang.name not in self.gangs:
+    def terms(self, gang: GangMembers) -> Terms:
+        if gang.name not in self.by_name:
             return Terms()
         if gang.name not in self._terms:
             self._terms[gang.name] = self._agree(gang)
         return self._terms[gang.name]
 
-    def needed(self, gang: Members) -> list[Pod]:
+    def needed(self, gang: GangMembers) -> list[Pod]:
         """Returns the members to seat, oldest first. A partly bound gang takes any that there are."""
         present = (pod for pod in gang.unbound.values() if not pod.gated)
         missing = max(self.terms(gang).size - len(gang.bound), 0)
         return sorted(present, key=lambda pod: (pod.created, pod.name))[:missing]
 
-    def objection(self, gang: Members) -> Refusal | None:
+    def objection(self, gang: GangMembers) -> Refusal | None:
         """Returns why the gang cannot be planned, whatever room there is."""
         terms = self.terms(gang)
         unknown = (
@@ -129,7 +129,7 @@ class Roster:
             return Refusal("gang_incomplete", message, resolvable=False)
         return None
 
-    def _changed(self, gang: Members, terms: bool) -> None:
+    def _changed(self, gang: GangMembers, terms: bool) -> None:
         gang.version = next(self._versions)
         if terms:
             self._terms.pop(gang.name, None)
@@ -138,10 +138,10 @@ class Roster:
         if gang.bound and gang.unbound:
             self.mixed[gang.name] = gang
         elif not (gang.bound or gang.unbound):
-            del self.gangs[gang.name]
+            del self.by_name[gang.name]
         self.on_change()
 
-    def _agree(self, gang: Members) -> Terms:
+    def _agree(self, gang: GangMembers) -> Terms:
         pods = [*gang.bound.values(), *gang.unbound.values()]
         said = [pod.gang for pod in pods if pod.gang]
         missing = f"there is no PodGroup {gang.name}"
