@@ -26,6 +26,8 @@ _ResourceName = Annotated[str, AfterValidator(_resource_name)]
 
 
 class Config(BaseModel):
+    """Every setting of the extender, with its default. An unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     policy: str = DEFAULT_POLICY

@@ -44,13 +44,13 @@ class Ranking:
     """On one of each set of alike nodes."""
     best_options: Ints
     positions: Ints
-    """Into `fit.rows`."""
+    """The positions in `fit.rows` of the nodes that fit."""
     gpu_costs: Floats
     cpu_costs: Floats
     other_costs: Floats | float = 0.0
-    """For reasons that lie outside the policy, such as a node's failures or a pod's siblings."""
+    """These have causes outside the policy, such as a node's failures or a pod's siblings."""
     time_costs: Floats | float = 0.0
-    """For keeping the node busy for longer."""
+    """What it costs to keep the node busy for longer."""
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -81,7 +81,7 @@ def replica(raw, owner="web", kind="ReplicaSet"):
 def ranked(store, raw):
     """The nodes that the verbs would rank for a pod, the best first."""
     read = read_pod(with_uid(raw), store.names)
-    ranking = store.ranker.rank(read, store.cluster.rows_for(read.needs.demand))
+    ranking = store.views.of(read).rank()
     return [store.cluster.names[row] for row in ranking.rows[ranking.best_first()]]
 
 

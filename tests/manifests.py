@@ -274,3 +274,13 @@ def budget(app, allowed):
         "spec": {"selector": {"matchLabels": {"app": app}}},
         "status": {"disruptionsAllowed": allowed},
     }
+
+
+REFUSED = [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]
+
+
+def kept_for(raw, node_name, seconds=900):
+    """A pod that has waited this long, and for which an extender keeps the node."""
+    kept = {"snugfit.io/reserved-node": f"{node_name},0"}
+    raw["metadata"] |= {"creationTimestamp": ago(seconds), "annotations": kept}
+    return raw | {"status": {"conditions": REFUSED}}

@@ -12,14 +12,13 @@ from bench.sim.outcome import Seat, allocated_milli
 from bench.traces.dump import Worth, read_arrival
 from bench.traces.trace import Arrival
 from extender.errors import Invalid
-from extender.objects.eligibility import ANYWHERE
 from extender.objects.neighbours import Namespaces, read_relations
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json, objects
 from extender.state.snapshot import Snapshot
 from policies.model.node import Node
 from policies.model.placement import Tenant
-from policies.model.reach import NAME, Requirement
+from policies.model.reach import ANYWHERE, NAME, Requirement
 from policies.model.relations import Neighbour, Relations
 
 _ZONE = "topology.kubernetes.io/zone"

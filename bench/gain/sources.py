@@ -37,7 +37,7 @@ def from_dump(path: Path, config: Config) -> History:
             seen.fixed |= bool(host.unavailable)
         if pod.node and not host:
             history.caveats["unknown_node"] += 1
-        elif not pod.gated:
+        elif not pod.gates:
             sightings.append(seen)
     return _completed(path, history, sightings)
 
@@ -120,7 +120,7 @@ class _Reader:
             if seen:
                 seen.ended = min(seen.ended, self.now)
             return
-        if pod.gated:
+        if pod.gates:
             return
         if not seen:
             seen = Sighting(pod, mapping(raw, "spec"), self._when(pod.created), fixed=pod.daemon)

@@ -124,7 +124,9 @@ class _Scene:
     async def _plan(self) -> float:
         """Times each of a round's turns on the event loop, and returns their sum."""
         started = time.thread_time()
-        planning = asyncio.create_task(plan_round(self._store, self._service.verbs.gang_scheduler))
+        planning = asyncio.create_task(
+            plan_round(self._store.indexes.gangs, self._service.verbs.gangs)
+        )
         while not planning.done():
             with self._timed("plan and hold"):
                 await asyncio.sleep(0)

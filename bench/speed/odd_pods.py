@@ -81,7 +81,8 @@ def odd_pods(seed: int, nodes: int, pods: int) -> Json:
         ask(_pod(rng, uid := f"odd-{number}", names))
         if hold := store.ledger.holds.get(uid):
             store.ledger.release(uid)  # Or bind would take the hold as it stands.
-            timed("bind", partial(store.ledger.confirm, hold.pod, hold.placement.node))
+            node = hold.placement.node
+            timed("bind", partial(store.ledger.confirm, hold.pod, node, store.views.of))
             placed += 1
         store.ledger.forget(uid)
     return {"pods": pods, "placed": placed, "worst_cpu_seconds": worst}

@@ -68,7 +68,7 @@ class _Setup:
         started = time.process_time()
         for pod in pods:
             ledger.observe(pod)
-            if len(ranked := ledger.reservations.rank(pod, ledger.cluster.rows())):
+            if len(ranked := self._store.views.of(pod).rank(ledger.cluster.rows())):
                 ledger.hold(pod, ranked.placement())
         return (time.process_time() - started) / count
 

@@ -21,6 +21,7 @@ from extender.errors import Invalid, UserError
 from extender.kube.api import COMMAND_RETRIES, Api, ApiError
 from extender.reports.text import printable
 from extender.server.address import Address
+from extender.server.guard import only_probes_from_afar
 from extender.server.listener import open_port
 from extender.state.snapshot import find_pod, open_cluster, read_cluster
 
@@ -100,11 +101,11 @@ def defrag(
     snapshot: Path | None,
     config_file: Path | None,
     as_json: bool,
-    watch: bool = False,
-    after: int = 300,
-    moves_per_hour: int = 10,
-    empty_below: int = 0,
-    ops_listen: Address | None = None,
+    watch: bool,
+    after: int,
+    moves_per_hour: int,
+    empty_below: int,
+    ops_listen: Address | None,
 ) -> None:
     """Plan moves that gather scattered GPUs, for one waiting pod or for the cluster."""
     _check_flags(watch)
@@ -167,7 +168,9 @@ async def _watch(api: Api, config: Config, settings: Settings, ops_listen: Addre
             logging.info("%s", printable(api.destination()))
             watcher = Watcher(api, WatchedCluster(api, config), settings)
             if ops_listen:
-                await open_port(stack, watcher.metrics.app(), ops_listen, 1 / 2, 1)
+                app = watcher.metrics.app()
+                app.middlewares.append(only_probes_from_afar)
+                await open_port(stack, app, ops_listen, 1 / 2, 1)
             await watcher.run()
 
 

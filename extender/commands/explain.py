@@ -1,5 +1,6 @@
 """`snugfit explain`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -10,11 +11,10 @@ from extender.dra.templates import claims_for
 from extender.errors import Invalid, UserError
 from extender.objects.eligibility import read_eligibility
 from extender.objects.pod import read_pod
-from extender.objects.workloads import pod_of
+from extender.objects.workloads import misplaced_annotations, pod_of
 from extender.parsing.fields import Json, mapping
 from extender.reports import explain as report
 from extender.reports.explain_text import explain_text
-from extender.reports.obstacles import misplaced_annotations, obstacles, scheduler_message
 from extender.state.snapshot import Snapshot, find_pod, open_cluster, read_snapshot
 
 
@@ -53,13 +53,15 @@ def explain(
         )
         store, objects = open_cluster(load_config(config_file), kubeconfig, snapshot, context)
         raw = manifest or find_pod(objects.get("Pod", []), name or "", namespace)
-        if manifest and (claims := claims_for(manifest, beside, objects, namespace)):
-            for claim in claims:
-                store.claims.set_claim("{namespace}/{name}".format_map(claim["metadata"]), claim)
-            objects = {**objects, "ResourceClaim": [*objects.get("ResourceClaim", ()), *claims]}
+        for claim in claims_for(manifest, beside, objects, namespace) if manifest else ():
+            store.claims.set_claim("{namespace}/{name}".format_map(claim["metadata"]), claim)
+        for claim in beside.get("PersistentVolumeClaim", ()):
+            where = claim["metadata"].get("namespace") or namespace or "default"
+            store.volume_claims.set(f"{where}/{claim['metadata'].get('name')}", claim)
         pod = read_pod(raw, store.names)
-        eligibility, said = read_eligibility(mapping(raw, "spec")), scheduler_message(raw)
-        causes = [] if pod.node else list(obstacles(raw, objects))
+        # The ledger leaves out rules that are too long to learn from.
+        eligibility = read_eligibility(mapping(raw, "spec"))
+        pod = pod.with_demand(replace(pod.needs.demand, reach=eligibility.reach))
     except Invalid as error:
         raise UserError(f"{filename or name}: {error}") from None
     if pod.node and not manifest:
@@ -68,7 +70,7 @@ def explain(
     elif manifest and not pod.needs.invalid:
         # As the server would, on seeing it created.
         store.engine.observe(store.ledger.resolved(pod).needs.demand)
-    found = report.explain(store, pod, eligibility, causes, said)
+    found = report.explain(store, pod, eligibility.unevaluated)
     found["notes"] += notes
     if as_json:
         options.print_json(found)

@@ -59,9 +59,9 @@ def serve(
     tls_key: Path | None,
     tls_client_ca: Path | None,
     insecure: bool,
-    webhook_listen: Address | None = None,
-    webhook_cert: Path | None = None,
-    webhook_key: Path | None = None,
+    webhook_listen: Address | None,
+    webhook_cert: Path | None,
+    webhook_key: Path | None,
 ) -> None:
     """Run the scheduler extender."""
     config = load_config(config_file, policy)

@@ -19,7 +19,7 @@ from extender.objects.pod import Pod
 from extender.objects.ready_check import ANSWER, QUESTION, Answer
 from extender.objects.workloads import is_ready
 from extender.parsing.fields import Json, mapping, number, text
-from extender.scheduling.retry import touch
+from extender.scheduling.waker import Waker
 from extender.state.snapshot import Snapshot
 from policies.model.placement import Placement
 
@@ -63,7 +63,7 @@ class Applier:
         self._api, self._plan, self._witness = api, plan, witness
         self._view = view or ListedCluster(api, config)
         self._seconds, self._say = seconds, say
-        self._lock = Lock(api)
+        self._lock, self._waker = Lock(api), Waker(api)
         self._earmarked: set[tuple[str, str]] = set()
         self._asked: Pod | None = None
         """The pod that may bear an extender's answer, until it is evicted."""
@@ -201,7 +201,8 @@ class Applier:
             return text(mapping(raw, "spec"), "nodeName")
 
         if not await node():
-            await touch(self._api, waiting)
+            self._waker.wake(waiting)
+            await self._waker.drain()
         where = await self._until(node, f"{waiting.full_name} is not bound")
         self._say(f"{waiting.full_name} is bound to {where}")
 

@@ -14,6 +14,8 @@ _MOST_KINDS = 32
 
 
 class CountableClaims:
+    """Finds the nodes on which any free GPUs would satisfy a pod's claims, and remembers them."""
+
     def __init__(self, claims: Claims) -> None:
         self._claims, self._catalog = claims, claims.catalog
         self._nodes: dict[frozenset[DeviceRequest], frozenset[str]] = {}

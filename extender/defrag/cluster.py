@@ -16,7 +16,6 @@ from extender.state.store import Store
 from extender.state.sync import Sync
 
 _FURTHER_KINDS = {
-    "PersistentVolumeClaim": "/api/v1/persistentvolumeclaims",
     "PersistentVolume": "/api/v1/persistentvolumes",
     "Namespace": "/api/v1/namespaces",
     **FOR_MOVES,
@@ -65,9 +64,9 @@ class WatchedCluster:
     def __init__(self, api: Api, config: Config) -> None:
         self.store = Store(config)
         self.raw: dict[str, dict[str, Json]] = {
-            kind: {} for kind in ("Node", "Pod", *_FURTHER_KINDS)
+            kind: {} for kind in ("Node", "Pod", "PersistentVolumeClaim", *_FURTHER_KINDS)
         }
-        """By kind, and then by name for nodes and by UID for the others."""
+        """By kind, and then by the key that its feed gives it. That is the UID for pods."""
         self.changes = 0
         feeds = (*self.store.feeds, *map(self._further_feed, _FURTHER_KINDS))
         self.store.feeds = tuple(map(self._keeping, feeds))
@@ -78,7 +77,7 @@ class WatchedCluster:
         if not_ready_reason := self.sync.not_ready_reason():
             raise UserError(f"the cluster is not known well enough: {not_ready_reason}")
         self.store.inventory.settle()
-        self.store.ledger.reservations.kept.trust(self.store.indexes.counts.unbound.values())
+        self.store.kept.trust(self.store.indexes.counts.unbound.values())
         read = {m.feed.kind for m in self.sync.mirrors if m.feed.essential or not m.error}
         return self.store, {k: list(kept.values()) for k, kept in self.raw.items() if k in read}
 

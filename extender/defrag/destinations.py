@@ -17,8 +17,11 @@ from extender.objects.pod import Pod
 from extender.objects.volumes import UnknownVolume, Volumes, has_other_volumes, how_to_read
 from extender.parsing.fields import Json, mapping
 from extender.scheduler_config import UNADVERTISED
+from extender.state.claim_filter import ClaimFilter
+from extender.state.claims import Claims
+from extender.state.ledger import Ledger
 from extender.state.snapshot import Snapshot
-from extender.state.store import Store
+from extender.state.views import Views
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools
 from policies.model.demand import CPU, MEMORY, Amounts
@@ -33,19 +36,26 @@ _NO_POD_LIMIT = 1 << 30
 class Destinations:
     """Answers for any pod of a snapshot, bound or waiting, whether or not it may be evicted."""
 
-    def __init__(self, store: Store, snapshot: Snapshot, raw: Mapping[str, Json]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        views: Views,
+        claims: Claims,
+        snapshot: Snapshot,
+        raw: Mapping[str, Json],
+    ) -> None:
         """`raw` has the snapshot's pods by UID. Raises Invalid or TooEntangled."""
-        self._store, self._raw = store, raw
+        self._ledger, self._cluster, self._views, self._raw = ledger, ledger.cluster, views, raw
         self._reaches: dict[str, frozenset[Reach]] = {}
         """By pod that was asked about: its own, and those of its volumes."""
         self._nodes = cache(self._nodes_within)
-        self._claims = CountableClaims(store.claims)
-        self._hardware = Hardware(store.cluster)
-        self._usable = store.cluster.labels.available.copy()
-        self._usable[store.cluster.rows(store.indexes.failures.ranked_last())] = False
-        pods = store.ledger.pods.values()
+        self._claims, self._served_resources = CountableClaims(claims), claims.served_resources
+        self._hardware = Hardware(ledger.cluster)
+        self._avoided: dict[Reach | None, frozenset[str]] = {}
+        """By a pod's reach: the nodes that are unavailable, or a last resort for it."""
+        pods = ledger.pods.values()
         self._relations: dict[str, Relations] = {}
-        """Without the pods whose terms cannot be read."""
+        """A pod whose terms cannot be read has no entry."""
         self._volumes = Volumes(snapshot, ((pod, self._spec(pod)) for pod in pods))
         self._namespaces = Namespaces(snapshot.get("Namespace", ()), (p.namespace for p in pods))
         self.neighbours = Neighbours({pod.uid: self._neighbour(pod) for pod in pods})
@@ -56,16 +66,16 @@ class Destinations:
 
     def obstacle(self, pod: Pod) -> str:
         """Returns why the planner can give a bound pod no other place at all, or nothing."""
-        tenant = self._store.cluster.tenant(pod.uid)
+        tenant = self._cluster.tenant(pod.uid)
         if pod.needs.invalid or not tenant or tenant.unreadable:
             return "its request or assignment cannot be read"
         if filters := self.unevaluated(pod):
             return f"the planner cannot evaluate {', '.join(filters)}"
         # A pod whose devices or zones snugfit picks can still gain by a move within its node.
-        demand, node = pod.needs.demand, self._store.cluster.nodes[pod.node]
+        demand, node = pod.needs.demand, self._cluster.nodes[pod.node]
         within = demand.zones.numa_binding or bool(demand.gpu and node.indexes(demand.gpu))
         if not within and (reaches := self._volumes.reaches(pod, self._spec(pod))):
-            reached = map(self._store.cluster.labels.reached, reaches)
+            reached = map(self._cluster.labels.reached, reaches)
             if np.all([*reached], axis=0).sum() <= 1:
                 return "its volume is local, or is ReadWriteOnce and shared with another pod"
         alike = self._hardware.nodes_for(tenant)
@@ -100,31 +110,44 @@ class Destinations:
         with suppress(UnknownVolume):  # It is the waiting pod, and the report says so.
             reaches |= self._volumes.reaches(pod, self._spec(pod))
         self._reaches[pod.uid] = reaches
-        closed = frozenset((*self._store.ledger.reservations.kept.closed_to(pod), *barred))
-        tenant = self._store.cluster.tenant(pod.uid) if pod.node else None
+        view, reach = self._views.of(pod), pod.needs.demand.reach
+        if reach not in self._avoided:
+            avoided = view.last_resort | ~self._cluster.labels.available
+            self._avoided[reach] = frozenset(
+                self._cluster.names[r] for r in np.flatnonzero(avoided)
+            )
+        closed = self._avoided[reach]
+        if not pod.node:
+            closed = self._closed_to_waiting(pod, closed)
+        if view.closed or barred:
+            closed = closed.union(view.closed, barred)
+        tenant = self._cluster.tenant(pod.uid) if pod.node else None
         alike = self._hardware.nodes_for(tenant) if tenant else None
         return self._nodes(reaches, closed, self._claims.nodes_for(pod, self._spec(pod)), alike)
 
     def extras(self, pod: Pod) -> Amounts:
         """Returns what kube-scheduler counts for the pod besides CPU and memory."""
-        return (*_requested(pod), *self._volumes.attachments(pod, self._spec(pod)).items())
+        served = {} if pod.node else self._served_resources(pod)
+        own = (entry for entry in _requested(pod) if entry[0] not in served)
+        return (*own, *self._volumes.attachments(pod, self._spec(pod)).items())
 
     def spare(self) -> dict[str, Counter[str]]:
         """Returns, by node, what is left of all that `extras` counts."""
-        nodes = self._store.inventory.nodes
+        nodes = self._cluster.nodes
         attachable = self._volumes.spare_attachments(nodes)
         spare = {
-            name: Counter({"pods": _NO_POD_LIMIT, **node.allocatable, **attachable[name]})
+            name: Counter({"pods": pods, **dict(node.extras), **attachable[name]})
             for name, node in nodes.items()
+            for pods in [_NO_POD_LIMIT if node.max_pods is None else node.max_pods]
         }
-        for pod in self._store.ledger.pods.values():
+        for pod in self._ledger.pods.values():
             if pod.node in spare:
                 spare[pod.node].subtract(dict(_requested(pod)))
         return spare
 
     def likeness(self, pod: Pod) -> Hashable:
         """Returns None unless `allowed_by_others` has a say about this pod."""
-        return self.neighbours.likeness(pod.uid, self._store.cluster)
+        return self.neighbours.likeness(pod.uid, self._cluster)
 
     def allowed_by_others(self, key: str, cluster: Cluster) -> Bools:
         """Says for each row whether the other pods, as they sit in `cluster`, let this one go there.
@@ -132,15 +155,34 @@ class Destinations:
         All but a StatefulSet replace a pod while it still terminates, and until then its own
         anti-affinity counts. The replacement waits for that to end only if no other node takes it.
         """
-        pod, allowed = self._store.ledger.pods[key], self.neighbours.allowed(key, cluster)
+        pod, allowed = self._ledger.pods[key], self.neighbours.allowed(key, cluster)
         if not pod.node or pod.owner_kind == "StatefulSet":
             return allowed
         repelled = self.neighbours.repelled_by_itself(key, cluster, pod.node)
         if (allowed & repelled).any():
-            rows = np.flatnonzero(allowed & ~repelled & self._within(self._reaches[key]))
-            if self._store.engine.on(cluster).fit(pod.needs.demand, rows).passing.any():
+            within = self._within(self._reaches[key]) & self._cluster.labels.available
+            rows = np.flatnonzero(allowed & ~repelled & within)
+            if self._ledger.engine.on(cluster).fit(pod.needs.demand, rows).passing.any():
                 return allowed & ~repelled
         return allowed
+
+    def _closed_to_waiting(self, pod: Pod, avoided: frozenset[str]) -> frozenset[str]:
+        """Returns the nodes on which no move would help, by the pod's own view.
+
+        kube-scheduler will use an avoided node that fits, so that needs no move. And the planner
+        cannot make room for a claim where it sees room already.
+        """
+        view, names = self._views.standalone(pod), self._cluster.names
+        roomy = view.engine.fit(view.pod.demand, self._cluster.rows())
+        fitting = frozenset(names[row] for row in roomy.rows[roomy.passing])
+        checks = (check for check in view.filters if isinstance(check, ClaimFilter))
+        return (avoided - fitting).union(
+            names[row]
+            for check in checks
+            for rows, refusal in check(roomy.rows)
+            for row in rows
+            if not refusal.resolvable or names[row] in fitting
+        )
 
     def _spec(self, pod: Pod) -> Json:
         return mapping(self._raw[pod.uid], "spec")
@@ -159,14 +201,14 @@ class Destinations:
         return relations is not None and len([*relations.terms()]) <= _MOST_TERMS
 
     def _within(self, reaches: frozenset[Reach]) -> Bools:
-        reached = map(self._store.cluster.labels.reached, reaches)
-        within: Bools = np.all([self._usable, *reached], axis=0)
+        reached = map(self._cluster.labels.reached, reaches)
+        within: Bools = np.all([*reached], axis=0)
         return within
 
     def _nodes_within(
         self, reaches: frozenset[Reach], closed: frozenset[str], *limits: frozenset[str] | None
     ) -> frozenset[str]:
-        names = self._store.cluster.names
+        names = self._cluster.names
         reached = frozenset(names[row] for row in np.flatnonzero(self._within(reaches)).tolist())
         return reached.intersection(*(only for only in limits if only is not None)) - closed
 

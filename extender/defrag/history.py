@@ -35,6 +35,8 @@ class Origin(NamedTuple):
 
 
 class History:
+    """Knows which pods were moved, from where and when, so that none is moved to and fro."""
+
     def __init__(self, pods: Mapping[str, Pod], raw: Mapping[str, Json], per_hour: int) -> None:
         """Both mappings are live, by UID. The moves that they record count against this hour."""
         self._pods, self._raw, self._per_hour = pods, raw, per_hour

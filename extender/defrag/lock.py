@@ -16,6 +16,8 @@ _ATTEMPTS = 5
 
 
 class Lock:
+    """An annotation on one node, which names the run that may evict, and expires by itself."""
+
     def __init__(self, api: Api) -> None:
         self.bearer: Json = {}
         """The Node that bears the lock, as it was when the lock was last taken."""

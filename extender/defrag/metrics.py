@@ -17,6 +17,8 @@ _RESULTS = ("applied", "failed", "reported", "over_budget", "none")
 
 
 class Metrics:
+    """Counts plans and evictions, and serves the counts beside the probes."""
+
     def __init__(self, not_ready_reason: Callable[[], str]) -> None:
         """`not_ready_reason` says why the view of the cluster cannot be trusted, or nothing."""
         self._not_ready_reason = not_ready_reason

@@ -9,12 +9,12 @@ from extender.defrag.opt_outs import MOVABLE, SAFE_TO_EVICT, opt_outs, stated
 from extender.defrag.ray import RayClusters
 from extender.defrag.routing import Route, Routing
 from extender.errors import Invalid
+from extender.objects.budget import Budgets
 from extender.objects.pod import Pod
 from extender.objects.volumes import has_local_storage
 from extender.objects.workloads import Workload, has_served, is_ready, workload_of
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.state.snapshot import Snapshot
-from extender.state.store import Store
 
 _CRITICAL_PRIORITY = 2_000_000_000
 _GROUP_SIZE = "leaderworkerset.sigs.k8s.io/size"
@@ -42,11 +42,16 @@ class Pins:
     """
 
     def __init__(
-        self, store: Store, snapshot: Snapshot, schedulers: Collection[str], certain: bool = False
+        self,
+        budgets: Budgets,
+        scheduler_name: str,
+        snapshot: Snapshot,
+        schedulers: Collection[str],
+        certain: bool = False,
     ) -> None:
         """Only `schedulers` can direct a replacement. With `certain`, a pod also stays if the
         snapshot lacks an object that would confirm its replacement's scheduler. Raises Invalid."""
-        self._budgets, self._schedulers, self._certain = store.budgets, schedulers, certain
+        self._budgets, self._schedulers, self._certain = budgets, schedulers, certain
         self.raw = {raw["metadata"]["uid"]: raw for raw in snapshot.get("Pod", ())}
         self._nodes = {text(raw["metadata"], "name"): raw for raw in snapshot.get("Node", ())}
         self.workloads: dict[str, Workload] = {}
@@ -61,7 +66,7 @@ class Pins:
                     replicas.setdefault(workload, []).append(raw)
         self.controllers = Controllers(snapshot, replicas)
         self._ray = RayClusters(self.raw.values())
-        self._routing = Routing(snapshot, store.config.scheduler_name)
+        self._routing = Routing(snapshot, scheduler_name)
 
     def of(self, pod: Pod, priority: int | None = None) -> Pin | None:
         """`priority` is that of the waiting pod for which this one would be evicted, if any."""

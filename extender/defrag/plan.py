@@ -13,7 +13,6 @@ from extender.objects.pod import Pod, read_any_pod
 from extender.objects.workloads import Workload
 from extender.parsing.fields import Json
 from extender.reports.shapes import describe_shape
-from extender.state.gangs import describe_gang, engine_for_gang
 from extender.state.indexes.gangs import GangMembers
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store
@@ -149,17 +148,17 @@ def make_plan(
 class _Found(NamedTuple):
     moves: list[Move]
     seats: Mapping[str, Placement]
-    """Of the waiting pod and the rest of its gang, by UID. Empty if no plan gives them any."""
+    """The seats of the waiting pod and its gang, by UID. It is empty if no plan gives them any."""
     exhaustive: bool
 
 
 def _search(store: Store, rules: Rules, waiting: Pod | None, max_moves: int) -> _Found:
     gang, members = _gang_of(store, waiting)
     if gang:
-        asked = describe_gang(store.ledger, gang, members)
-        found = make_room_for_gang(engine_for_gang(store.ledger, members), rules, asked, max_moves)
+        view = store.views.of_gang(gang, members)
+        found = make_room_for_gang(view.engine, rules, view.describe(), max_moves)
         return _Found(found.moves, found.seats, False)
-    engine = store.ledger.reservations.engine_for(waiting)
+    engine = store.views.of(waiting).engine
     if not waiting:
         return _Found(recover(engine, rules, max_moves), {}, True)
     room = make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
@@ -169,7 +168,7 @@ def _search(store: Store, rules: Rules, waiting: Pod | None, max_moves: int) -> 
 
 def _gang_of(store: Store, waiting: Pod | None) -> tuple[GangMembers | None, list[Pod]]:
     """Returns the pod's gang, if that has yet to start, and the members that need room."""
-    gang_index = store.indexes.gang_index
+    gang_index = store.indexes.gangs
     if not (waiting and (gang := gang_index.of(waiting))):
         return None, []
     if objection := gang_index.objection(gang):
@@ -193,7 +192,7 @@ def plan_emptying(
 ) -> Plan | None:
     """Returns a plan for the first of these nodes that can be emptied. It has no report."""
     movability = Movability(store, snapshot, schedulers, restraints)
-    rules, engine = movability.rules(None), store.ledger.reservations.engine_for(None)
+    rules, engine = movability.rules(None), store.views.of(None).engine
     if not (moves := empty_one(engine, rules, names, use, partial(is_daemon, store), max_moves)):
         return None
     workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
@@ -216,13 +215,12 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
     if gone := [pod.full_name for pod, _ in plan.mates if pod.uid not in store.ledger.pods]:
         raise UserError(f"{gone[0]} is gone")
     members = [pod for pod, _ in plan.seated]
-    engine = (
-        engine_for_gang(store.ledger, members)
-        if plan.mates
-        else store.ledger.reservations.engine_for(waiting)
-    )
     # A service that began on one node is on two halfway through the moves that take it to another.
-    trial = MoveTrial(engine, movability.rules(waiting, members, may_gather=True))
+    rules = movability.rules(waiting, members, may_gather=True)
+    # The rules come first, because they ask other views, and that ends this view's engine.
+    view = store.views.of(min(members, key=lambda pod: pod.priority, default=waiting))
+    view.mates = {pod.uid for pod in members}
+    trial = MoveTrial(view.engine, rules)
 
     def is_busy(node: str) -> bool:
         return not all(is_daemon(store, key) for key in trial.cluster.tenants(node))
@@ -254,7 +252,7 @@ def check_eviction(plan: Plan, pod: Pod, store: Store, snapshot: Snapshot) -> Js
 
     It is quick, and needs only the pods of the pod's namespace, so it can come last before the call.
     """
-    pins = Pins(store, snapshot, plan.schedulers, certain=True)
+    pins = Pins(store.budgets, store.config.scheduler_name, snapshot, plan.schedulers, certain=True)
     if (raw := pins.raw.get(pod.uid)) is None or (now := read_any_pod(raw, store.names)).finished:
         raise UserError(f"{pod.full_name} is gone")
     if pin := pins.of(now, lowest_priority([own for own, _ in plan.seated])):

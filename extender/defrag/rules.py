@@ -42,8 +42,16 @@ class Movability:
         """By reason: the pods that stay put under the latest `rules`."""
         self._store, self._restraints = store, restraints or Restraints()
         try:
-            self.pins = Pins(store, snapshot, schedulers, self._restraints.certain)
-            self.destinations = Destinations(store, snapshot, self.pins.raw)
+            self.pins = Pins(
+                store.budgets,
+                store.config.scheduler_name,
+                snapshot,
+                schedulers,
+                self._restraints.certain,
+            )
+            self.destinations = Destinations(
+                store.ledger, store.views, store.claims, snapshot, self.pins.raw
+            )
         except Invalid as error:
             kinds = "a namespace, controller, webhook, CSINode, volume or claim"
             raise UserError(f"{kinds} cannot be read: {error}") from None

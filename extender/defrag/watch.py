@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
 
+from extender.containment import keep_running
 from extender.defrag.apply import Applier
 from extender.defrag.cluster import WatchedCluster, annotations
 from extender.defrag.history import History
@@ -17,9 +18,8 @@ from extender.defrag.rules import Restraints
 from extender.defrag.text import gathered, no_plan
 from extender.errors import Invalid, UserError
 from extender.kube.api import Api, ApiError
-from extender.objects.pod import Pod
+from extender.objects.pod import Pod, importance
 from extender.reports.text import printable
-from extender.scheduling.retry import importance
 from policies.planning.emptying import use_of_busy_nodes
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Settings:
     max_moves: int
     timeout_seconds: float
     schedulers: Collection[str]
-    empty_below_percent: float = 0
+    empty_below_percent: float
 
 
 @dataclass(slots=True)
@@ -70,6 +70,8 @@ class _Case:
 
 
 class Watcher:
+    """Follows the cluster, and plans and makes moves for one case at a time."""
+
     _history: History
 
     def __init__(self, api: Api, view: WatchedCluster, settings: Settings) -> None:
@@ -92,9 +94,12 @@ class Watcher:
             self.metrics.moves_left.set_function(self._history.moves_left)
             only = "" if settings.apply else "; without --apply, nothing is changed"
             _say(f"Watching the pods of {', '.join(settings.schedulers)}{only}")
-            while True:
-                if view.sync.not_ready_reason() or not await self._round():
-                    await asyncio.sleep(_ROUND_SECONDS)
+            await keep_running("defrag", self._make_rounds)
+
+    async def _make_rounds(self) -> None:
+        while True:
+            if self._view.sync.not_ready_reason() or not await self._round():
+                await asyncio.sleep(_ROUND_SECONDS)
 
     async def _round(self) -> bool:
         """Gives each case that is due one search, up to the first move. Says if there was one."""
@@ -105,7 +110,7 @@ class Watcher:
         # A controller's like pods are one case, for which the oldest speaks.
         first: dict[Hashable, Pod] = {}
         for pod in waiting:
-            gang = self._store.indexes.gang_index.of(pod)
+            gang = self._store.indexes.gangs.of(pod)
             first.setdefault(
                 gang.name if gang else (pod.owner or pod.uid, pod.priority, pod.needs.demand), pod
             )
@@ -124,7 +129,7 @@ class Watcher:
         return (
             pod.unschedulable
             and pod.scheduler in self._settings.schedulers
-            and not (pod.gated or pod.terminating or pod.daemon or pod.nominated)
+            and not (pod.gates or pod.terminating or pod.daemon or pod.nominated)
             and not pod.needs.invalid
             and time.time() - pod.created >= self._settings.after_seconds
         )

@@ -33,6 +33,8 @@ _AGENT_INDEX = f"{_AGENT}IDX"
 
 
 class Cgpu(Dialect):
+    """Reads cGPU's resources, and writes the annotations from which its agent learns the devices."""
+
     annotations = (INDEX, _AGENT_INDEX)
     # ASSUME_TIME is all that tells the agent which of two equal pods it is starting.
     handover = Handover.IN_ORDER

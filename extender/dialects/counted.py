@@ -36,7 +36,7 @@ def is_accelerator(resource: str, configured: Collection[str]) -> bool:
 
 
 def accelerator_demand(pod: PodFacts) -> GpuDemand | None:
-    """Of several kinds in one pod, the first is packed, and the others are only counted."""
+    """If a pod asks for several kinds, the first is packed, and the others are only counted."""
     for resource, count in pod.requests.total.items():
         if count <= MAX_DEVICES and is_accelerator(resource, pod.names.accelerators):
             return whole_demand(pod, resource, ANY, apart=True)

@@ -84,7 +84,7 @@ class Dialect(ABC):
         """The annotations that tell the agent of a placement."""
 
     def labels(self, node: Node) -> dict[str, str]:
-        """For a pod that has been bound there. Nothing that starts the pod depends on them."""
+        """Returns the labels for a pod that is bound there. Starting the pod does not need them."""
         return {}
 
 

@@ -31,6 +31,8 @@ _POSITIVE = re.compile(r"\+?0*[1-9]")
 
 
 class GpuMilli(Dialect):
+    """Reads a share from a pod's annotations, and writes back the indexes of its devices."""
+
     annotations = (COUNT, MILLI, MODEL, INDEX)
 
     def devices(self, node: NodeFacts) -> list[Device]:

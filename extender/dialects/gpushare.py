@@ -28,6 +28,8 @@ INDEX = f"{_PREFIX}IDX"
 
 
 class Gpushare(Dialect):
+    """Reads a pod's GPU memory, and writes the annotations by which the agent finds the pod."""
+
     annotations = (INDEX,)
     # Told only an amount, the agent picks the pod of that size with the oldest ASSUME_TIME.
     handover = Handover.IN_ORDER

@@ -13,8 +13,10 @@ MODEL_LABELS = {NVIDIA: "nvidia.com/gpu.product", "amd.com/gpu": "amd.com/gpu.pr
 
 
 class WholeGpus(Dialect):
+    """Reads a count of GPUs. It writes nothing, since the kubelet picks the devices."""
+
     def devices(self, node: NodeFacts) -> list[Device]:
-        """For a node on which another agent hands out the same GPUs. Otherwise they are `Counted`."""
+        """Returns the devices of a node on which another agent hands out the same GPUs."""
         devices = []
         for resource, label in MODEL_LABELS.items():
             device = Device(frozenset({Offer(resource, node.labels.get(label, ""))}))

@@ -1,6 +1,6 @@
 """All the slices, classes and claims of a cluster, indexed by node and by device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from extender.dra.objects import (
@@ -54,6 +54,8 @@ class DevicePool:
 
 
 class Catalog:
+    """Holds DRA's objects as the API server has them, and finds those that concern a node."""
+
     def __init__(self) -> None:
         self.slices: dict[str, Slice] = {}
         self.classes: dict[str, DeviceClass] = {}
@@ -121,6 +123,18 @@ class Catalog:
     def device(self, identity: DeviceId) -> DraDevice | None:
         pool = self.pools.get(identity[:2])
         return pool.devices[identity.name][1] if pool and identity.name in pool.devices else None
+
+    def could_satisfy(self, node: str, claims: Iterable[Claim]) -> bool:
+        """Whether the node has some device for each request, free or not. Raises Unevaluable."""
+        return all(
+            any(
+                self.selects(one, device)
+                for one in alternatives
+                for device in self.devices_on(node)
+            )
+            for claim in claims
+            for alternatives in claim.requests
+        )
 
     def has_untolerated_device(self, name: str) -> bool:
         """Whether the claim has been given a device with a taint that its request does not tolerate."""

@@ -10,6 +10,8 @@ from extender.parsing.quantity import LARGEST, quantity
 from policies.model.demand import CPU
 from policies.model.reach import Taint, Toleration
 
+DRA_APIS = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
+
 Attribute = tuple[str, object]
 """Its type, which is `int`, `bool`, `string` or `version`, and its value."""
 
@@ -98,13 +100,13 @@ class Result:
     device: DeviceId
     admin: bool = False
     consumed: tuple[tuple[str, int], ...] | None = None
-    """Of a shared device. None is all of it."""
+    """How much of a shared device the claim takes. None is all of it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Claim:
     name: str
-    """With its namespace."""
+    """The name begins with its namespace."""
     uid: str
     requests: tuple[tuple[DeviceRequest, ...], ...] = ()
     """Each with its alternatives, in order."""
@@ -115,7 +117,6 @@ class Claim:
     reserved_for: tuple[str, ...] = ()
     """The UIDs of its pods."""
     annotations: Mapping[str, str] = field(default_factory=dict)
-    finalizers: tuple[str, ...] = ()
     terminating: bool = False
     unreadable: str = ""
     version: str = field(default="", compare=False)
@@ -192,7 +193,6 @@ def read_claim(raw: Json) -> Claim:
         results,
         tuple(text(user, "uid") for user in objects(status, "reservedFor")),
         {k: v for k, v in text_map(metadata, "annotations").items() if k.startswith("snugfit.io/")},
-        tuple(texts(metadata, "finalizers")),
         bool(metadata.get("deletionTimestamp")),
         unreadable,
         text(metadata, "resourceVersion"),

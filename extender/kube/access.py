@@ -26,6 +26,8 @@ _CREDENTIALS = {*_OWN_CREDENTIALS, "tokenFile", "exec", "auth-provider"}
 
 
 class Access:
+    """The address of one API server, and the credentials that are sent there and nowhere else."""
+
     def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
         self.loads = 0
         """How often the credentials have been read."""

@@ -40,6 +40,8 @@ class ApiError(Exception):
 
 
 class Api:
+    """Calls, lists and watches one API server. Every failure is an ApiError."""
+
     _client: Any
 
     def __init__(

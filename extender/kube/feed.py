@@ -25,7 +25,7 @@ class Feed:
     essential: bool = True
     """Without it, snugfit cannot tell what fits."""
     poll_seconds: float = 0
-    """For an API that cannot be watched."""
+    """An API that cannot be watched is listed this often."""
     fields: type = dict
     """A TypedDict of the fields that `apply` reads. A watch skips the others."""
     nodes: Callable[[Json], Iterable[str]] = lambda _: ()

@@ -18,12 +18,14 @@ _SLICE = 100
 
 
 class Mirror:
+    """Feeds one kind of object to its Feed, and knows how current that view is."""
+
     def __init__(
         self,
         api: Api,
         feed: Feed,
         stale_seconds: float,
-        clock: Callable[[], float] = time.monotonic,
+        on_listed: Callable[[str], object] = bool,
     ) -> None:
         self.feed = feed
         self.confirmed: float | None = None
@@ -32,7 +34,7 @@ class Mirror:
         self.lists = 0
         self.repairs = 0
         self._api = api
-        self._clock = clock
+        self._on_listed = on_listed
         # A quiet watch and a hung one look alike until the server ends it, so watches are short.
         self._watch_seconds = max(1, int(stale_seconds / 3))
         self._path = ""
@@ -42,7 +44,7 @@ class Mirror:
 
     @property
     def age(self) -> float | None:
-        return None if self.confirmed is None else self._clock() - self.confirmed
+        return None if self.confirmed is None else time.monotonic() - self.confirmed
 
     def start_over(self) -> None:
         """Trusts nothing that has been read so far. A new list follows when the watch next ends."""
@@ -93,6 +95,7 @@ class Mirror:
                     if number % _SLICE == 0:
                         await asyncio.sleep(0)
             self.lists += 1
+            self._on_listed(self.feed.kind)
         for key in missing:
             self.feed.delete(key)
         self._version = version
@@ -129,13 +132,13 @@ class Mirror:
                 log.warning("%s: repaired %d that had drifted", self.feed.plural, repairs)
 
     def _confirm(self) -> None:
-        self.confirmed = None if self._outdated else self._clock()
+        self.confirmed = None if self._outdated else time.monotonic()
 
     def _pages(self, version: str = "") -> AsyncIterator[Json]:
         return self._api.pages(self._path, self.feed.query, version, fields=self.feed.fields)
 
     async def _watch(self) -> None:
-        started = self._clock()
+        started = time.monotonic()
         events = self._api.watch(
             self._path, self.feed.query, self._version, self._watch_seconds, self.feed.fields
         )
@@ -148,7 +151,7 @@ class Mirror:
                 if self._touched is not None:
                     self._touched.add(self.feed.key(raw))
             self._version = raw["metadata"]["resourceVersion"]
-        if self._clock() - started >= 0.9 * self._watch_seconds:
+        if time.monotonic() - started >= 0.9 * self._watch_seconds:
             self._confirm()
         else:
             await asyncio.sleep(0.1)  # Cut short: it proves nothing, and must not spin.

@@ -7,13 +7,11 @@ import orjson
 
 from extender.errors import Invalid
 from extender.objects.affinity import REQUIRED
-from extender.objects.node import CORDON, NodeObject, read_taint
+from extender.objects.node import read_taint
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.parsing.selectors import LabelSelector, read_requirements, read_selector
-from policies.model.placement import Refusal
-from policies.model.reach import NAME, Reach, Taint, Toleration
+from policies.model.reach import NAME, Reach, Toleration
 
-ANYWHERE = Reach(tolerations=(Toleration(Taint("", "", ""), any_value=True),))
 MAX_REACH_BYTES = 8192
 _MOST_REQUIREMENTS = 64
 PORTABLE_VOLUMES = frozenset(
@@ -30,8 +28,6 @@ PORTABLE_VOLUMES = frozenset(
     )
 )
 """No filter looks at these."""
-_UNSELECTED = Refusal("node_affinity", "node does not match the pod's selector or affinity", False)
-_CORDONED = Refusal("node_cordoned", "node is cordoned", resolvable=False)
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Eligibility:
     """Required node affinity: alternatives, each on the node's labels and on its fields."""
     tolerations: tuple[Toleration, ...]
     unevaluated: tuple[str, ...]
-    """The filters that this pod sets off and that `refusal` does not apply."""
+    """The filters that this pod sets off and that `reach` does not stand for."""
 
     @cached_property
     def reach(self) -> Reach:
@@ -57,14 +53,6 @@ class Eligibility:
             for labels, fields in self.terms or ()
         ]
         return Reach((common,) if self.terms is None else tuple(terms), self.tolerations)
-
-    def refusal(self, node: NodeObject) -> Refusal | None:
-        if not self.reach.selects(node.node.name, node.labels):
-            return _UNSELECTED
-        if taint := self.reach.untolerated(node.taints):
-            untolerated = f"the pod does not tolerate the taint {taint.key}"
-            return _CORDONED if taint == CORDON else Refusal("node_taint", untolerated, False)
-        return None
 
 
 def read_reach(spec: Json) -> Reach | None:

@@ -1,16 +1,10 @@
 """The four ways in which a pod says that it belongs to a gang."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-
-import orjson
 
 from extender.errors import Invalid
-from extender.objects.eligibility import MAX_REACH_BYTES, read_eligibility
-from extender.objects.neighbours import Namespaces, read_relations
+from extender.objects.eligibility import read_eligibility
 from extender.parsing.fields import Json, integer, mapping, text
-from policies.model.relations import Relations
 
 MAX_MEMBERS = 4096
 GANG, SIZE = "snugfit.io/gang", "snugfit.io/gang-size"
@@ -27,7 +21,6 @@ _WAYS = (
 )
 ANNOTATIONS = (WITHIN, NEAR, f"{_KOORDINATOR}name", *(size for *_, size in _WAYS if size))
 _LONGEST = 320
-_RELATED = ("affinity", "topologySpreadConstraints", "nodeSelector", "tolerations")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +28,7 @@ class Membership:
     """What one pod says about its gang."""
 
     name: str
-    """With its namespace."""
+    """The name begins with its namespace."""
     size: int | None
     """None if the PodGroup of that name has it."""
     within: str = ""
@@ -43,7 +36,6 @@ class Membership:
     invalid: str = ""
     opaque: bool = False
     """It sets off a filter of kube-scheduler's that snugfit cannot evaluate, such as a volume's."""
-    relations: Relations | None = None
     host_ports: bool = False
 
 
@@ -60,17 +52,13 @@ def read_membership(metadata: Json, spec: Json, namespace: str) -> Membership | 
         size = integer(text(annotations, size_key), size_key, 1, MAX_MEMBERS) if size_key else None
     except Invalid as error:
         return Membership(name, 0, invalid=str(error))
-    if spec.get("nodeName") and not spec.get("affinity"):
+    if spec.get("nodeName"):
         return Membership(name, size, within, near)
     try:
         filters = set(read_eligibility(spec).unevaluated) - {"SchedulingGates"}
-        related = filters & {"InterPodAffinity", "PodTopologySpread"}
-        relations = _relations(spec, namespace, mapping(metadata, "labels")) if related else None
     except Invalid:
         return Membership(name, size, within, near, opaque=True)
-    return Membership(
-        name, size, within, near, "", bool(filters), relations, "NodePorts" in filters
-    )
+    return Membership(name, size, within, near, "", bool(filters), "NodePorts" in filters)
 
 
 def read_pod_group(raw: Json) -> int | str:
@@ -82,19 +70,3 @@ def read_pod_group(raw: Json) -> int | str:
         )
     except Invalid as error:
         return str(error)
-
-
-def _relations(spec: Json, namespace: str, labels: Mapping[str, str]) -> Relations | None:
-    """Only the labels that the terms merge in are part of the key, so that members share one."""
-    part = {key: spec.get(key) for key in _RELATED}
-    written = orjson.dumps(part)
-    if len(written) > MAX_REACH_BYTES:
-        return None
-    merged = orjson.dumps({k: v for k, v in labels.items() if orjson.dumps(k) in written})
-    return _cached_relations(written, namespace, merged)
-
-
-@lru_cache(maxsize=1024)
-def _cached_relations(written: bytes, namespace: str, labels: bytes) -> Relations:
-    known = Namespaces((), [namespace])
-    return read_relations(orjson.loads(written), namespace, orjson.loads(labels), known)

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
+import orjson
+
+from extender.errors import Invalid
 from extender.objects.affinity import PREFERRED, REQUIRED
-from extender.objects.eligibility import ANYWHERE, read_eligibility
+from extender.objects.eligibility import MAX_REACH_BYTES, read_eligibility
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, texts
 from extender.parsing.selectors import LabelSelector, read_selector
-from policies.model.reach import Reach, Requirement
-from policies.model.relations import Relations, Spread, Term
+from policies.model.reach import ANYWHERE, Reach, Requirement
+from policies.model.relations import NO_RELATIONS, Relations, Spread, Term
 
 _NAME_LABEL = "kubernetes.io/metadata.name"
+_RELATED = ("affinity", "topologySpreadConstraints", "nodeSelector", "tolerations")
 
 
 class Namespaces:
@@ -39,6 +43,34 @@ def lacks_namespaces(spec: Json, namespaces: Namespaces) -> bool:
     """Whether the pod's required affinity depends on labels of namespaces that were not read."""
     terms = objects(mapping(mapping(spec, "affinity"), "podAffinity"), REQUIRED)
     return not all(namespaces.knows(_selector(term, "namespaceSelector")) for term in terms)
+
+
+def required_relations(spec: Json, namespace: str, labels: Mapping[str, str]) -> Relations:
+    """Returns the pod's required terms, as far as they can be judged with no Namespace at hand.
+
+    It leaves out terms that are too long or cannot be read. kube-scheduler still enforces those.
+    """
+    affinity = mapping(spec, "affinity")
+    if not (spec.get("topologySpreadConstraints") or affinity.keys() - {"nodeAffinity"}):
+        return NO_RELATIONS
+    written = orjson.dumps({key: spec.get(key) for key in _RELATED})
+    if len(written) > MAX_REACH_BYTES:
+        return NO_RELATIONS
+    # Only the labels that the terms merge in are part of the key, so that replicas share one.
+    merged = orjson.dumps({k: v for k, v in labels.items() if orjson.dumps(k) in written})
+    return _cached_relations(written, namespace, merged)
+
+
+@lru_cache(maxsize=1024)
+def _cached_relations(written: bytes, namespace: str, labels: bytes) -> Relations:
+    spec, known = orjson.loads(written), Namespaces((), [namespace])
+    try:
+        stated = read_relations(spec, namespace, orjson.loads(labels), known)
+        affinity = () if lacks_namespaces(spec, known) else stated.affinity
+    except Invalid:
+        return NO_RELATIONS
+    required = Relations(affinity, stated.anti_affinity, stated.spreads)
+    return NO_RELATIONS if required == NO_RELATIONS else required
 
 
 def read_relations(

@@ -15,7 +15,7 @@ from extender.parsing.quantity import quantities
 from extender.parsing.requests import amounts
 from policies.model.demand import CPU, MEMORY
 from policies.model.node import MAX_DEVICES, MAX_ZONE_ID, Node
-from policies.model.reach import Taint
+from policies.model.reach import CORDON, Taint
 
 GPU_ZONES = "snugfit.io/gpu-zones"
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -25,7 +25,6 @@ def read_taint(raw: Json) -> Taint:
     return Taint(text(raw, "key"), text(raw, "value"), text(raw, "effect"))
 
 
-CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 NOT_READY = Taint("node.kubernetes.io/not-ready", "", "NoSchedule")
 _UNAVAILABLE = {
     CORDON.key: "cordoned",
@@ -36,20 +35,14 @@ _UNAVAILABLE = {
 
 @dataclass(frozen=True, slots=True)
 class NodeObject:
-    """What one Node object says: its capacity for the engine, and its labels and taints."""
+    """What one Node object says: its capacity for the engine, and what else snugfit reads there."""
 
     node: Node
-    """Without what other objects say about it."""
-    labels: Mapping[str, str]
+    """The node as its own object describes it, before any report is joined to it."""
     ratio: float | None
     warnings: tuple[str, ...]
-    taints: tuple[Taint, ...] = ()
-    """Those that keep pods out."""
-    allocatable: Mapping[str, int] = field(default_factory=dict)
     lock: str = ""
     earmarks: Mapping[str, Earmark] = field(default_factory=dict)
-    soft_tainted: bool = False
-    """It has a taint that lets pods in, but lowers its score."""
     conflicts: tuple[str, ...] = ()
     """How its labels contradict each other or its resources."""
 
@@ -65,7 +58,7 @@ def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
         view = NodeFacts(allocatable, labels, annotations, capacity, names)
         taints = _taints(mapping(raw, "spec"), status)
     except Invalid as error:
-        return NodeObject(Node(name, 0, 0, unreadable=str(error)), {}, None, ())
+        return NodeObject(Node(name, 0, 0, unreadable=str(error)), None, ())
 
     hard = tuple(taint for taint in taints if taint.effect != "PreferNoSchedule")
     node = Node(
@@ -74,6 +67,7 @@ def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
         allocatable.get(MEMORY, 0),
         labels=labels,
         taints=hard,
+        soft_taints=tuple(taint for taint in taints if taint not in hard),
         unavailable=next((_UNAVAILABLE[t.key] for t in hard if t.key in _UNAVAILABLE), ""),
         max_pods=allocatable.get("pods"),
         extras=amounts({k: v for k, v in allocatable.items() if k not in (CPU, MEMORY, "pods")}),
@@ -104,20 +98,16 @@ def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
     lock = annotations.get(hami.LOCK, "")
     return NodeObject(
         node,
-        labels,
         ratio,
         tuple(warnings),
-        hard,
-        allocatable,
         lock,
         earmarks,
-        hard != taints,
         tuple(conflicts),
     )
 
 
 def _taints(spec: Json, status: Json) -> tuple[Taint, ...]:
-    """With those that the node controller adds a moment after a cordon or a failure."""
+    """Includes the taints that the node controller adds a moment after a cordon or a failure."""
     cordon = (CORDON,) if spec.get("unschedulable") else ()
     ready = [c.get("status") for c in objects(status, "conditions") if c.get("type") == "Ready"]
     down = (NOT_READY,) if ready and ready != ["True"] else ()

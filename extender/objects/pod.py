@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import orjson
@@ -15,6 +15,7 @@ from extender.errors import Invalid
 from extender.objects.affinity import Label, affinity_labels
 from extender.objects.eligibility import read_reach
 from extender.objects.gang import Membership, read_membership
+from extender.objects.neighbours import required_relations
 from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
 from extender.parsing.requests import Requests, extract, read_requests
@@ -22,13 +23,15 @@ from policies.model.demand import CPU, MEMORY, Amounts, Demand, GpuDemand
 from policies.model.hints import LifetimeHints
 from policies.model.node import MAX_ZONE_ID
 from policies.model.reach import Reach
+from policies.model.relations import NO_RELATIONS, Relations
 
 log = logging.getLogger(__name__)
 
 ZONES = "snugfit.io/numa-zones"
 RESERVED_NODE = "snugfit.io/reserved-node"
 _LONGEST_NAME = 300
-_MOST_CLAIMS = 16
+_LONGEST_MESSAGE = 2000
+_MOST_CLAIMS = _MOST_GATES = 16
 _MOST_RESOURCE_CLAIMS = 257
 
 READ_ANNOTATIONS = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
@@ -90,8 +93,8 @@ class Pod:
     affinity_labels: tuple[Label, ...] = ()
     """The labels of the pods that its affinity is about."""
     owner_kind: str = ""
-    gated: bool = False
-    """A scheduling gate keeps it from the scheduler, so it is not waiting yet."""
+    gates: tuple[str, ...] = ()
+    """Its scheduling gates. While it has any, no scheduler looks at it."""
     rejection: str = ""
     """The kubelet's reason, if it would not admit the pod."""
     volume_claims: tuple[str, ...] = ()
@@ -103,10 +106,22 @@ class Pod:
     gang: Membership | None = None
     resource_claims: tuple[str, ...] = ()
     """Their names. One that has not been made from its template yet is empty."""
+    relations: Relations = NO_RELATIONS
+    owner_name: str = ""
+    scheduler_message: str = ""
+    """kube-scheduler's own words on why the pod has no node."""
 
     @property
     def full_name(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    @property
+    def claim_names(self) -> list[str]:
+        """The full names of its resource claims, without those that have not been made yet."""
+        return [f"{self.namespace}/{name}" for name in dict.fromkeys(self.resource_claims) if name]
+
+    def with_demand(self, demand: Demand) -> "Pod":
+        return replace(self, needs=replace(self.needs, demand=demand))
 
     @property
     def hints(self) -> LifetimeHints:
@@ -128,12 +143,14 @@ def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "")
         raise Invalid(f"resources, labels or annotations: {error}") from None
     namespace, name = text(metadata, "namespace") or "default", text(metadata, "name")
     daemon = "kubernetes.io/config.mirror" in annotations
-    controller = kind = ""
+    controller = kind = owner_name = ""
     for owner in objects(metadata, "ownerReferences"):
         daemon |= owner.get("kind") == "DaemonSet"
         if owner.get("controller") is True:
             controller = sys.intern(text(owner, "uid") or f"{namespace}/{text(owner, 'name')}")
-            kind = sys.intern(text(owner, "kind"))
+            kind, owner_name = sys.intern(text(owner, "kind")), sys.intern(text(owner, "name"))
+    unscheduled = {} if node else _unscheduled(status)
+    own_labels = _labels(labels) if len(labels) <= _CACHED_BYTES else text_map(metadata, "labels")
     return Pod(
         text(metadata, "uid") or f"{namespace}/{name}",
         sys.intern(namespace),
@@ -150,20 +167,28 @@ def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "")
         status.get("phase") in ("Succeeded", "Failed"),
         bool(metadata.get("deletionTimestamp")),
         daemon,
-        not node and any(c.get("reason") == "Unschedulable" for c in objects(status, "conditions")),
+        unscheduled.get("reason") == "Unschedulable",
         "" if node else text(status, "nominatedNodeName"),
         controller,
-        _labels(labels) if len(labels) <= _CACHED_BYTES else text_map(metadata, "labels"),
+        own_labels,
         affinity_labels(spec),
         kind,
-        bool(spec.get("schedulingGates")),
+        tuple(text(gate, "name") for gate in objects(spec, "schedulingGates")[:_MOST_GATES]),
         _rejection(status),
         () if node else _volume_claims(name, spec),
         number(spec, "activeDeadlineSeconds"),
         "" if node else text(annotations, RESERVED_NODE)[:_LONGEST_NAME],
         None if daemon else read_membership(metadata, spec, namespace),
         _resource_claims(spec, status),
+        required_relations(spec, namespace, own_labels),
+        owner_name,
+        sys.intern(text(unscheduled, "message")[:_LONGEST_MESSAGE]),
     )
+
+
+def importance(pod: Pod) -> tuple[int, float]:
+    """Sorts pods as kube-scheduler's queue does: by priority, and then by age."""
+    return -pod.priority, pod.created
 
 
 def read_any_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> Pod:
@@ -256,6 +281,12 @@ def _resource_claims(spec: Json, status: Json) -> tuple[str, ...]:
     )
     # A status without a name says that the template needs no claim.
     return tuple(own or made.get(key, "") for own, key in names if own or made.get(key) != "")
+
+
+def _unscheduled(status: Json) -> Json:
+    """Returns the condition by which a scheduler says that it has tried the pod in vain."""
+    tried = ("Unschedulable", "SchedulerError")
+    return next((c for c in objects(status, "conditions") if c.get("reason") in tried), {})
 
 
 def _rejection(status: Json) -> str:

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from extender.errors import Invalid
 from extender.objects.affinity import REQUIRED
-from extender.objects.eligibility import ANYWHERE, PORTABLE_VOLUMES, read_eligibility
+from extender.objects.eligibility import PORTABLE_VOLUMES, read_eligibility
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, texts
-from policies.model.reach import NAME, Reach, Requirement
+from policies.model.reach import ANYWHERE, NAME, Reach, Requirement
 
 _CLAIM = "persistentVolumeClaim"
 _ZONE_LABELS = {

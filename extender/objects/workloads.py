@@ -2,11 +2,14 @@
 which of those are ready."""
 
 import time
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from extender.objects.pod import READ_ANNOTATIONS, Pod
 from extender.parsing.fields import Json, mapping, objects, text, timestamp
 from policies.model.hints import SERVICES
 
+_POD_ONLY = ("snugfit.io/", "cluster-autoscaler.kubernetes.io/safe-to-evict")
 _REVISION_LABELS = {"pod-template-hash": "Deployment", "rollouts-pod-template-hash": "Rollout"}
 """Each of these kinds names its ReplicaSets after itself, with the value of the label appended."""
 
@@ -36,6 +39,17 @@ def pod_of(raw: Json) -> Json | None:
     return {"metadata": mapping(template, "metadata") | identity, "spec": template["spec"]}
 
 
+def misplaced_annotations(workload: Json, pod: Json) -> Iterator[str]:
+    """Yields a note for each annotation that is on a workload, and so never reaches its pods."""
+    own = mapping(mapping(pod, "metadata"), "annotations")
+    job = mapping(mapping(workload, "spec"), "jobTemplate")
+    for holder in (workload, job):
+        for name in mapping(mapping(holder, "metadata"), "annotations"):
+            if (name in READ_ANNOTATIONS or name.startswith(_POD_ONLY)) and name not in own:
+                kind = text(workload, "kind")
+                yield f"{name} has no effect on the {kind} itself. Move it to the pod template."
+
+
 def workload_of(pod: Json) -> Workload | None:
     """Returns None for a pod with no controller. It needs no object but the pod."""
     metadata = mapping(pod, "metadata")
@@ -44,13 +58,26 @@ def workload_of(pod: Json) -> Workload | None:
         return None
     kind, name = text(owner, "kind"), text(owner, "name") or text(owner, "uid")
     namespace, labels = text(metadata, "namespace") or "default", mapping(metadata, "labels")
-    for label, parent in _REVISION_LABELS.items():
-        if kind == "ReplicaSet" and name.endswith(suffix := f"-{text(labels, label)}"):
-            return Workload(parent, namespace, name.removesuffix(suffix))
+    if parent := _above_replica_set(kind, namespace, name, labels):
+        return parent
     if kind in SERVICES:
         return Workload(kind, namespace, name)
     containers = (text(c, "name") for c in objects(mapping(pod, "spec"), "containers"))
     return Workload(kind, namespace, name, (text(labels, "ray.io/group"), *containers))
+
+
+def deployment_of(pod: Pod) -> Workload | None:
+    """Returns the Deployment, or the Argo Rollout, that the pod's ReplicaSet belongs to."""
+    return _above_replica_set(pod.owner_kind, pod.namespace, pod.owner_name, pod.labels)
+
+
+def _above_replica_set(
+    kind: str, namespace: str, name: str, labels: Mapping[str, str]
+) -> Workload | None:
+    for label, parent in _REVISION_LABELS.items():
+        if kind == "ReplicaSet" and name.endswith(suffix := f"-{labels.get(label)}"):
+            return Workload(parent, namespace, name.removesuffix(suffix))
+    return None
 
 
 def condition(raw: Json, kind: str) -> Json:

@@ -13,10 +13,11 @@ from tempfile import NamedTemporaryFile
 
 import orjson
 
+from extender.config import Config
 from extender.errors import UserError
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
-from extender.state.store import Store
+from extender.state.ledger import Ledger
 
 MAX_OBJECTS = 10_000
 """Nodes and pods. A child shares the container's memory, and lists them all."""
@@ -30,8 +31,10 @@ _MOST_REASONS = 5
 class Adviser:
     """Works on one pod at a time, and then rests for as long as that took."""
 
-    def __init__(self, store: Store, cluster_flags: Callable[[], list[str]]) -> None:
-        self._store, self._cluster_flags = store, cluster_flags
+    def __init__(
+        self, ledger: Ledger, config: Config, cluster_flags: Callable[[], list[str]]
+    ) -> None:
+        self._ledger, self._config, self._cluster_flags = ledger, config, cluster_flags
         self._answers: dict[str, Json] = {}
         self._task: asyncio.Task[None] | None = None
         self._subject = ""
@@ -43,7 +46,7 @@ class Adviser:
         self._answers = {uid: a for uid, a in self._answers.items() if a["time"] > oldest}
         if pod.uid in self._answers:
             return self._answers[pod.uid]
-        if len(self._store.ledger.pods) + len(self._store.cluster.nodes) > MAX_OBJECTS:
+        if len(self._ledger.pods) + len(self._ledger.cluster.nodes) > MAX_OBJECTS:
             why = f"the cluster has over {MAX_OBJECTS:,} nodes and pods"
             return {"state": "done", "time": time.time(), "error": why}
         if not self._subject and time.monotonic() >= self._rested:
@@ -56,7 +59,7 @@ class Adviser:
         started = time.monotonic()
         try:
             with NamedTemporaryFile("w", suffix=".json") as config:
-                config.write(self._store.config.model_dump_json(by_alias=True, exclude_unset=True))
+                config.write(self._config.model_dump_json(by_alias=True, exclude_unset=True))
                 config.flush()
                 flags = [*flags, f"--config={config.name}", f"--namespace={pod.namespace}"]
                 answer["explain"] = (await _snugfit("explain", *flags, "--", pod.name)).decode()

@@ -20,6 +20,8 @@ _BY_MODEL = {
 
 
 class ClusterMetrics(Collector):
+    """Turns the latest survey of the cluster into gauges whenever Prometheus scrapes."""
+
     totals: Json | None = None
 
     def collect(self) -> Iterator[Metric]:

@@ -35,8 +35,10 @@ class _Decision:
 
 
 class Decisions:
-    def __init__(self, nodes: Mapping[str, Node] | None = None) -> None:
-        self._nodes = {} if nodes is None else nodes
+    """Follows each pod through filter, prioritize and bind."""
+
+    def __init__(self, nodes: Mapping[str, Node]) -> None:
+        self._nodes = nodes
         self._latest: OrderedDict[str, _Decision] = OrderedDict()
 
     def filtered(self, pod: Pod, refused: list[tuple[Refusal, Ints]]) -> None:
@@ -74,7 +76,7 @@ class Decisions:
         where = decision.placement
         return named_devices(self._nodes.get(where.node), decision.demand, where) if where else []
 
-    def as_json(self, waiting: Container[str] = ()) -> list[Json]:
+    def as_json(self, waiting: Container[str]) -> list[Json]:
         """Newest first. `waiting` has the UIDs of the pods that still have no node."""
         return [
             {

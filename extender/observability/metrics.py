@@ -1,7 +1,7 @@
 """Prometheus metrics. No label names a pod or a node, so their number does not grow with the cluster."""
 
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
@@ -19,19 +19,22 @@ from policies.model.placement import Refusal
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
-class _Retries(Protocol):
-    """What the metrics read of the Retrier. Its length is the number of pods that wait."""
-
-    patches: int
-
-    def __len__(self) -> int: ...
+class _Waker(Protocol):
+    woken: int
 
 
 class Metrics(Collector):
+    """The counters that the verbs raise, and the gauges that are read from the ledger at each scrape."""
+
     def __init__(
-        self, store: Store, sync: Sync, retrier: _Retries, not_ready_reason: Callable[[], str]
+        self,
+        store: Store,
+        sync: Sync,
+        waker: _Waker,
+        retrier: Sized,
+        not_ready_reason: Callable[[], str],
     ) -> None:
-        self._store, self._ledger = store, store.ledger
+        self._store, self._ledger, self._waker = store, store.ledger, waker
         self._sync, self._retrier, self._not_ready_reason = sync, retrier, not_ready_reason
         self.gangs: Tally[str] = Tally()
         """By state. Set before each scrape, since that reads it on another thread."""
@@ -76,14 +79,14 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "snugfit_waiting_pods", "Pods refused and not yet retried.", len(self._retrier)
         )
-        kept = len(self._ledger.reservations.kept.by_pod)
+        kept = len(self._store.kept.by_pod)
         yield GaugeMetricFamily("snugfit_reserved_nodes", "Nodes kept for starving pods.", kept)
         gangs = GaugeMetricFamily("snugfit_gangs", "Gangs that have not started.", labels=["state"])
         for state in STATES:
             gangs.add_metric([state], self.gangs[state])
         yield gangs
         yield CounterMetricFamily("snugfit_errors", "Unexpected errors.", ERRORS.total())
-        yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._retrier.patches)
+        yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._waker.woken)
 
         yield GaugeMetricFamily(
             "snugfit_ratio_model_broken",

@@ -1,7 +1,6 @@
 """Reads users' JSON and YAML files, with errors that name the file and line."""
 
 import re
-from functools import partial
 from pathlib import Path
 
 import orjson
@@ -11,25 +10,19 @@ from extender.errors import UserError
 from extender.parsing.fields import Json
 from extender.parsing.yaml_events import load_all
 
-_CHUNK = 1 << 20
-
 
 def read_text(path: Path, max_bytes: int) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            chunks, size = [], path.stat().st_size
-            # A pipe has no size, and asking for `max_bytes` at once would set that much aside.
-            for chunk in iter(partial(file.read, _CHUNK), "") if size <= max_bytes else ():
-                chunks.append(chunk)
-                if (size := (len(chunks) - 1) * _CHUNK + len(chunk)) > max_bytes:
-                    break
-            if size > max_bytes:
+            # A read sets aside all that it asks for. A pipe has no size, so it asks for the limit.
+            size = path.stat().st_size or max_bytes
+            if size > max_bytes or len(text := file.read(size + 1)) > max_bytes:
                 raise UserError(f"{path}: larger than the limit of {max_bytes >> 20} MiB")
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    return "".join(chunks)
+    return text
 
 
 def read_documents(path: Path, max_bytes: int) -> list[Json]:

@@ -26,13 +26,12 @@ class Card:
     """A GPU or a MIG instance."""
 
     position: int
-    """Of the engine's device that stands for it."""
+    """The position of the engine's device that stands for this card."""
     model: str
     size_milli: float
     parts: Parts
     counted: Counted | None = None
     """Set if the kubelet picks it, so that its index says nothing."""
-    units_taken: int = 0
 
     @property
     def unavailable_milli(self) -> float:
@@ -60,7 +59,7 @@ def cards_of(room: Room, idle: Sequence[int], usable: Sequence[bool]) -> Iterato
             has, used = (each + (number < rest) for each, rest in (units, taken))
             size, idle_milli = (_milli(WHOLE * counted.device.part * n) for n in (has, has - used))
             parts = _parts(node, size, idle_milli, wanted)
-            yield Card(own[number % len(own)], counted.model, size, parts, counted, used)
+            yield Card(own[number % len(own)], counted.model, size, parts, counted)
 
 
 def named_devices(node: Node | None, demand: Demand, placement: Placement) -> list[int]:

@@ -1,24 +1,27 @@
 """Why each node refuses a pod, which comes nearest, and how the others rank."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 
 import numpy as np
 
-from extender.objects.eligibility import Eligibility
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.reports.cards import named_devices
-from extender.reports.claims import ClaimVerdicts
 from extender.reports.gangs import gang_report
 from extender.reports.shapes import describe_shape
 from extender.reports.status import counted_figures, zone_figures
+from extender.state.claim_filter import ClaimFilter
+from extender.state.reasons import FITS
 from extender.state.store import Store
 from policies.capacity.room import Room
+from policies.constraints.offered import depth
 from policies.constraints.shortfall import distance, shortfalls
-from policies.constraints.zoning.zone_rules import missing_from
 from policies.engine import Ranking
 from policies.model.demand import Demand
 from policies.model.placement import Refusal
+from policies.model.relations import NO_RELATIONS
 
 NEVER_EVALUATED = (
     "InterPodAffinity",
@@ -29,90 +32,74 @@ NEVER_EVALUATED = (
 )
 
 
-def explain(
-    store: Store, pod: Pod, eligibility: Eligibility, causes: Sequence[str] = (), said: str = ""
-) -> Json:
+def explain(store: Store, pod: Pod, unevaluated: Sequence[str] = ()) -> Json:
     """The pod must not be a tenant. Nothing is held for it.
 
-    `causes` are its obstacles, and `said` is what kube-scheduler last said about it.
+    `unevaluated` are kube-scheduler's filters that the pod's spec sets off beyond its demand.
     """
-    pod, claims = store.ledger.resolved(pod), ClaimVerdicts(store, pod)
-    cluster, demand = store.cluster, pod.needs.demand
-    invalid = pod.needs.invalid and Refusal("invalid_pod", pod.needs.invalid, resolvable=False)
-    refused: dict[Refusal, list[str]] = {}
-    eligible = []
-    for name, node in sorted(store.inventory.nodes.items()):
-        if (
-            refusal := invalid
-            or eligibility.refusal(node)
-            or _uncounted(cluster.room(name), demand)
-            or claims.refusal(name)
-        ):
-            refused.setdefault(refusal, []).append(name)
-        else:
-            eligible.append(name)
-    ranking = store.ranker.rank(pod, cluster.rows(eligible))
-    for refusal, positions in ranking.fit.by_refusal():
-        refused.setdefault(refusal, []).extend(eligible[position] for position in positions)
-
-    groups, misses = [], []
-    for refusal, names in sorted(refused.items(), key=lambda group: -len(group[1])):
-        nodes = sorted((_miss(cluster.room(name), demand) for name in names), key=_nearness)
-        reason = {"code": refusal.code, "message": refusal.message}
-        groups.append(reason | {"resolvable": refusal.resolvable, "nodes": nodes})
-        misses.append(
-            (
-                (
-                    refusal.code.startswith("node_") and names[0] not in eligible,
-                    not refusal.resolvable,
-                ),
-                nodes[0] | reason,
-            )
-        )
-    misses.sort(key=lambda miss: (miss[0], _nearness(miss[1])))
-    members = None if pod.node else store.indexes.gang_index.of(pod)
-    gang = gang_report(store, members) if members and pod.uid in members.unbound else None
+    view, cluster, gangs = store.views.standalone(pod), store.cluster, store.indexes.gangs
+    claims = next((check for check in view.filters if isinstance(check, ClaimFilter)), None)
+    demand, refusals, ranking = view.pod.demand, view.refusals(), view.rank()
+    if pod.needs.invalid:
+        refusals = {Refusal("invalid_pod", pod.needs.invalid, resolvable=False): cluster.rows()}
+        ranking = view.rank(cluster.rows([]))
+    groups: dict[Refusal, Json] = {}
+    for refusal, rows in sorted(refusals.items(), key=lambda e: (-depth(e[0]), -len(e[1]))):
+        nodes = [_miss(cluster.rooms[row], demand) for row in rows.tolist()]
+        nodes.sort(key=lambda miss: (miss["distance"], miss["node"]))
+        groups[refusal] = asdict(refusal) | {"nodes": nodes}
+    # A node that the pod's selector excludes is no near miss, and has a depth of 0.
+    deepest = 0 if pod.needs.invalid else max(map(depth, refusals), default=0)
+    misses = (
+        group["nodes"][0] | {"code": refusal.code, "message": refusal.message}
+        for refusal, group in groups.items()
+        if 0 < depth(refusal) == deepest
+    )
+    reason = store.reasons.first(pod, view)
+    causes = [message for _, message in store.reasons.obstacles(pod)]
+    members = None if pod.node else gangs.of(pod)
+    gang = (
+        gang_report(gangs, store.reasons, members)
+        if members and pod.uid in members.unbound
+        else None
+    )
     if gang:
-        causes = [*causes, f"It is a member of the gang {gang['gang']}. {gang['detail']}"]
-    evaluated = ["DynamicResources"] * claims.complete
+        causes.append(f"It is a member of the gang {gang['gang']}. {gang['detail']}")
+    if reason.code != FITS and not any(reason.message in cause for cause in causes):
+        causes.append(reason.message)
+    evaluated = ["DynamicResources"] * bool(claims and not claims.unjudged)
+    evaluated += ["InterPodAffinity", "PodTopologySpread"] * (pod.relations is not NO_RELATIONS)
     return {
         "pod": pod.full_name,
         "gang": gang,
         "shape": describe_shape(demand),
         "policy": store.config.policy,
-        "causes": [
-            *causes,
-            *[f"kube-scheduler says: {said}"] * bool(said and len(ranking) and not causes),
-        ],
+        "reason": {"code": reason.code, "message": reason.message},
+        "causes": causes,
         "notes": [
-            *_notes(store, pod, bool(len(ranking))),
-            *claims.notes(),
-            *_sharing_notes(store, ranking),
+            *_notes(pod, store.config.scheduler_name),
+            *_claim_notes(store.claims.unranked(pod), claims.unjudged if claims else Counter()),
+            *_sharing_notes(ranking),
         ],
-        "refused": groups,
-        "nearest_miss": misses[0][1] if misses and not invalid else None,
-        "ranking": _ranking(ranking, claims.devices),
+        "refused": list(groups.values()),
+        "nearest_miss": min(misses, key=lambda miss: miss["distance"], default=None),
+        "ranking": _ranking(ranking, claims.devices if claims else {}),
         "not_evaluated": [name for name in NEVER_EVALUATED if name not in evaluated],
-        "not_evaluated_but_used": [
-            name for name in eligibility.unevaluated if name not in evaluated
-        ],
+        "not_evaluated_but_used": [name for name in unevaluated if name not in evaluated],
     }
 
 
-def _uncounted(room: Room, demand: Demand) -> Refusal | None:
-    """Applies the rest of kube-scheduler's resource filter, which a verb can take as done."""
-    if room.pods == 0:
-        return Refusal("too_many_pods", "node has reached its limit on pods")
-    for name in missing_from([room.extras.items()], dict(demand.extras)):
-        if name not in room.extras:
-            return Refusal("resource_absent", f"node offers no {name}", resolvable=False)
-        return Refusal("resource_short", f"too little {name} free")
-    return None
+def _claim_notes(unranked: str, unjudged: Counter[str]) -> Iterator[str]:
+    if unranked:
+        yield f"snugfit did not rank by its claims, and refuses no node for them: {unranked}."
+    for why, count in unjudged.most_common(3):
+        if why != unranked:
+            yield f"Whether its claims fit was not evaluated on {count} node(s): {why}."
 
 
-def _sharing_notes(store: Store, ranking: Ranking) -> Iterator[str]:
+def _sharing_notes(ranking: Ranking) -> Iterator[str]:
     gpu = ranking.fit.demand.gpu
-    node = store.cluster.nodes[ranking.placement().node] if len(ranking) else None
+    node = ranking.fit.cluster.nodes[ranking.placement().node] if len(ranking) else None
     counted = node.counting(gpu.resource) if node and gpu else None
     if node and gpu and counted and counted.replicas > 1:
         how = "time-sliced" if counted.time_sliced else "shared by MPS"
@@ -149,10 +136,6 @@ def _miss(room: Room, demand: Demand) -> Json:
     }
 
 
-def _nearness(miss: Json) -> float:
-    return float(miss["distance"])
-
-
 def _ranking(ranking: Ranking, claimed: Mapping[str, list[str]]) -> list[Json]:
     scores = ranking.scores().tolist() if len(ranking) else []
     nodes = ranking.fit.cluster.nodes
@@ -176,14 +159,11 @@ def _ranking(ranking: Ranking, claimed: Mapping[str, list[str]]) -> list[Json]:
     ]
 
 
-def _notes(store: Store, pod: Pod, fits: bool) -> list[str]:
-    ours = store.config.scheduler_name
+def _notes(pod: Pod, ours: str) -> list[str]:
     notes = {
         f"It is bound to {pod.node}. This is what would happen if it were not.": pod.node,
         f"Its schedulerName is {pod.scheduler or 'default-scheduler'}, not {ours}: snugfit sees it "
         "only if that scheduler calls the extender.": pod.scheduler != ours,
-        "The scheduler last found no node for it, but one fits now. If it stays Pending, see its "
-        "events for a filter that is not evaluated here.": fits and pod.unschedulable,
         f"{pod.needs.qos.note}.": pod.needs.qos.note,
     }
     return [note for note, applies in notes.items() if applies]

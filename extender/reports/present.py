@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Generator
 
 from extender.state.indexes.learner import teaches, without_ids
-from extender.state.store import Store
+from extender.state.ledger import Ledger
 from policies.model.demand import Demand
 from policies.workload.possible import could_ever_fit
 
@@ -16,14 +16,14 @@ _PODS_PER_STEP = 500
 _SHAPES_PER_STEP = 4
 
 
-def count_gpu_pods(store: Store) -> Generator[None, None, Counter[Demand]]:
+def count_gpu_pods(ledger: Ledger) -> Generator[None, None, Counter[Demand]]:
     """Counts bound and waiting pods by demand, and yields between steps so that verbs can run.
 
     Pods that teach the policy nothing, or that no node could ever take, are left out.
     """
     counts: Counter[Demand] = Counter()
     first: dict[Demand, str] = {}
-    for number, pod in enumerate(list(store.ledger.pods.values()), 1):
+    for number, pod in enumerate(list(ledger.pods.values()), 1):
         if pod.needs.demand.gpu and teaches(pod):
             counts[demand := without_ids(pod.needs.demand)] += 1
             first[demand] = min(first.get(demand, pod.uid), pod.uid)
@@ -33,7 +33,7 @@ def count_gpu_pods(store: Store) -> Generator[None, None, Counter[Demand]]:
     commonest = sorted((-count, first[demand], demand) for demand, count in counts.items())
     possible: Counter[Demand] = Counter()
     for number, (negated, _, demand) in enumerate(commonest[:_MOST_SHAPES], 1):
-        if could_ever_fit(store.cluster, demand):
+        if could_ever_fit(ledger.cluster, demand):
             possible[demand] = -negated
         if not number % _SHAPES_PER_STEP:
             yield

@@ -3,9 +3,12 @@
 import time
 from collections.abc import Iterator
 
+from extender.state.claims import Claims
 from extender.state.indexes.failures import MEMORY_SECONDS
-from extender.state.store import Store
-from policies.capacity.room import Problem, Room
+from extender.state.ledger import Ledger
+from extender.state.nodes.inventory import Inventory
+from policies.capacity.device_room import Problem
+from policies.capacity.room import Room
 
 CODES = (
     "overcommitted",
@@ -22,24 +25,24 @@ CODES = (
 )
 
 
-def problems_of(store: Store, room: Room) -> list[Problem]:
-    node, inventory = room.node, store.inventory
+def problems_of(ledger: Ledger, inventory: Inventory, claims: Claims, room: Room) -> list[Problem]:
+    node = room.node
     details = {
         "unreadable_node": filter(
             None, (node.unreadable, node.unreadable_gpus, node.unreadable_zones)
         ),
         "ignored_setting": inventory.warnings.get(node.name, ()),
         "unhealthy_devices": _unhealthy(room),
-        "failing_node": _failing(store, node.name),
+        "failing_node": _failing(ledger, node.name),
         "contradictory_labels": inventory.nodes[node.name].conflicts,
     }
     own = (Problem(code, "the node", detail) for code in details for detail in details[code])
-    return [*room.problems, *own, *store.claims.faults(node.name)]
+    return [*room.problems, *own, *claims.faults(node.name)]
 
 
-def pod_problems(store: Store) -> list[Problem]:
+def pod_problems(claims: Claims) -> list[Problem]:
     """Returns what is wrong with pods that have no node yet."""
-    found = sorted((pod.full_name, why) for pod, why in store.claims.unevaluable())
+    found = sorted((pod.full_name, why) for pod, why in claims.unevaluable())
     return [Problem("unevaluable_claim", name, f"it is not ranked: {why}") for name, why in found]
 
 
@@ -57,10 +60,10 @@ def _unhealthy(room: Room) -> Iterator[str]:
         yield f"its agent reports GPU {', '.join(closed)} as unhealthy"
 
 
-def _failing(store: Store, name: str) -> Iterator[str]:
+def _failing(ledger: Ledger, name: str) -> Iterator[str]:
     """An old rejection is still worth a look if no pod has started on the node since."""
-    if failing := store.indexes.failures.by_node.get(name):
-        pods = (store.ledger.pods.get(uid) for uid in store.cluster.tenants(name))
+    if failing := ledger.indexes.failures.by_node.get(name):
+        pods = (ledger.pods.get(uid) for uid in ledger.cluster.tenants(name))
         recovered = any(pod and pod.node and pod.started > failing.last for pod in pods)
         if not recovered or time.time() - failing.last < MEMORY_SECONDS:
             yield f"its kubelet has rejected {len(failing.times)} pod(s) with {failing.reason}"

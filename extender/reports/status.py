@@ -5,19 +5,19 @@ from dataclasses import asdict
 import numpy as np
 
 from extender.dialects.cgpu import idle_report
-from extender.objects.node import CORDON
 from extender.parsing.fields import Json
 from extender.reports.cards import Card, named_devices
 from extender.reports.gangs import gang_report
 from extender.reports.problems import pod_problems
 from extender.reports.shapes import describe_reach, describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
-from extender.reports.waiting import reservations, waiting_summary
+from extender.reports.waiting import reservations, waiting_pods, waiting_summary
 from extender.state.store import Store
 from policies.capacity.room import Room
 from policies.model.demand import CLAIMED, CPU, MEMORY, WHOLE
 from policies.model.node import Node
 from policies.model.placement import Tenant
+from policies.model.reach import CORDON
 from policies.workload.pod_counts import pod_counts
 from policies.workload.shapes import shapes
 
@@ -32,12 +32,15 @@ def status(store: Store) -> Json:
             nodes.append(node_status(store, survey))
             if survey.problems or any(survey.waste):
                 wanting.append((bool(survey.problems), survey.waste, survey.room.node.name))
-    of_pods = pod_problems(store)
+    of_pods, gangs = pod_problems(store.claims), store.indexes.gangs
+    keeps_nodes = store.config.reserve_after_seconds is not None or bool(store.kept.by_pod)
     totals.problems.update(problem.code for problem in of_pods)
     return {
-        "waiting": waiting_summary(store),
-        "reservations": reservations(store),
-        "gangs": [gang_report(store, gang) for gang in store.indexes.gang_index.waiting()],
+        "waiting": waiting_summary(
+            waiting_pods(store.indexes.counts), store.reasons, store.cluster, keeps_nodes
+        ),
+        "reservations": reservations(store.kept),
+        "gangs": [gang_report(gangs, store.reasons, gang) for gang in gangs.waiting()],
         "totals": totals.as_json(),
         "worst_nodes": [name for *_, name in sorted(wanting, key=lambda w: w[:2], reverse=True)],
         "stacked_replicas": _stacked_replicas(store),

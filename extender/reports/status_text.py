@@ -30,6 +30,10 @@ def status_text(report: Json, everything: bool) -> str:
     return paragraphs(
         _waiting(report["waiting"]),
         columns(
+            ("WAITING", "SUCH AS", "BECAUSE"),
+            [(r["pods"], r["pod"], r["reason"]) for r in report["waiting"]["reasons"][:most]],
+        ),
+        columns(
             ("RESERVED NODE", "FOR", "WAITED"),
             [
                 (r["node"], r["pod"], duration(r["waited_seconds"]))

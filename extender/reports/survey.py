@@ -12,7 +12,8 @@ from extender.reports.problems import problems_of, unhealthy_gpus
 from extender.state.store import Store
 from policies.analysis.classes import CLASSES, classifier
 from policies.analysis.stranded import Stranding
-from policies.capacity.room import Problem, Room
+from policies.capacity.device_room import Problem
+from policies.capacity.room import Room
 from policies.model.demand import WHOLE, Demand
 from policies.workload.shapes import usual_gpu_pods
 
@@ -81,7 +82,7 @@ class Surveyor:
         ]
 
     def _count(self) -> Iterator[None]:
-        counts = yield from count_gpu_pods(self._store)
+        counts = yield from count_gpu_pods(self._store.ledger)
         if self._counts is None or list(counts.items()) != list(self._counts.items()):
             self._counts, self._learned = counts, None
 
@@ -95,7 +96,7 @@ class Surveyor:
             room,
             [card.parts for card in cards],
             {name: sum(own[name] for own in by_model.values()) for name in CLASSES},
-            problems_of(self._store, room),
+            problems_of(self._store.ledger, self._store.inventory, self._store.claims, room),
             cards,
             self._pool_name(room.node),
             by_model,
@@ -103,6 +104,8 @@ class Surveyor:
 
 
 class Totals:
+    """Sums node surveys by GPU model and by pool."""
+
     def __init__(self) -> None:
         self.nodes = 0
         self.gpus: dict[str, defaultdict[str, float]] = {}
@@ -112,7 +115,7 @@ class Totals:
         self.unhealthy_gpus = 0.0
         self.zones = Counter(vacant=0, shared=0, exclusive=0)
         self.cpu = {"capacity": 0.0, "headroom": 0.0}
-        """In normalized cores."""
+        """Both are in normalized cores."""
         self.problems: Counter[str] = Counter()
 
     def add(self, survey: NodeSurvey) -> None:

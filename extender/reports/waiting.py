@@ -1,15 +1,18 @@
 """The pods that wait for a node, and those among them for which there are GPUs enough."""
 
 import time
-from collections.abc import Iterator
-from itertools import islice
+from functools import cache, partial
 
 import numpy as np
 
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
-from extender.state.store import Store
+from extender.state.indexes.counts import PodCounts
+from extender.state.kept import KeptNodes
+from extender.state.reasons import FITS, SCHEDULER_REFUSED, Reasons
 from policies.analysis.stranded import idle_of_kinds
+from policies.capacity.cluster import Cluster
+from policies.constraints import offered
 from policies.model.demand import WHOLE, Demand
 from policies.workload.possible import could_ever_fit
 from policies.workload.shapes import acceptance
@@ -18,28 +21,40 @@ _NAMED = 20
 STARVING_SECONDS = 600
 
 
-def waiting_pods(store: Store) -> list[Pod]:
+def waiting_pods(counts: PodCounts) -> list[Pod]:
     """Returns them oldest first. A pod behind a scheduling gate is not waiting yet."""
-    unbound = (p for p in store.indexes.counts.unbound.values() if not (p.gated or p.terminating))
+    unbound = (pod for pod in counts.unbound.values() if not (pod.gates or pod.terminating))
     return sorted(unbound, key=lambda pod: (pod.created, pod.full_name))
 
 
-def waiting_summary(store: Store) -> Json:
-    pods = waiting_pods(store)
-    needless = list(_despite_free_gpus(store, pods))
+def waiting_summary(pods: list[Pod], reasons: Reasons, cluster: Cluster, keeps_nodes: bool) -> Json:
+    """`keeps_nodes` says that nodes are kept for starving pods already."""
+    first, free_in_pool = reasons.for_many(), cache(partial(_free_in_pool, cluster))
+    by_reason: dict[object, Json] = {}
+    needless, starving = [], None
+    for pod in pods:
+        reason, demand = first(pod), pod.needs.demand
+        assert reason is not None
+        entry = {"pod": pod.full_name, "code": reason.code, "reason": reason.message, "pods": 0}
+        by_reason.setdefault(reason, entry)["pods"] += 1
+        fits, full = reason.code in (FITS, SCHEDULER_REFUSED), offered.is_lack_of_room(reason)
+        if demand.gpu and (full or (fits and pod.unschedulable)) and (free := free_in_pool(demand)):
+            needless.append({"pod": pod.full_name, "free_gpus": round(free, 3), "fits_now": fits})
+        if full and not (keeps_nodes or starving) and waited(pod) >= STARVING_SECONDS:
+            starving = {"pod": pod.full_name, "waited_seconds": waited(pod)}
     return {
         "pods": len(pods),
+        "reasons": list(by_reason.values()),
         "despite_free_gpus": len(needless),
         "examples": needless[:_NAMED],
-        "starving": _starving(store, pods),
+        "starving": starving,
     }
 
 
-def reservations(store: Store) -> list[Json]:
-    kept = store.ledger.reservations.kept.current()
+def reservations(kept: KeptNodes) -> list[Json]:
     return [
         {"pod": one.pod.full_name, "node": one.node, "waited_seconds": waited(one.pod)}
-        for one in kept
+        for one in kept.current()
     ]
 
 
@@ -47,34 +62,9 @@ def waited(pod: Pod) -> int:
     return max(int(time.time() - pod.created), 0) if pod.created else 0
 
 
-def _starving(store: Store, pods: list[Pod]) -> Json | None:
-    """Returns the oldest pod that a kept node would help, unless nodes are being kept already."""
-    if store.config.reserve_after_seconds is not None or store.ledger.reservations.kept:
-        return None
-    old = (pod for pod in pods if waited(pod) >= STARVING_SECONDS and not pod.needs.invalid)
-    for pod in islice(old, _NAMED):
-        demand = pod.needs.demand
-        if could_ever_fit(store.cluster, demand) and not store.engine.fit(demand).passing.any():
-            return {"pod": pod.full_name, "waited_seconds": waited(pod)}
-    return None
-
-
-def _despite_free_gpus(store: Store, pods: list[Pod]) -> Iterator[Json]:
-    judged: dict[Demand, tuple[float, bool]] = {}
-    for pod in pods:
-        demand = pod.needs.demand
-        if demand.gpu and not pod.needs.invalid:
-            if demand not in judged:
-                free = _free_in_pool(store, demand)
-                judged[demand] = free, bool(free and store.engine.fit(demand).passing.any())
-            free, fits = judged[demand]
-            if free and (pod.unschedulable or not fits):
-                yield {"pod": pod.full_name, "free_gpus": round(free, 3), "fits_now": fits}
-
-
-def _free_in_pool(store: Store, demand: Demand) -> float:
+def _free_in_pool(cluster: Cluster, demand: Demand) -> float:
     """Returns the physical GPUs that are idle where the pod may go, or 0 if they are too few."""
-    cluster, gpu = store.cluster, demand.gpu
+    gpu = demand.gpu
     assert gpu is not None
     rows = cluster.available_rows()
     if demand.reach:

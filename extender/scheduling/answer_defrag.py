@@ -16,7 +16,8 @@ from extender.objects.earmark import EXPECTED, Earmark
 from extender.objects.pod import Pod
 from extender.objects.ready_check import ANSWER, QUESTION, Answer, Question
 from extender.parsing.fields import mapping, text
-from extender.state.store import Store
+from extender.state.ledger import Ledger
+from extender.state.nodes.inventory import Inventory
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,13 @@ _ROUND_SECONDS = 0.25
 _CALL_SECONDS = 5
 
 
-async def answer_defrag(api: Api, store: Store, not_ready_reason: Callable[[], str]) -> None:
+async def answer_defrag(
+    api: Api,
+    ledger: Ledger,
+    inventory: Inventory,
+    scheduler: str,
+    not_ready_reason: Callable[[], str],
+) -> None:
     """Answers once for each earmark. If the earmark ends and the pod stays, the answer is removed."""
     started = int(time.time())
     answered: dict[tuple[str, Earmark], Pod | None] = {}
@@ -32,18 +39,18 @@ async def answer_defrag(api: Api, store: Store, not_ready_reason: Callable[[], s
         await asyncio.sleep(_ROUND_SECONDS)
         current = {
             (node, earmarks[EXPECTED])
-            for node, earmarks in store.inventory.earmarked.items()
+            for node, earmarks in inventory.earmarked.items()
             if EXPECTED in earmarks and earmarks[EXPECTED].until > time.time()
         }
         try:
             for ended in answered.keys() - current:
-                if (pod := answered.pop(ended)) and _stays(store, pod.uid):
+                if (pod := answered.pop(ended)) and _stays(ledger, pod.uid):
                     await _annotate(api, pod, None)
             for node, earmark in () if not_ready_reason() else current - answered.keys():
                 answered[node, earmark] = None
                 question = await _question_on(api, node)
-                if question and _is_for(store, question) and _stays(store, question.pod_uid):
-                    answered[node, earmark] = pod = store.ledger.pods[question.pod_uid]
+                if question and _is_for(scheduler, question) and _stays(ledger, question.pod_uid):
+                    answered[node, earmark] = pod = ledger.pods[question.pod_uid]
                     answer = Answer(question.token, socket.gethostname(), started)
                     await _annotate(api, pod, str(answer))
         except (ApiError, Invalid) as error:
@@ -56,13 +63,13 @@ async def _question_on(api: Api, node: str) -> Question | None:
     return Question.read(written) if written else None
 
 
-def _is_for(store: Store, question: Question) -> bool:
+def _is_for(scheduler: str, question: Question) -> bool:
     here = not question.hosts or socket.gethostname() in question.hosts
-    return here and store.config.scheduler_name in question.schedulers
+    return here and scheduler in question.schedulers
 
 
-def _stays(store: Store, uid: str) -> bool:
-    return uid in store.ledger.pods and not store.ledger.pods[uid].terminating
+def _stays(ledger: Ledger, uid: str) -> bool:
+    return uid in ledger.pods and not ledger.pods[uid].terminating
 
 
 async def _annotate(api: Api, pod: Pod, value: str | None) -> None:

@@ -17,12 +17,12 @@ from extender.kube.api import Api, ApiError, pod_path
 from extender.objects.pod import Pod, read_any_pod, read_pod
 from extender.parsing.fields import Json
 from extender.scheduler_config import VERB_TIMEOUT_SECONDS
-from extender.scheduling.calls import BindRequest
-from extender.scheduling.retry import touch
+from extender.scheduling.calls import BindRequest, objection
 from extender.scheduling.turns import Turns
-from extender.scheduling.verbs import objection
+from extender.scheduling.waker import touch
 from extender.state.assignment import write_assignment
 from extender.state.ledger import Hold, Ledger
+from extender.state.views import Views
 from policies.model.placement import Refusal
 
 log = logging.getLogger(__name__)
@@ -50,23 +50,22 @@ class Binder:
         self,
         api: Api,
         ledger: Ledger,
+        views: Views,
         turns: Turns,
         not_ready_reason: Callable[[], str],
-        in_burst: Callable[[], bool] = bool,
-        names: Callable[[], ResourceNames] = ResourceNames,
+        in_burst: Callable[[], bool],
+        names: Callable[[], ResourceNames],
     ) -> None:
         self._names = names
         self._in_burst = in_burst
         self._batch: asyncio.Future[None] | None = None
         self._turns = turns
         self._api = api
-        self._ledger = ledger
+        self._ledger, self._views = ledger, views
         self._not_ready_reason = not_ready_reason
         self._running: set[asyncio.Task[Refusal | None]] = set()
 
-    async def bind(
-        self, request: BindRequest, is_awaited: Callable[[], bool] = lambda: True
-    ) -> Refusal | None:
+    async def bind(self, request: BindRequest, is_awaited: Callable[[], bool]) -> Refusal | None:
         """Answers in time. If the outcome is still unknown then, the work and the hold go on.
 
         No Binding is sent once `is_awaited` says no. That scheduler may have lost its lease.
@@ -110,7 +109,7 @@ class Binder:
                         or objection(pod, self._not_ready_reason())
                         or (None if is_awaited() else _HUNG_UP)
                     )
-                    hold = refusal or self._ledger.confirm(pod, request.node)
+                    hold = refusal or self._ledger.confirm(pod, request.node, self._views.of)
                     if isinstance(hold, Refusal):
                         self._ledger.give_up(request.uid)
                         return hold

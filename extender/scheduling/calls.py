@@ -8,6 +8,19 @@ from policies.compiled.kernel import Ints
 from policies.compiled.row_index import PackedNames
 from policies.model.placement import Refusal
 
+NOT_READY = "not_ready"
+
+
+def not_ready(reason: str) -> Refusal:
+    return Refusal(NOT_READY, f"snugfit is not ready: {reason}")
+
+
+def objection(pod: Pod, not_ready_reason: str) -> Refusal | None:
+    """Returns a reason to refuse the pod on every node, if there is one."""
+    if not_ready_reason:
+        return not_ready(not_ready_reason)
+    return Refusal("invalid_pod", pod.needs.invalid, False) if pod.needs.invalid else None
+
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
@@ -33,7 +46,7 @@ class BindRequest:
 class Victims:
     uids: tuple[str, ...]
     violations: int
-    """Of disruption budgets."""
+    """How many of the victims a disruption budget protects."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,20 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from extender.config import Config
 from extender.kube.api import Api, ApiError, pod_path
-from extender.objects.pod import RESERVED_NODE, Pod
-from extender.scheduling.retry import importance
-from extender.state.gangs import describe_gang
+from extender.objects.pod import RESERVED_NODE, Pod, importance
 from extender.state.indexes.gangs import GangMembers
-from extender.state.kept import Kept
-from extender.state.store import Store
+from extender.state.kept import Kept, KeptNodes
+from extender.state.ledger import Ledger
+from extender.state.views import Views
 from policies.constraints.zoning.work import OutOfWork
 from policies.model.demand import Demand
 from policies.planning.gang import Gang
 from policies.planning.gather import gather
 from policies.planning.neighbours import TooEntangled
-from policies.planning.soonest import Opening, openings, would_fit
-from policies.trial import Trial
+from policies.planning.soonest import Opening, openings
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +37,10 @@ _PAUSE_SECONDS = 1800
 
 
 class NodeKeeper:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._kept = store.ledger.reservations.kept
+    """Decides which starving pods and gangs get which nodes, and for how long they keep them."""
+
+    def __init__(self, ledger: Ledger, views: Views, kept: KeptNodes, config: Config) -> None:
+        self._ledger, self._views, self._kept, self._config = ledger, views, kept, config
         self._checked: dict[str, tuple[str, float, float]] = {}
         """By pod: its node, when that was last checked, and since when the pod has fitted."""
         self._gathered: dict[str, tuple[object, float, dict[str, tuple[str, int]]]] = {}
@@ -50,18 +50,21 @@ class NodeKeeper:
 
     def review(self) -> list[tuple[Pod, Kept | None]]:
         """Honours the annotations that are in order, and returns those to write or to remove."""
-        store, now = self._store, time.time()
+        now = time.time()
         self._not_before = {key: then for key, then in self._not_before.items() if then > now}
-        unbound = store.indexes.counts.unbound.values()
+        unbound = self._ledger.indexes.counts.unbound.values()
         honoured: dict[str, Kept] = {}
         wanted: dict[str, Kept] = {}
         searches, gangs = _SEARCHES, set()
-        has_gpus = store.cluster.table.nodes["device_count"][store.cluster.available_rows()] > 0
-        self._fleet: list[int] = np.bincount(has_gpus, minlength=2).tolist()
-        for pod in sorted(filter(self._starves, unbound), key=importance):
-            if not (pod.reserved or searches) or not self._has_allowance(pod, wanted):
+        starving = (
+            filter(self._kept.starves, unbound)
+            if self._config.reserve_after_seconds is not None
+            else ()
+        )
+        for pod in sorted(starving, key=importance):
+            if not (pod.reserved or searches) or not self._kept.has_allowance(pod, wanted.values()):
                 continue
-            if gang := store.indexes.gang_index.of(pod):
+            if gang := self._ledger.indexes.gangs.of(pod):
                 if gang.name not in gangs and not any(kept.pod.gang for kept in wanted.values()):
                     gangs.add(gang.name)
                     own, stand = self._for_gang(gang, wanted, now)
@@ -80,11 +83,11 @@ class NodeKeeper:
                 }
                 if kept := self._search(pod, taken | others, now):
                     wanted[pod.uid] = kept
-        self._kept.by_pod = honoured
+        self._kept.honour(honoured)
         self._checked = {
             uid: entry for uid, entry in self._checked.items() if uid in honoured or uid in gangs
         }
-        ours = (pod for pod in unbound if pod.scheduler == store.config.scheduler_name)
+        ours = (pod for pod in unbound if pod.scheduler == self._config.scheduler_name)
         changed = (p for p in ours if p.reserved != str(wanted.get(p.uid, "")))
         return [(pod, wanted.get(pod.uid)) for pod in changed]
 
@@ -96,7 +99,7 @@ class NodeKeeper:
         Only one gang at a time has nodes kept, so two cannot each wait for the other's. Only if it
         is first in line may it take more than the allowed share.
         """
-        store, gang_index = self._store, self._store.indexes.gang_index
+        gang_index = self._ledger.indexes.gangs
         pods = [] if gang_index.objection(gang) else gang_index.needed(gang)
         if not pods or gang.name in self._not_before:
             return {}, False
@@ -104,10 +107,10 @@ class NodeKeeper:
         stated = {pod.uid: kept for pod in pods if (kept := Kept.read(pod))}
         outline, checked, chosen = self._gathered.get(gang.name, (None, 0.0, {}))
         if outline != (outline := (gang.version, taken)) or now - checked > _RECHECK_SECONDS:
-            asked = replace(describe_gang(store.ledger, gang, pods), closed=list(taken))
+            asked = replace(self._views.of_gang(gang, pods).describe(), closed=list(taken))
             nodes = {kept.node for kept in stated.values()}
             # The nodes that it has been waiting on stay, for as long as they would do.
-            same = replace(asked, closed=[*taken, *(store.cluster.nodes.keys() - nodes)])
+            same = replace(asked, closed=[*taken, *(self._ledger.cluster.nodes.keys() - nodes)])
             found = self._gather(same) if len(stated) == len(pods) else {}
             if found:
                 chosen = {uid: (kept.node, kept.until) for uid, kept in stated.items()}
@@ -125,7 +128,7 @@ class NodeKeeper:
                 self._not_before[gang.name] = now + (_PAUSE_SECONDS if found else _RECHECK_SECONDS)
                 return {}, False
         own = {pod.uid: Kept(pod, *chosen[pod.uid]) for pod in pods}
-        share = store.config.reserve_max_percent * self._fleet[True] / 100
+        share = self._kept.allowance(with_gpus=True)
         if others and len(taken | {kept.node for kept in own.values()}) > share:
             return {}, False
         return own, own == stated
@@ -134,34 +137,16 @@ class NodeKeeper:
         started = time.thread_time()
         try:
             return gather(
-                self._store.engine,
+                self._ledger.engine,
                 asked,
-                self._stays_put,
+                self._kept.stays_put,
                 lambda: time.thread_time() - started < _GATHER_SECONDS,
             )
         except (OutOfWork, TooEntangled):
             return {}
 
-    def _starves(self, pod: Pod) -> bool:
-        config = self._store.config
-        return (
-            config.reserve_after_seconds is not None
-            and pod.scheduler == config.scheduler_name
-            and bool(pod.unschedulable or pod.reserved)
-            and not (pod.gated or pod.terminating or pod.daemon or pod.needs.invalid)
-            and time.time() - pod.created >= config.reserve_after_seconds
-        )
-
-    def _has_allowance(self, pod: Pod, wanted: dict[str, Kept]) -> bool:
-        """GPU nodes and the others each have their share, which is at least one node."""
-        has_gpu = bool(pod.needs.demand.gpu)
-        alike = len(
-            {kept.node for kept in wanted.values() if bool(kept.pod.needs.demand.gpu) == has_gpu}
-        )
-        return alike < max(self._store.config.reserve_max_percent * self._fleet[has_gpu] // 100, 1)
-
     def _stands(self, kept: Kept, now: float) -> bool:
-        uid, demand, cluster = kept.pod.uid, kept.pod.needs.demand, self._store.cluster
+        uid, demand, cluster = kept.pod.uid, kept.pod.needs.demand, self._ledger.cluster
         node, checked, fitted = self._checked.get(uid, ("", 0.0, now))
         if (
             kept.node not in cluster.nodes
@@ -171,20 +156,20 @@ class NodeKeeper:
             return False
         if node == kept.node and now - checked < _RECHECK_SECONDS:
             return True
-        fits = self._store.engine.fit(
+        fits = self._ledger.engine.fit(
             demand, cluster.rows_for(demand, cluster.rows([kept.node]))
         ).passing.any()
         self._checked[uid] = (kept.node, now, fitted if fits else now)
         if fits and now - fitted > _UNUSED_SECONDS:
             self._not_before[uid] = now + _PAUSE_SECONDS
             return False
-        return would_fit(self._store.engine.on(Trial(cluster)), demand, kept.node, self._stays_put)
+        return self._kept.could_open(kept)
 
     def _search(self, pod: Pod, taken: set[str], now: float) -> Kept | None:
-        cluster, engine, demand = self._store.cluster, self._store.engine, pod.needs.demand
+        cluster, engine, demand = self._ledger.cluster, self._ledger.engine, pod.needs.demand
         rows = cluster.available_rows()
         rows = rows[
-            ~np.isin(rows, cluster.rows([*taken, *self._store.indexes.failures.ranked_last()]))
+            ~np.isin(rows, cluster.rows(list(taken))) & ~self._views.of(pod).last_resort[rows]
         ]
         if demand.reach:
             rows = rows[cluster.labels.reached(demand.reach)[rows]]
@@ -193,20 +178,15 @@ class NodeKeeper:
         if (
             opening := None
             if fits_now
-            else next(openings(engine, demand, rows, self._stays_put), None)
+            else next(openings(engine, demand, rows, self._kept.stays_put), None)
         ):
             return Kept(pod, opening.node, int(now + opening.sure_seconds))
         self._not_before[demand] = now + (_ROUND_SECONDS if fits_now else _RECHECK_SECONDS)
         return None
 
-    def _stays_put(self, uid: str) -> bool:
-        pod = self._store.ledger.pods.get(uid)
-        return bool(pod and pod.daemon)
 
-
-async def keep_nodes(api: Api, store: Store, not_ready_reason: Callable[[], str]) -> None:
+async def keep_nodes(api: Api, keeper: NodeKeeper, not_ready_reason: Callable[[], str]) -> None:
     """Every replica does this. A write names the pod's version, so the first one's choice stands."""
-    keeper = NodeKeeper(store)
     while True:
         for pod, kept in [] if not_ready_reason() else keeper.review()[:_PATCHES]:
             metadata = {

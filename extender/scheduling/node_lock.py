@@ -8,7 +8,7 @@ from extender.dialects.hami import ALLOCATING, LOCK, PHASE, NodeLock
 from extender.kube.api import Api, ApiError, node_path, pod_path
 from extender.objects.pod import Pod, read_any_pod
 from extender.parsing.fields import Json, mapping, text
-from extender.scheduling.retry import touch
+from extender.scheduling.waker import touch
 
 GRACE_SECONDS = 10
 """Longer than a live scheduler takes from lock to Binding, or an agent from its verdict to unlock."""

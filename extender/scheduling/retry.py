@@ -1,11 +1,10 @@
-"""Wakes pods that snugfit refused, once there is room for them.
+"""Finds the pods that snugfit refused and that now have room, and has them woken.
 
 kube-scheduler retries a refused pod on cluster events that it can see, or after five minutes. It
-cannot see a hold end or a topology report change. It does see an annotation change on the pod.
+cannot see a hold end or a topology report change.
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extender.kube.api import Api, ApiError, pod_path
-from extender.objects.pod import Pod
-from extender.parsing.fields import Json
-from extender.state.store import Store
+from extender.objects.pod import Pod, importance
+from extender.scheduling.waker import Waker
+from extender.state.ledger import Ledger
+from extender.state.views import Views
 from policies.capacity.cluster import UNKNOWN
 from policies.compiled.kernel import Ints
 from policies.constraints.zoning import zones
@@ -24,11 +23,8 @@ from policies.model.demand import Demand
 from policies.workload.pod_counts import pod_counts
 from policies.workload.shapes import SHAPE, Shapes, acceptance, shape_fields
 
-log = logging.getLogger(__name__)
-
-RETRY = "snugfit.io/retry"
-MAX_PATCHES = 10
-"""In one round."""
+_MOST_WOKEN = 10
+"""One round wakes at most this many pods, so that they do not all come for the same room."""
 _PODS_PER_NODE = 4
 _SCREENED = 200_000
 """Pairs of a group and a node that are screened between two chances for a verb to run."""
@@ -40,6 +36,8 @@ _GRACE_SECONDS = 1.0
 
 class _Key(NamedTuple):
     demand: Demand
+    standing: object
+    """All else that decides which reservations bind the pod."""
     rows: bytes
     """A bit for each row that the scheduler offered."""
     unknown: tuple[str, ...]
@@ -63,10 +61,8 @@ class Retrier:
     """Remembers refused pods. One kernel screens them all against the nodes that have changed, and
     the filter judges the few that pass."""
 
-    def __init__(self, api: Api, store: Store) -> None:
-        self.patches = 0
-        self._api = api
-        self._store = store
+    def __init__(self, ledger: Ledger, views: Views, waker: Waker) -> None:
+        self._ledger, self._views, self._waker = ledger, views, waker
         self._groups: dict[_Key, _Group] = {}
         self._group_of: dict[str, _Group] = {}
         self._revision = self._rounds = 0
@@ -76,48 +72,40 @@ class Retrier:
 
     def remember(self, pod: Pod, names: Sequence[str], rows: Ints) -> None:
         unknown = tuple(names[position] for position in np.flatnonzero(rows == UNKNOWN).tolist())
-        key = _Key(pod.needs.demand, np.packbits(np.bincount(rows) > 0).tobytes(), unknown)
+        standing = pod.uid if pod.nominated or pod.reserved else (pod.priority, pod.deadline)
+        key = _Key(
+            pod.needs.demand, standing, np.packbits(np.bincount(rows) > 0).tobytes(), unknown
+        )
         self.forget(pod.uid)
         shape = (1, *shape_fields(key.demand))
         self._group_of[pod.uid] = group = self._groups.setdefault(key, _Group(key, shape))
         group.pods[pod.uid] = (pod, time.monotonic() + _GRACE_SECONDS)
 
     def forget(self, uid: str) -> None:
+        self._waker.cancel(uid)
         if group := self._group_of.pop(uid, None):
             del group.pods[uid]
             if not group.pods:
                 del self._groups[group.key]
 
-    def adopt(self) -> None:
-        """Take over the pods that were refused before this process started."""
-        rows, ours = self._store.cluster.rows(), self._store.config.scheduler_name
-        for pod in self._store.ledger.pods.values():
+    def adopt(self, ours: str) -> None:
+        """Take over the pods of this scheduler that were refused before this process started."""
+        rows = self._ledger.cluster.rows()
+        for pod in self._ledger.pods.values():
             refused = pod.scheduler == ours and pod.unschedulable and not pod.needs.invalid
-            refused = refused and not self._store.indexes.gang_index.of(pod)
+            refused = refused and not self._ledger.indexes.gangs.of(pod)
             if refused and pod.uid not in self._group_of:
                 self.remember(pod, [], rows)
 
     async def wake(self) -> None:
-        """One round: patch the pods that now fit, most important first."""
-        for pod in sorted(await self._ready(), key=importance)[:MAX_PATCHES]:
-            entry = self._entry(pod.uid)
-            try:
-                await touch(self._api, pod)
-                self.patches += 1
-            except ApiError as error:
-                if not error.definite or error.status == 429:
-                    return
-                if error.status in (401, 403):
-                    log.warning("cannot retry %s: %s", pod.full_name, error)
-            # Unless the scheduler has come back with it meanwhile, and been refused again.
-            if self._entry(pod.uid) is entry:
+        """One round: hands the pods that now fit to the waker, the most important first."""
+        if not self._waker.backlog():
+            for pod in sorted(await self._ready(), key=importance)[:_MOST_WOKEN]:
                 self.forget(pod.uid)
-
-    def _entry(self, uid: str) -> tuple[Pod, float] | None:
-        return self._group_of[uid].pods[uid] if uid in self._group_of else None
+                self._waker.wake(pod)
 
     async def _ready(self) -> list[Pod]:
-        cluster, ledger = self._store.cluster, self._store.ledger
+        cluster, ledger = self._ledger.cluster, self._ledger
         for uid in list(self._group_of):
             if ledger.is_gone(uid) or (uid in ledger.pods and ledger.pods[uid].node):
                 self.forget(uid)
@@ -144,7 +132,7 @@ class Retrier:
         ready: list[Pod] = []
         async for group, rows in self._screen(hopeful, cluster.rows()):
             ready += self._judge(group, due[id(group)], rows)
-            if len(ready) >= MAX_PATCHES or time.thread_time() - started > _ROUND_SECONDS:
+            if len(ready) >= _MOST_WOKEN or time.thread_time() - started > _ROUND_SECONDS:
                 break
             if len(rows):
                 await asyncio.sleep(0)
@@ -152,7 +140,7 @@ class Retrier:
 
     async def _screen(self, groups: list[_Group], rows: Ints) -> AsyncIterator[tuple[_Group, Ints]]:
         """Yields each group with those of `rows` that may have room for it."""
-        cluster, step = self._store.cluster, _SCREENED // max(len(rows), 200) + 1
+        cluster, step = self._ledger.cluster, _SCREENED // max(len(rows), 200) + 1
         for start in range(0, len(groups) if len(rows) else 0, step):
             some = groups[start : start + step]
             accepts = acceptance([group.key.demand.gpu for group in some], cluster.kinds)
@@ -163,7 +151,7 @@ class Retrier:
             await asyncio.sleep(0)
 
     def _judge(self, group: _Group, due: list[Pod], rows: Ints) -> list[Pod]:
-        cluster, reservations = self._store.cluster, self._store.ledger.reservations
+        cluster = self._ledger.cluster
         if len(rows):
             offered = np.unpackbits(
                 np.frombuffer(group.key.rows, np.uint8), count=len(cluster.names)
@@ -173,27 +161,9 @@ class Retrier:
         if not len(rows):
             group.hopeful = False
             return []
-        if reservations.kept:
-            # The group's pods may differ in priority and deadline, so the first speaks for itself.
-            rows, due = (
-                rows[~np.isin(rows, cluster.rows(reservations.kept.closed_to(due[0])))],
-                due[:1],
-            )
-        fit = reservations.engine_for(due[0]).fit(group.key.demand, rows)
+        fit = self._views.of(due[0]).fit(rows)
         if not (nodes := int(fit.passing.sum())):
             # A reservation can end, and a search for zones can go on, with no change to any node.
-            group.hopeful = bool(reservations or reservations.kept) or zones.GAVE_UP in fit.refusals
+            group.hopeful = bool(self._ledger.reservations) or zones.GAVE_UP in fit.refusals
             group.judged = self._rounds
         return due[: _PODS_PER_NODE * nodes]
-
-
-def importance(pod: Pod) -> tuple[int, float]:
-    return -pod.priority, pod.created
-
-
-async def touch(api: Api, pod: Pod) -> Json:
-    """Change the pod, and nothing that matters about it. Returns it as it then is."""
-    metadata = {"uid": pod.uid, "annotations": {RETRY: f"{time.time():.3f}"}}
-    return await api.call(
-        "PATCH", pod_path(pod.namespace, pod.name), {"metadata": metadata}, seconds=10
-    )

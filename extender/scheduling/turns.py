@@ -13,7 +13,8 @@ from extender.dialects.hami import NodeLock
 from extender.kube.api import Api, ApiError
 from extender.objects.pod import Pod
 from extender.scheduling import node_lock
-from extender.state.store import Store
+from extender.state.ledger import Ledger
+from extender.state.nodes.inventory import Inventory
 from policies.model.placement import Refusal
 
 log = logging.getLogger(__name__)
@@ -25,9 +26,10 @@ _SWEEP_SECONDS = 3
 
 
 class Turns:
-    def __init__(self, api: Api, store: Store) -> None:
-        self._api = api
-        self._store = store
+    """Lets one bind at a time go ahead on such a node, and frees the locks that a crash has left."""
+
+    def __init__(self, api: Api, ledger: Ledger, inventory: Inventory) -> None:
+        self._api, self._ledger, self._inventory = api, ledger, inventory
         self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._busy_until: dict[str, float] = {}
 
@@ -40,7 +42,7 @@ class Turns:
     @asynccontextmanager
     async def turn(self, pod: Pod, name: str, deadline: float) -> AsyncIterator[Refusal | None]:
         """Yields a refusal if the turn has not come by `deadline`."""
-        node, gpu = self._store.cluster.nodes.get(name), pod.needs.demand.gpu
+        node, gpu = self._ledger.cluster.nodes.get(name), pod.needs.demand.gpu
         handover = dialects.serving(gpu, node).handover if gpu and node else Handover.FREE
         if handover is Handover.FREE:
             yield None
@@ -60,7 +62,7 @@ class Turns:
 
     async def _lock(self, stack: AsyncExitStack, pod: Pod, name: str, deadline: float) -> bool:
         async def release_unless_bound() -> None:
-            if not self._store.ledger.may_be_on(pod.uid, name):
+            if not self._ledger.may_be_on(pod.uid, name):
                 await node_lock.release(self._api, name, pod)
 
         # Registered first: a lock can be taken by a call whose reply is lost.
@@ -72,7 +74,7 @@ class Turns:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             latest = time.time() - node_lock.GRACE_SECONDS
-            for name, node in list(self._store.inventory.nodes.items()):
+            for name, node in list(self._inventory.nodes.items()):
                 if node.lock and NodeLock.read(node.lock).taken < latest:
                     with suppress(ApiError):  # A bind on this node would report the same error.
                         if await node_lock.release_abandoned(self._api, name):

@@ -25,8 +25,9 @@ _HEADERS = {
 
 
 def ops_routes(service: Service) -> list[web.RouteDef]:
-    queue = Reused(partial(queue_json, service.store))
-    unbound = service.store.indexes.counts.unbound
+    store = service.store
+    queue = Reused(partial(queue_json, store.indexes, store.reasons, store.kept))
+    unbound = store.indexes.counts.unbound
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -41,8 +42,8 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
         # A replica with a doubtful view says nothing about the cluster, so that its peer's counts.
         totals = None if service.not_ready_reason() else (await service.overview.picture()).totals
         service.metrics.cluster.totals = totals
-        waiting = service.store.indexes.gang_index.waiting()
-        service.metrics.gangs = Counter(gang_state(service.store, gang) for gang in waiting)
+        waiting = store.indexes.gangs.waiting()
+        service.metrics.gangs = Counter(gang_state(store.indexes.gangs, gang) for gang in waiting)
         body = await asyncio.to_thread(generate_latest, service.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
@@ -53,7 +54,7 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
     async def cluster(_: web.Request) -> web.Response:
         need_ready()
         picture = await service.overview.picture()
-        policy = service.store.config.policy
+        policy = store.config.policy
         return _json({"policy": policy, "totals": picture.totals, "nodes": picture.nodes})
 
     async def node(request: web.Request) -> web.Response:

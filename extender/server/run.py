@@ -27,8 +27,8 @@ async def serve(
     kubeconfig: Path | None,
     listen: Address,
     ops_listen: Address | None,
-    tls: ssl.SSLContext | None = None,
-    webhook: WebhookPort | None = None,
+    tls: ssl.SSLContext | None,
+    webhook: WebhookPort | None,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from extender.config import Config, load_config
 from extender.containment import contained, keep_running
+from extender.dra.objects import DRA_APIS
 from extender.errors import UserError
 from extender.kube.api import Api
 from extender.observability.advice import Adviser
@@ -19,17 +20,20 @@ from extender.scheduling.binder import Binder
 from extender.scheduling.dra.chooser import Chooser
 from extender.scheduling.dra.claim_api import ClaimApi
 from extender.scheduling.dra.guard import Guard
+from extender.scheduling.dra.steps import DraSteps
 from extender.scheduling.dra.sweeper import Sweeper
 from extender.scheduling.dra.writer import Writer
 from extender.scheduling.gangs.loop import schedule_gangs
-from extender.scheduling.keep_nodes import keep_nodes
+from extender.scheduling.gangs.scheduler import GangScheduler
+from extender.scheduling.keep_nodes import NodeKeeper, keep_nodes
+from extender.scheduling.preempt import Preemption
 from extender.scheduling.retry import Retrier
-from extender.scheduling.shortlist import in_burst
+from extender.scheduling.shortlist import Shortlist
 from extender.scheduling.turns import Turns
 from extender.scheduling.verbs import Verbs
-from extender.scheduling.volumes import follow_volumes
+from extender.scheduling.waker import Waker
 from extender.server.warm_up import compile_kernels
-from extender.state.store import DRA_APIS, Store
+from extender.state.store import Store
 from extender.state.sync import Sync
 
 log = logging.getLogger(__name__)
@@ -43,32 +47,41 @@ class Service:
     def __init__(self, api: Api, config: Config, config_file: Path | None = None) -> None:
         self.store = store = Store(config)
         self.sync = Sync(api, store)
-        self.retrier = Retrier(api, store)
-        self.metrics = Metrics(store, self.sync, self.retrier, self.not_ready_reason)
+        ledger, views, not_ready_reason = store.ledger, store.views, self.not_ready_reason
+        self.waker = waker = Waker(api, lambda pod: not ledger.too_late(pod))
+        self.retrier = Retrier(ledger, views, waker)
+        self.metrics = Metrics(store, self.sync, waker, self.retrier, not_ready_reason)
         self.overview = Overview(store)
-        self.adviser = Adviser(store, lambda: api.flags())
+        self.adviser = Adviser(ledger, config, lambda: api.flags())
         self.decisions = Decisions(store.cluster.nodes)
-        self.turns = Turns(api, store)
+        self.turns = Turns(api, ledger, store.inventory)
         self.chooser = (
-            Chooser(store, store.assumed, self._sees_dra) if config.dra_allocate else None
+            Chooser(ledger, store.claims, store.assumed, self._sees_dra)
+            if config.dra_allocate
+            else None
         )
-        self.guard = Guard(store, self._sees_dra, ClaimApi(api))
+        self.guard = Guard(ledger, store.claims, self._sees_dra, ClaimApi(api))
+        shortlist = Shortlist(store.indexes.counts, config)
         self.verbs = Verbs(
-            store,
-            self.not_ready_reason,
+            ledger,
+            views,
+            GangScheduler(ledger, views, waker, config.scheduler_name),
+            DraSteps(self.guard, self.chooser),
+            Preemption(ledger, views, store.budgets),
+            shortlist,
             self.retrier,
+            self.turns,
             self.metrics,
             self.decisions,
-            self.turns,
-            self.chooser,
-            self.guard,
+            not_ready_reason,
         )
         self.binder = Binder(
             api,
-            store.ledger,
+            ledger,
+            views,
             self.turns,
-            self.not_ready_reason,
-            partial(in_burst, store),
+            not_ready_reason,
+            shortlist.in_burst,
             lambda: store.names,
         )
         self._api, self._config_file = api, config_file
@@ -85,9 +98,9 @@ class Service:
             await self.sync.synced.wait()
             with contained("start"):
                 self.store.cluster.refresh()
-                self.retrier.adopt()
+                self.retrier.adopt(self.store.config.scheduler_name)
                 if self.chooser:
-                    self.chooser.pending.adopt()
+                    self.chooser.pending.adopt(self.store.config.scheduler_name)
             self._warm = True
             for name, loop in self._loops().items():
                 tasks.create_task(keep_running(name, loop))
@@ -95,22 +108,30 @@ class Service:
     def _loops(self) -> dict[str, Callable[[], Awaitable[None]]]:
         """Returns the work that goes on between verbs, by the name under which its errors count."""
         api, store, not_ready_reason = self._api, self.store, self.not_ready_reason
-        sweeper = Sweeper(ClaimApi(api), store, self.chooser, self.metrics)
+        ledger, config = store.ledger, store.config
+        results = self.metrics.allocations
+        sweeper = Sweeper(
+            ClaimApi(api), ledger, store.claims.catalog, store.assumed, self.chooser, results
+        )
+        keeper = NodeKeeper(ledger, store.views, store.kept, config)
         loops: dict[str, Callable[[], Awaitable[None]]] = {
             "holds": self._keep_house,
             "retries": self._wake_pods,
+            "wake-ups": self.waker.run,
             "node locks": self.turns.sweep,
             "gangs": partial(
-                schedule_gangs, api, store, self.verbs.gang_scheduler, not_ready_reason
+                schedule_gangs, store.indexes.gangs, self.verbs.gangs, not_ready_reason
             ),
-            "volumes": partial(follow_volumes, api, store.ledger),
-            "kept nodes": partial(keep_nodes, api, store, not_ready_reason),
-            "defrag": partial(answer_defrag, api, store, not_ready_reason),
+            "kept nodes": partial(keep_nodes, api, keeper, not_ready_reason),
             "unused allocations": partial(sweeper.run, not_ready_reason),
+            "defrag": partial(
+                answer_defrag, api, ledger, store.inventory, config.scheduler_name, not_ready_reason
+            ),
         }
         if self.chooser:
-            writer = Writer(api, store, self.chooser, sweeper, self.metrics)
-            loops["allocations"] = partial(writer.run, not_ready_reason)
+            loops["allocations"] = partial(
+                Writer(self.chooser, sweeper, self.waker).run, not_ready_reason
+            )
         if store.config.reclaim:
             loops["cpu estimates"] = self._estimate_cpu
         if self._config_file:
@@ -130,9 +151,7 @@ class Service:
         while True:
             if said != (not_ready_reason := self.not_ready_reason()):
                 said = not_ready_reason
-                log.info("not ready: %s", not_ready_reason) if not_ready_reason else log.info(
-                    "ready"
-                )
+                log.info("%s", f"not ready: {said}" if said else "ready")
             self.metrics.expired_holds.inc(self.store.ledger.expire())
             self.store.inventory.settle()
             self.store.cluster.refresh()

@@ -29,7 +29,7 @@ class WebhookPort(NamedTuple):
 
 
 def webhook_app(scheduler_name: str, not_ready_reason: Callable[[], str]) -> web.Application:
-    """Pods are left unchanged for as long as `not_ready_reason` gives a reason why snugfit is not ready."""
+    """Pods are left unchanged for as long as snugfit is not ready."""
     change = [{"op": "add", "path": "/spec/schedulerName", "value": scheduler_name}]
     patch = {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(change)).decode()}
 

@@ -31,6 +31,8 @@ class _Assumption:
 
 
 class Assumed:
+    """Passes claims on to the catalog, with snugfit's own writes in place of older versions."""
+
     def __init__(self, claims: Claims) -> None:
         self.unreserved: dict[str, Json] = {}
         """The claims that are unallocated or marked, as the API server has them."""

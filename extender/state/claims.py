@@ -17,7 +17,7 @@ from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.state.ledger import Ledger
 from extender.state.nodes.inventory import Inventory
-from policies.capacity.room import Problem
+from policies.capacity.device_room import Problem
 from policies.model.demand import CLAIMED, Demand
 from policies.model.placement import Placement, Tenant
 
@@ -28,6 +28,8 @@ _BY_CLASS = "deviceclass.resource.kubernetes.io/"
 
 
 class Claims:
+    """Keeps the ledger and the inventory in step with DRA's slices, classes and claims."""
+
     def __init__(self, ledger: Ledger, inventory: Inventory) -> None:
         self.catalog = Catalog()
         self.outlines = Outlines(self.catalog)
@@ -88,17 +90,23 @@ class Claims:
     # What the ledger asks.
 
     def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
-        for name in _names(before):
-            self._pods_of[name].discard(before.uid if before else "")
-            if not self._pods_of[name]:
-                del self._pods_of[name]
-        for name in _names(after):
-            self._pods_of.setdefault(name, set()).add(after.uid if after else "")
+        if before:
+            for name in before.claim_names:
+                self._pods_of[name].discard(before.uid)
+                if not self._pods_of[name]:
+                    del self._pods_of[name]
+        if after:
+            for name in after.claim_names:
+                self._pods_of.setdefault(name, set()).add(after.uid)
 
     def resolved(self, pod: Pod) -> Pod:
         """Returns the pod with the GPUs that its claims have yet to get, or that they got for it."""
         stated = pod.needs.demand.gpu
-        if stated and stated.resource != CLAIMED:
+        if pod.needs.demand.extras and not pod.node and (served := self.served_resources(pod)):
+            # No node need advertise these, so only kube-scheduler can tell where they fit.
+            extras = tuple(entry for entry in pod.needs.demand.extras if entry[0] not in served)
+            pod = pod.with_demand(replace(pod.needs.demand, extras=extras))
+        if not pod.resource_claims or (stated and stated.resource != CLAIMED):
             return pod
         own = [
             c
@@ -111,7 +119,7 @@ class Claims:
             gpu = None
         if gpu == stated:
             return pod
-        return replace(pod, needs=replace(pod.needs, demand=replace(pod.needs.demand, gpu=gpu)))
+        return pod.with_demand(replace(pod.needs.demand, gpu=gpu))
 
     def with_devices(self, pod: Pod, tenant: Tenant) -> Tenant:
         """Returns a bound pod's tenant with the devices that its claims have been given."""
@@ -147,10 +155,14 @@ class Claims:
                 cluster.add(key, tenant)
         self._ledger.recount(node)
 
-    def served_resources(self, pod: Pod) -> list[str]:
-        """Returns those of the pod's extended resources that a DeviceClass can serve."""
-        served = {one.extended_resource for one in self.catalog.classes.values()}
-        return [n for n in pod.needs.requests.total if n in served or n.startswith(_BY_CLASS)]
+    def served_resources(self, pod: Pod) -> dict[str, str]:
+        """Returns the pod's extended resources that a DeviceClass serves, each with that class."""
+        total, served = pod.needs.requests.total, dict[str, str]()
+        for name, one in self.catalog.classes.items():
+            served |= {
+                key: name for key in (one.extended_resource, _BY_CLASS + name) if key in total
+            }
+        return served
 
     def serves(self, node: str) -> bool:
         return node in self.outlines.by_node
@@ -158,7 +170,7 @@ class Claims:
     # What reports ask.
 
     def of(self, pod: Pod) -> list[Claim]:
-        return [self.catalog.claims[name] for name in _names(pod) if name in self.catalog.claims]
+        return [self.catalog.claims[n] for n in pod.claim_names if n in self.catalog.claims]
 
     def release(self, pod: Pod) -> None:
         """Frees what is allocated for a bound pod alone, to ask where else it could go."""
@@ -169,33 +181,33 @@ class Claims:
 
     def unranked(self, pod: Pod) -> str:
         """Returns why snugfit cannot rank nodes by the pod's claims, if it cannot."""
-        return self.missing(pod) or self._unevaluable(pod)
-
-    def unevaluable(self) -> Iterator[tuple[Pod, str]]:
-        """Yields each waiting pod that has a claim which snugfit cannot evaluate, and why."""
-        for uid in sorted({uid for uids in self._pods_of.values() for uid in uids}):
-            if not (pod := self._ledger.pods[uid]).node and (why := self._unevaluable(pod)):
-                yield pod, why
-
-    def missing(self, pod: Pod) -> str:
-        """Says which of the pod's claims is not there, if one is not."""
-        if missing := [
-            name
-            for name in pod.resource_claims
-            if f"{pod.namespace}/{name}" not in self.catalog.claims
-        ]:
-            return (
-                f"its claim {missing[0]} does not exist"
-                if missing[0]
-                else "a claim has not been made for it yet"
-            )
-        return ""
-
-    def _unevaluable(self, pod: Pod) -> str:
         try:
             self.outlines.demand(claim for claim in self.of(pod) if claim.results is None)
         except Unevaluable as error:
             return str(error)
+        return ""
+
+    def unevaluable(self) -> Iterator[tuple[Pod, str]]:
+        """Yields each waiting pod that has a claim which snugfit cannot evaluate, and why."""
+        for uid in sorted({uid for uids in self._pods_of.values() for uid in uids}):
+            if not (pod := self._ledger.pods[uid]).node and (why := self.unranked(pod)):
+                yield pod, why
+
+    def missing(self, pod: Pod) -> str:
+        """Says which of the pod's claims is not there, if one is not."""
+        for name in pod.resource_claims:
+            if not name:
+                return "a resource claim has not been made from its template yet"
+            if f"{pod.namespace}/{name}" not in self.catalog.claims:
+                return f"its resource claim {name} does not exist"
+        return ""
+
+    def missing_class(self, pod: Pod) -> str:
+        """Says which DeviceClass of the pod's unallocated claims is not there, if one is not."""
+        for claim in (claim for claim in self.of(pod) if claim.results is None):
+            for request in (one for alternatives in claim.requests for one in alternatives):
+                if request.device_class not in self.catalog.classes:
+                    return f"the DeviceClass {request.device_class} of its claim does not exist"
         return ""
 
     def faults(self, node: str) -> Iterator[Problem]:
@@ -231,7 +243,3 @@ class Claims:
                 self.outlines.by_node[node] = gpus
             self._inventory.set_claimable(node, gpus.devices or None)
             self.recount(node)
-
-
-def _names(pod: Pod | None) -> set[str]:
-    return {f"{pod.namespace}/{name}" for name in pod.resource_claims if name} if pod else set()

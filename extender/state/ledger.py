@@ -16,11 +16,13 @@ from extender.objects.pod import Pod
 from extender.state.assignment import read_tenant
 from extender.state.indexes import Indexes
 from extender.state.nodes.inventory import Inventory
-from extender.state.reservations import Reservations
+from extender.state.reserving import Reserver
 from extender.state.usage import Usage
 from policies.engine import Engine
 from policies.model.demand import CLAIMED, Amounts
 from policies.model.placement import Placement, Refusal, Tenant
+from policies.reservations import Reservations
+from policies.view import View
 
 _REMEMBERED_UIDS = 20_000
 
@@ -37,11 +39,11 @@ class Stage(Enum):
     """How far a hold has come, which says what can end it."""
 
     HELD = "held"
-    """Until bind is called, or the hold expires."""
+    """The hold stays until bind is called, or until it expires."""
     WRITING = "writing"
-    """Until the outcome of the Binding is known, however long that takes."""
+    """The hold stays until the outcome of the Binding is known, however long that takes."""
     WRITTEN = "written"
-    """Until the watch shows the pod bound or gone."""
+    """The hold stays until the watch shows the pod bound or gone."""
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Hold:
     foreign: bool = False
     """Someone else has bound the pod."""
     node_revision: int = -1
-    """Of its node, just after the hold was made."""
+    """The revision of its node just after the hold was made."""
 
 
 class _Claims(Protocol):
@@ -79,20 +81,23 @@ class Ledger:
         engine: Engine,
         inventory: Inventory,
         usage: Usage,
+        indexes: Indexes,
         hold_seconds: float,
-        clock: Callable[[], float] = time.monotonic,
-        indexes: Indexes | None = None,
+        clock: Callable[[], float],
     ) -> None:
         self.engine = engine
         self.cluster = engine.cluster
         self.pods: dict[str, Pod] = {}
         self.holds: dict[str, Hold] = {}
+        self.foreseen: set[str] = set()
+        """The watch has yet to show these pods, so a list at its version does not delete them."""
         self.claims: _Claims | None = None
-        self.reservations = Reservations(engine, inventory, self.pods)
-        self.indexes = indexes or Indexes(engine, clock)
+        self.reservations = Reservations(engine)
+        self.reserver = Reserver(self.reservations, inventory, self.pods)
+        self.indexes = indexes
         self._inventory = inventory
         self._usage = usage
-        self._hold_seconds = hold_seconds
+        self.hold_seconds = hold_seconds
         self._clock = clock
         self._only_held: dict[str, tuple[int, int]] = {}
         """By node: two revisions between which it changed only by new holds."""
@@ -118,7 +123,7 @@ class Ledger:
         if self.claims and pod.resource_claims:
             self.claims.pod_changed(known, pod)
         self.indexes.pod_changed(known, pod)
-        self.reservations.observe(pod.uid, pod)
+        self.reserver.pod_changed(known, pod)
 
         if pod.node:
             hold = self.holds.pop(pod.uid, None)
@@ -140,11 +145,16 @@ class Ledger:
         if known and known.node and (tenant := self.cluster.tenant(uid)):
             self.indexes.learner.left(tenant)
         self.holds.pop(uid, None)
-        self.reservations.observe(uid, None)
+        self.reserver.pod_changed(known, None)
         self._gone[uid] = None
         if len(self._gone) > _REMEMBERED_UIDS:
             self._gone.popitem(last=False)
         return self._uncount(uid) or known is not None
+
+    def foresee(self, pod: Pod) -> None:
+        """Take in a pod that kube-scheduler has seen before the watch has."""
+        self.foreseen.add(pod.uid)
+        self.observe(pod)
 
     def expect(self, pod: Pod) -> None:
         """Count a bound pod that the watch has yet to show."""
@@ -157,7 +167,8 @@ class Ledger:
 
     def resolved(self, pod: Pod) -> Pod:
         """Returns the pod with the demand that its resource claims now make."""
-        return self.claims.resolved(pod) if self.claims and pod.resource_claims else pod
+        may_change = pod.resource_claims or pod.needs.demand.extras
+        return self.claims.resolved(pod) if self.claims and may_change else pod
 
     def may_be_on(self, uid: str, node: str) -> bool:
         """The pod is bound there, or a Binding has been sent whose failure is not certain."""
@@ -165,6 +176,10 @@ class Ledger:
         if hold and hold.stage is not Stage.HELD:
             return hold.placement.node == node
         return known is not None and known.node == node
+
+    def held_nodes_of(self, owner: str) -> list[str]:
+        """Returns the node of each hold for a pod of this controller."""
+        return [hold.placement.node for hold in self.holds.values() if hold.pod.owner == owner]
 
     def is_gone(self, uid: str) -> bool:
         return uid in self._gone
@@ -226,13 +241,13 @@ class Ledger:
             first if last == before else hold.node_revision,
             hold.node_revision,
         )
-        self.reservations.held_or_released(pod.uid)
+        self.reservations.owner_changed(pod.uid)
         return hold
 
-    def confirm(self, pod: Pod, node: str) -> Hold | Refusal:
+    def confirm(self, pod: Pod, node: str, view_of: Callable[[Pod], View]) -> Hold | Refusal:
         """Check again on the node that the scheduler chose, and move the hold there for the write."""
         hold = self.holds.get(pod.uid)
-        gang = self.indexes.gang_index.of(pod)
+        gang = self.indexes.gangs.of(pod)
         if gang and not (hold.placement.node == node if hold else gang.bound):
             return NO_SEAT
         if hold and hold.pod is pod and self._stands(hold, node):
@@ -241,24 +256,35 @@ class Ledger:
         if refusal := self.reopen(pod):
             return refusal
         pod, rows = self.resolved(pod), self.cluster.rows([node])
-        ranking = self.reservations.rank(pod, rows)
+        ranking = view_of(pod).rank(rows)
         if not len(ranking) and self._has_only_dra_gpus(node):
             # kube-scheduler has allocated them by now, and that very claim may be what is in the way.
-            ranking = self.reservations.rank(pod := _without_gpus(pod), rows)
+            ranking = view_of(pod := _without_gpus(pod)).rank(rows)
         return ranking.fit.refusal(0) or self.hold(pod, ranking.placement(), Stage.WRITING)
 
     def renew(self, hold: Hold, pod: Pod | None = None, lasting: bool = False) -> None:
         """Restart a hold's time, for the pod as it now is. A `lasting` one ends only when released."""
         hold.pod = pod or hold.pod
-        seconds = max(self._hold_seconds, VOLUME_SECONDS if hold.pod.volume_claims else 0)
+        seconds = max(self.hold_seconds, VOLUME_SECONDS if hold.pod.volume_claims else 0)
         hold.expires = math.inf if lasting else self._clock() + seconds
 
-    def redirect(self, hold: Hold, node: str) -> None:
-        """The pod's volume is being made on another node than the held one, so the pod will follow."""
-        if self.holds.get(hold.pod.uid) is hold and hold.stage is Stage.HELD:
-            self.release(hold.pod.uid)
-            if len(ranking := self.reservations.rank(hold.pod, self.cluster.rows([node]))):
-                self.hold(hold.pod, ranking.placement())
+    def follow_volume(self, claim: str, node: str, view_of: Callable[[Pod], View]) -> None:
+        """Moves the holds of a volume claim's pods to the node on which its volume is being made.
+
+        kube-scheduler may overrule snugfit's winner, and tells an extender its choice only at bind.
+        With a volume to provision that is minutes later, and by then the pod can go nowhere else.
+        """
+        namespace, _, name = claim.partition("/")
+        for hold in [hold for hold in self.holds.values() if name in hold.pod.volume_claims]:
+            pod = hold.pod
+            if (
+                hold.stage is Stage.HELD
+                and pod.namespace == namespace
+                and hold.placement.node != node
+            ):
+                self.release(pod.uid)
+                if len(ranking := view_of(pod).rank(self.cluster.rows([node]))):
+                    self.hold(pod, ranking.placement())
 
     def written(self, uid: str) -> None:
         """The pod's Binding has landed, so its hold stays until the watch shows that."""
@@ -279,7 +305,7 @@ class Ledger:
         if hold := self.holds.pop(uid, None):
             self.cluster.remove(uid)
             self._recount_claims(hold.placement.node)
-            self.reservations.held_or_released(uid)
+            self.reservations.owner_changed(uid)
 
     def expire(self) -> int:
         now = self._clock()
@@ -311,7 +337,7 @@ class Ledger:
             and hold.placement.node == node
             and first <= hold.node_revision
             and last == self.cluster.node_revisions.get(node)
-            and not self.reservations
+            and not self.reserver.refresh(time.time())
         )
 
     def _as_first_bound(self, known: Pod, pod: Pod) -> Pod:
@@ -331,7 +357,9 @@ class Ledger:
         tenant = read_tenant(pod, self.cluster.nodes.get(pod.node), self._usage)
         # Until its kubelet says when it started, a pod that has just been held starts now.
         started = known.started if known and pod.started == pod.created else pod.started
-        tenant = replace(tenant, started=started or None, hints=pod.hints)
+        tenant = replace(
+            tenant, started=started or None, hints=pod.hints, terminating=pod.terminating
+        )
         if self.claims and self.claims.serves(pod.node):
             tenant = self.claims.with_devices(pod, tenant)
         if changed := tenant != known:
@@ -349,4 +377,4 @@ class Ledger:
 
 
 def _without_gpus(pod: Pod) -> Pod:
-    return replace(pod, needs=replace(pod.needs, demand=replace(pod.needs.demand, gpu=None)))
+    return pod.with_demand(replace(pod.needs.demand, gpu=None))

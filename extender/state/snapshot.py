@@ -9,13 +9,14 @@ from pathlib import Path
 import click
 
 from extender.config import Config
+from extender.dra.objects import DRA_APIS
 from extender.errors import Invalid, UserError
 from extender.kube.api import COMMAND_RETRIES, Api, ApiError
 from extender.kube.feed import Feed
 from extender.kube.mirror import locate
 from extender.parsing.fields import Json, mapping, objects, shown, text
 from extender.parsing.files import read_documents
-from extender.state.store import DRA_APIS, Store
+from extender.state.store import Store
 
 MAX_SNAPSHOT_BYTES = 2 << 30
 
@@ -23,7 +24,6 @@ Snapshot = Mapping[str, list[Json]]
 """Objects by kind. A kind is absent if it could not be listed, or if a dump has none of it."""
 
 _UNWATCHED = {
-    "PersistentVolumeClaim": "/api/v1/persistentvolumeclaims",
     "PersistentVolume": "/api/v1/persistentvolumes",
     "Namespace": "/api/v1/namespaces",
     "ResourceClaimTemplate": f"{DRA_APIS[0]}/resourceclaimtemplates",
@@ -120,6 +120,9 @@ def fill(store: Store, snapshot: Snapshot) -> Store:
                 feed.apply(raw, True)
             except Invalid as error:
                 raise UserError(f"{feed.kind} number {number}: {error}") from None
+            except Exception:
+                store.unknown_room.failed(feed, raw)
+    store.listed.update(snapshot)
     store.open()
     return store
 

@@ -4,17 +4,18 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from extender.config import Config
 from extender.containment import contained
 from extender.dialects.names import HamiConfig, ResourceNames, read_hami_config
-from extender.dra.objects import read_claim
+from extender.dra.objects import DRA_APIS, read_claim
 from extender.errors import Invalid
 from extender.kube.feed import Feed
 from extender.objects.budget import Budgets
 from extender.objects.node import read_node
-from extender.objects.pod import Pod, read_any_pod
+from extender.objects.pod import read_any_pod
 from extender.objects.pod_fields import POD_FIELDS
 from extender.objects.reporters import katalyst, kubelet
 from extender.objects.reporters.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
@@ -22,12 +23,15 @@ from extender.parsing.fields import Json, mapping, text
 from extender.state.assumed import Assumed
 from extender.state.claims import Claims
 from extender.state.indexes import Indexes
+from extender.state.kept import KeptNodes
 from extender.state.ledger import Ledger, Stage
 from extender.state.nodes.inventory import Inventory
 from extender.state.nodes.ratios import Ratios
-from extender.state.ranker import Ranker
+from extender.state.reasons import Reasons
 from extender.state.unknown_room import UnknownRoom
 from extender.state.usage import Usage
+from extender.state.views import Views
+from extender.state.volume_claims import VolumeClaims
 from policies.capacity.cluster import Cluster
 from policies.capacity.estimation import Estimator
 from policies.engine import Engine
@@ -35,7 +39,6 @@ from policies.engine import Engine
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-DRA_APIS = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
 _TAINT_RULE_APIS = (*DRA_APIS[:2], "/apis/resource.k8s.io/v1alpha3")
 
 
@@ -57,19 +60,26 @@ class Store:
         self.usage = Usage(Estimator(config.reclaim, config.requestless_cpu_milli))
         self.inventory = Inventory(self.cluster, self.ratios, config.topology_settle_seconds, clock)
         self.indexes = Indexes(self.engine, clock, config.failing_node_seconds)
-        self.ledger = Ledger(
-            self.engine, self.inventory, self.usage, config.hold_seconds, clock, self.indexes
+        self.ledger = ledger = Ledger(
+            self.engine, self.inventory, self.usage, self.indexes, config.hold_seconds, clock
         )
-        self.claims = Claims(self.ledger, self.inventory)
+        self.claims = Claims(ledger, self.inventory)
         self.assumed = Assumed(self.claims)
         self.unknown_room = UnknownRoom(self.inventory)
-        self.ranker = Ranker(self.ledger, config)
-        self._foreseen: set[str] = set()
+        self.kept = KeptNodes(ledger.reservations, ledger.pods, self.indexes.gangs, config)
+        self.views = Views(ledger, self.claims, config)
+        self.volume_claims = VolumeClaims(partial(ledger.follow_volume, view_of=self.views.of))
+        self.listed: set[str] = set()
+        """The kinds of which every object is known."""
+        self.reasons = Reasons(
+            ledger, self.views, self.claims, self.volume_claims, self.listed, config.scheduler_name
+        )
         usage = [self._usage_feed()] if config.reclaim else []
         self.budgets = Budgets()
         optional = (
             self._config_map_feed(),
             self._budget_feed(),
+            self._volume_claim_feed(),
             self._pod_group_feed(),
             *self._dra_feeds(),
             *usage,
@@ -85,7 +95,8 @@ class Store:
         with contained("learning"):
             self.indexes.learner.start(self.ledger.pods.values())
             self.engine.pools.update()
-        self.ledger.reservations.kept.trust(self.indexes.counts.unbound.values())
+        with contained("kept nodes"):
+            self.kept.trust(self.indexes.counts.unbound.values())
 
     def _node_feeds(self) -> list[Feed]:
         def feed(
@@ -173,8 +184,15 @@ class Store:
         feed = _keyed(kind, "poddisruptionbudgets", apis, _full_name, budgets.set, budgets.by_name)
         return replace(feed, essential=False)
 
+    def _volume_claim_feed(self) -> Feed:
+        kind, claims = "PersistentVolumeClaim", self.volume_claims
+        feed = _keyed(
+            kind, f"{kind.lower()}s", ("/api/v1",), _full_name, claims.set, claims.by_name
+        )
+        return replace(feed, essential=False)
+
     def _pod_group_feed(self) -> Feed:
-        apis, gang_index = ("/apis/scheduling.x-k8s.io/v1alpha1",), self.indexes.gang_index
+        apis, gang_index = ("/apis/scheduling.x-k8s.io/v1alpha1",), self.indexes.gangs
         feed = _keyed(
             "PodGroup",
             "podgroups",
@@ -227,16 +245,8 @@ class Store:
             feed, essential=False, poll_seconds=self.config.usage_seconds, alias="podmetrics"
         )
 
-    def foresee(self, pod: Pod) -> None:
-        """Take in a pod that kube-scheduler has seen before the watch has.
-
-        A comparison lists the pods at the watch's version. It must not take this one for deleted.
-        """
-        self._foreseen.add(pod.uid)
-        self.ledger.observe(pod)
-
     def _pod_feed(self) -> Feed:
-        ledger, foreseen = self.ledger, self._foreseen
+        ledger, foreseen = self.ledger, self.ledger.foreseen
 
         def apply(raw: Json, listed: bool) -> bool:
             pod = read_any_pod(raw, self.names)

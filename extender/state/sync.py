@@ -16,7 +16,9 @@ class Sync:
 
     def __init__(self, api: Api, store: Store) -> None:
         feeds = map(store.unknown_room.guarding, store.feeds)
-        self.mirrors = [Mirror(api, feed, store.config.stale_seconds) for feed in feeds]
+        self.mirrors = [
+            Mirror(api, feed, store.config.stale_seconds, store.listed.add) for feed in feeds
+        ]
         self.synced = asyncio.Event()
         self._store = store
 

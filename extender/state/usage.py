@@ -26,6 +26,8 @@ class Sample:
 
 
 class Usage:
+    """Keeps each pod's latest sample, and estimates the CPU that the pod will use."""
+
     def __init__(self, estimator: Estimator) -> None:
         self.estimator = estimator
         self.samples: dict[str, Sample] = {}

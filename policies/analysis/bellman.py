@@ -16,6 +16,8 @@ _REJECTED = 1 << 30
 
 
 class Bellman:
+    """Computes the measure for one mix of pods, and remembers it for each state of a node."""
+
     def __init__(self, typical: Mapping[Demand, float], kinds: Iterable[Kind]) -> None:
         self._records, self._accepts = shapes(typical, kinds)
         self._pods = [(float(s["weight"]), int(s["cpu"]), int(s["count"])) for s in self._records]

@@ -241,4 +241,4 @@ class Cluster:
 
 
 def _outline(node: Node) -> object:
-    return node.labels, node.taints, node.unavailable, bool(node.devices)
+    return node.labels, node.taints, node.soft_taints, node.unavailable, bool(node.devices)

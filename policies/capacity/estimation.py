@@ -1,6 +1,6 @@
-"""Katalyst's canonical estimate of the CPU that pods will use, on a node or in some of its zones."""
+"""Katalyst's canonical estimate of the CPU that pods will use on a node."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 RAMP_UP_SECONDS = 30
@@ -45,16 +45,8 @@ class Estimator:
             return max((round(USAGE_MARGIN * container.usage_milli), *container.load_milli))
         return container.request_milli or self.requestless_milli
 
-    def region(self, pods: Iterable[PodLoad], zones: Collection[int]) -> int:
-        """The non-reclaimed size of a set of zones: each pod, by its share of CPUs in them."""
-        size = 0.0
-        for pod in pods:
-            if inside := sum(milli for zone, milli in pod.cpus.items() if zone in zones):
-                size += self.pod(pod) * inside / sum(pod.cpus.values())
-        return round(size)
-
 
 def headroom(capacity_milli: int, used_milli: int) -> int:
     if capacity_milli <= 0:
-        raise ValueError(f"a region must have CPUs, not {capacity_milli} milli")
+        raise ValueError(f"a node must have CPUs, not {capacity_milli} milli")
     return max(capacity_milli - used_milli, 0)

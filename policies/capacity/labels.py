@@ -1,6 +1,6 @@
 """Finds the nodes that a pod may use, in time that hardly grows with their number."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from policies.compiled.kernel import Bools, Ints
 from policies.model.node import Node
-from policies.model.reach import NAME, Reach, Requirement
+from policies.model.reach import NAME, Reach, Requirement, Taint
 
 _UNLISTED = "\0"
 """Stands for every value that a requirement does not list."""
@@ -23,6 +23,9 @@ class LabelIndex:
         self._keys = {NAME}.union(*(node.labels for node in nodes if node))
         self._columns: dict[str, tuple[Ints, dict[Any, int]]] = {}
         self._taints = self._numbered(lambda node: node.taints)
+        self._soft_taints = self._numbered(lambda node: node.soft_taints)
+        self.softly_tainted: Callable[[Reach | None], Bools] = lru_cache(1024)(self._softly_tainted)
+        """Says for each row whether it has a soft taint that a pod does not tolerate."""
         self.available = np.array([bool(node and not node.unavailable) for node in nodes])
         self.reached: Callable[[Reach], Bools] = lru_cache(maxsize=1024)(self._reached)
         """Says for each row whether a pod may go there. Do not write to the result."""
@@ -36,6 +39,19 @@ class LabelIndex:
                 lambda node: node.name if key == NAME else node.labels.get(key)
             )
         return self._columns[key]
+
+    def untolerated(self, reach: Reach) -> Iterator[tuple[Taint, Bools]]:
+        """Yields the first taint that keeps a pod out, for each set of rows with the same taints."""
+        codes, numbers = self._taints
+        for taints, number in numbers.items():
+            if taint := reach.untolerated(taints or ()):
+                yield taint, codes == number
+
+    def _softly_tainted(self, reach: Reach | None) -> Bools:
+        codes, numbers = self._soft_taints
+        against = np.array([bool((reach or Reach()).untolerated(t or ())) for t in numbers])
+        tainted: Bools = against[codes]
+        return tainted
 
     def _reached(self, reach: Reach) -> Bools:
         selected = np.zeros(len(self._nodes), np.bool_)

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from policies.capacity.device_room import FreeDevice as FreeDevice
-from policies.capacity.device_room import Problem as Problem
-from policies.capacity.device_room import free_devices, offers
+from policies.capacity.device_room import FreeDevice, Problem, free_devices, offers
 from policies.capacity.estimation import headroom
 from policies.capacity.zone_room import ZoneRoom, amount, zone_room
 from policies.model.demand import CPU, MEMORY

@@ -56,6 +56,11 @@ class Fit:
         ):
             self.refusals.append(refusal)
 
+    def overrule(self, where: Bools, refusal: Refusal) -> None:
+        """Gives another reason for these positions, in place of any that they have."""
+        self.verdicts[where] = len(self.refusals)
+        self.refusals.append(refusal)
+
     def refuse_each(self, refusals: dict[int, Refusal]) -> None:
         """Refuse by position."""
         grouped: dict[Refusal, list[int]] = {}

@@ -6,8 +6,9 @@ from itertools import combinations, islice
 
 import numpy as np
 
+from policies.capacity.device_room import FreeDevice
 from policies.capacity.records import empty_devices
-from policies.capacity.room import FreeDevice, Room
+from policies.capacity.room import Room
 from policies.capacity.zone_room import ZoneRoom, bound_need
 from policies.constraints.devices import acceptable, largest_request, shunned
 from policies.constraints.fit import ZoneChoice
@@ -34,7 +35,7 @@ class Shortfall:
     text: str
     """What is missing, such as "100 milli on GPU 3"."""
     part: float
-    """Of what the pod asks for."""
+    """What is missing, as a part of what the pod asks for."""
 
 
 def shortfalls(room: Room, demand: Demand) -> list[Shortfall]:

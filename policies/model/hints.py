@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class LifetimeHints(NamedTuple):
     kind: str = ""
-    """Of its controller."""
+    """The kind of the pod's controller."""
     family: str = ""
     """Shared with its siblings: the other pods of its controller."""
     deadline: float | None = None

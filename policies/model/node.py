@@ -137,6 +137,8 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
     taints: tuple[Taint, ...] = ()
     """Those that keep pods out."""
+    soft_taints: tuple[Taint, ...] = ()
+    """Those that let pods in only if no other node fits."""
     unavailable: str = ""
     """Why its room is no supply for the usual pods, such as "cordoned"."""
     max_pods: int | None = None

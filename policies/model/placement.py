@@ -54,6 +54,7 @@ class Tenant:
     started: float | None = None
     """On the clock of whoever drives the engine."""
     hints: LifetimeHints = NO_HINTS
+    terminating: bool = False
     loads: tuple[tuple[int, int, int, int], ...] = field(init=False, compare=False, repr=False)
     """Each device, with the most compute, memory and tenancies that the pod takes at one time."""
 

@@ -73,3 +73,7 @@ class Reach:
 
     def untolerated(self, taints: Iterable[Taint]) -> Taint | None:
         return next((t for t in taints if not any(o.tolerates(t) for o in self.tolerations)), None)
+
+
+ANYWHERE = Reach(tolerations=(Toleration(Taint("", "", ""), any_value=True),))
+CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")

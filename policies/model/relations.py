@@ -55,6 +55,9 @@ class Relations:
         yield from (spread.term for spread in self.preferred_spreads)
 
 
+NO_RELATIONS = Relations()
+
+
 @dataclass(frozen=True, slots=True)
 class Neighbour:
     """A pod as the InterPodAffinity and PodTopologySpread plugins see it."""

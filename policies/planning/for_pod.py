@@ -43,13 +43,15 @@ def make_room(engine: Engine, rules: Rules, key: str, demand: Demand, max_moves:
 
 
 class _Search:
+    """Tries ever longer sequences of moves on a trial, until one seats the waiting pod."""
+
     def __init__(self, trial: MoveTrial, key: str, demand: Demand, chains: bool) -> None:
         self.work = WORK
         self._trial = trial
         self._key, self._chains = key, chains
         self._pod = Tenant("", demand, Placement(""))
         self._clearings: dict[tuple[Demand, Hashable, str], Clearing] = {}
-        """Of nodes that the search has not touched."""
+        """The ways to clear each node that the search has not touched."""
         self._has_seat: dict[tuple[Demand, Mobility], bool] = {}
 
     def within(self, moves: int) -> Solution | None:

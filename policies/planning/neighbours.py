@@ -16,7 +16,7 @@ from policies.compiled.kernel import Bools, Ints
 from policies.model.relations import Neighbour, Spread, Term
 
 MAX_COMPARISONS = 2_000_000
-"""Of a term with a group."""
+"""Each comparison matches one affinity or spread term against one group of like pods."""
 
 _Groups = frozenset[int]
 

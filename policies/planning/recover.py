@@ -40,6 +40,8 @@ def recover(engine: Engine, rules: Rules, max_moves: int) -> list[Move]:
 
 
 class _Planner:
+    """Makes on a trial, one after another, the moves that gain most."""
+
     def __init__(self, trial: MoveTrial, worth: Worth) -> None:
         self._trial, self._worth = trial, worth
         self._freed: dict[str, dict[Keys, float]] = {}
@@ -130,7 +132,7 @@ class _Planner:
         return gain / len(group)
 
     def _best_seat(self, demand: Demand, rows: Ints) -> tuple[float, Placement | None]:
-        """With the change in its node's worth."""
+        """Returns the change in its node's worth, and the seat."""
         cluster = self._trial.cluster
         _, options = constraints.check(cluster, demand, rows, every_device=True)
         if not len(options):

@@ -41,20 +41,21 @@ def openings(
     if not could_ever_fit(cluster, demand):
         return
     names = [cluster.names[row] for row in rows[:_MOST_WEIGHED].tolist()]
-    trial = Trial(cluster)
+    engine = engine.on(Trial(cluster))
     for opening in sorted(estimate(engine, demand, name, stays_put) for name in names)[
         :_MOST_JUDGED
     ]:
-        if would_fit(engine.on(trial), demand, opening.node, stays_put):
+        if would_fit(engine, demand, opening.node, stays_put):
             yield opening
 
 
 def would_fit(engine: Engine, demand: Demand, name: str, stays_put: Callable[[str], bool]) -> bool:
-    """Whether the demand fits a node with no tenants but those that never leave. Needs a Trial."""
-    trial = engine.cluster
-    assert isinstance(trial, Trial)
+    """Whether the demand fits a node with no tenants but those that never leave."""
+    trial = engine.cluster if isinstance(engine.cluster, Trial) else Trial(engine.cluster)
     with trial.without([key for key in trial.tenants(name) if not stays_put(key)]):
-        return bool(engine.fit(demand, trial.rows_for(demand, trial.rows([name]))).passing.any())
+        return bool(
+            engine.on(trial).fit(demand, trial.rows_for(demand, trial.rows([name]))).passing.any()
+        )
 
 
 def estimate(

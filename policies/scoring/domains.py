@@ -14,6 +14,8 @@ _MOST_LABELS = 4
 
 
 class Domains:
+    """Knows which labels gangs have lately kept within, and prices the opening of a whole domain."""
+
     def __init__(self) -> None:
         self._arrivals = 0
         self._labels: dict[str, int] = {}

@@ -46,7 +46,7 @@ def _negated_mean(cpu: Floats, memory: Floats) -> Floats:
 
 
 def _free_percent(options: Options) -> tuple[Floats, Floats]:
-    """After placing."""
+    """Returns the percent of CPU and of memory that is free once the pod is placed."""
     nodes, demand = options.before.nodes.take(options.rows), options.fit.demand
     return (
         100 * (nodes["cpu"] - demand.cpu_milli) / np.maximum(nodes["cpu_size"], 1),

@@ -20,7 +20,7 @@ async def busy(cluster):
     return cluster
 
 
-async def test_scoring_is_skipped_until_a_taint_could_matter(busy):
+async def test_scoring_is_skipped_and_a_soft_taint_still_counts(busy):
     await busy.start(CONFIG)
     await busy.create(pod("first"))
     assert await busy.node_of("first") == "best"
@@ -30,7 +30,7 @@ async def test_scoring_is_skipped_until_a_taint_could_matter(busy):
     await busy.until_metric("snugfit_nodes", 4)
     await busy.create(pod("next"))
     assert await busy.node_of("next") == "best"
-    assert await busy.metric("snugfit_verb_seconds_count", verb="prioritize") == 1
+    assert await busy.metric("snugfit_verb_seconds_count", verb="prioritize") == 0
 
 
 async def test_a_tenants_anti_affinity_still_pushes_a_pod_away(busy):

@@ -242,6 +242,7 @@ async def test_nothing_is_evicted_unless_snugfit_would_place_the_replacement(
     await until_ready(cluster, "web", 1)
     await block(cluster)
 
+    await release.label("snugfit", {"pod-security.kubernetes.io/enforce": None})
     # The pod in which the leader's two processes would run.
     own = pod("leader", on=socket.gethostname(), hostNetwork=True)
     own["metadata"]["namespace"], own["spec"]["containers"][0]["name"] = "snugfit", "snugfit"

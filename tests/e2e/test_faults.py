@@ -116,7 +116,7 @@ async def test_a_member_that_the_watch_has_yet_to_show_is_not_drift(cluster):
     pods = Mirror(cluster.api, feed_of(store, "Pod"), 15)
     await pods.list()
     await cluster.create(member("early", 0))
-    store.foresee(early := read_pod(await cluster.pod("early-0")))
+    store.ledger.foresee(early := read_pod(await cluster.pod("early-0")))
     await pods.compare()
     assert (pods.repairs, list(store.ledger.pods)) == (0, [early.uid])
     await cluster.delete("early-0")

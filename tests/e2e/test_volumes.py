@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from extender.scheduling.volumes import SELECTED_NODE
 from tests.e2e.cluster import until
 from tests.manifests import node, pod, share
 
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
 CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
 CLAIMS = "/api/v1/namespaces/default/persistentvolumeclaims"
 SIZE = {"storage": "1Gi"}

@@ -1,7 +1,7 @@
 """Asks a store about pods, without HTTP."""
 
 from extender.objects.pod import read_pod
-from extender.scheduling.verbs import objection
+from extender.scheduling.calls import objection
 from extender.state.assignment import write_assignment
 from tests.manifests import update, with_uid
 
@@ -24,7 +24,7 @@ def schedule(store, raw):
     placement = store.engine.place(pod.needs.demand)
     if placement is None:
         return None
-    hold = store.ledger.confirm(pod, placement.node)
+    hold = store.ledger.confirm(pod, placement.node, store.views.of)
     written = write_assignment(pod, hold.placement, store.cluster.nodes[placement.node], 1700000000)
     raw["metadata"]["annotations"] |= written
     raw["spec"]["nodeName"] = placement.node

@@ -154,9 +154,7 @@ def test_claims_direct_the_replacement_and_keep_the_room_until_they_expire(until
     waiting = pod("p", cpu=50)
     store = store_of(*nodes, waiting)
     asked = [owned(pod("new", cpu=45)), pod("stranger", cpu=45), waiting]
-    rankings = [
-        store.ledger.reservations.rank(read_pod(with_uid(r)), store.cluster.rows()) for r in asked
-    ]
+    rankings = [store.views.of(read_pod(with_uid(r))).rank(store.cluster.rows()) for r in asked]
     assert [ranking.placement().node for ranking in rankings] == expected
 
 

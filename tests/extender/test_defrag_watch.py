@@ -12,10 +12,9 @@ from extender.defrag.opt_outs import SAFE_TO_EVICT
 from extender.defrag.plan import is_daemon, make_plan, plan_emptying
 from extender.defrag.rules import Restraints
 from extender.defrag.watch import Settings, Watcher
-from extender.objects.pod import RESERVED_NODE
 from policies.planning.emptying import use_of_busy_nodes
 from tests.extender.test_cli import snugfit
-from tests.manifests import OPTED_IN, ago, node, owned, pod, running, store_of, update
+from tests.manifests import OPTED_IN, ago, kept_for, node, owned, pod, running, store_of, update
 from tests.programs import rendered
 
 
@@ -63,7 +62,7 @@ def test_a_node_is_emptied_whole_onto_busier_nodes_or_not_at_all():
 
 @pytest.mark.parametrize(("priority", "expected"), [(0, []), (1, [("x", "b")])])
 def test_a_move_goes_to_a_kept_node_only_with_a_higher_priority(priority, expected):
-    starving = gpu_pod("starving", 8, annotations={RESERVED_NODE: "b,0"})
+    starving = kept_for(gpu_pod("starving", 8), "b")
     fixed = gpu_pod("b", 4, "b"), gpu_pod("c", 8, "c")
     mover = movable("x", 1, "a", priority=priority)
     store, snapshot = cluster_of(mover, *fixed, starving, gpu_pod("big", 8))
@@ -71,7 +70,7 @@ def test_a_move_goes_to_a_kept_node_only_with_a_higher_priority(priority, expect
 
 
 def test_a_waiting_pod_is_seated_on_its_own_kept_node_but_not_on_anothers():
-    starving = gpu_pod("starving", 8, annotations={RESERVED_NODE: "a,0"})
+    starving = kept_for(gpu_pod("starving", 8), "a")
     fixed = gpu_pod("b", 4, "b"), gpu_pod("c", 8, "c")
     store, snapshot = cluster_of(movable("x", 1, "a"), *fixed, starving, gpu_pod("big", 8))
     plan = partial(make_plan, store, snapshot, schedulers=["snugfit"], max_moves=5)
@@ -117,7 +116,7 @@ async def test_pods_go_by_priority_then_age_and_none_is_searched_for_in_a_loop(c
     view.sync.synced.set()
 
     caplog.set_level(logging.INFO)
-    watcher = Watcher(None, view, Settings(False, 60, 10, 10, 1, ["snugfit"]))
+    watcher = Watcher(None, view, Settings(False, 60, 10, 10, 1, ["snugfit"], 0))
     watching = asyncio.create_task(watcher.run())
     while len(caplog.messages) < 4 and not watching.done():
         await asyncio.sleep(0.05)

@@ -159,7 +159,8 @@ def test_status_warns_of_replicas_that_share_one_node(run):
     ],
 )
 def test_explain_applies_every_resource(run, limits, codes):
-    nodes = [node("n", resources={"vpc.amazonaws.com/efa": 2}), node("full", resources={"pods": 1})]
+    full = node("full", resources={"pods": 1, **limits})
+    nodes = [node("n", resources={"vpc.amazonaws.com/efa": 2}), full]
     report = run("explain p --json", *nodes, pod("t", on="full"), pod("p", limits=limits))
     assert ({group["code"] for group in report["refused"]}, report["ranking"]) == (codes, [])
 

@@ -15,12 +15,7 @@ def test_a_bound_pods_sidecars_count_nothing():
     assert Estimator().pod(pod) == 16_000
 
 
-def test_a_region_takes_each_pods_share_of_cpus():
-    pods = [PodLoad((ContainerLoad(0),), cpus={0: 1000, 1: 3000}), PodLoad((ContainerLoad(9000),))]
-    assert [Estimator().region(pods, zones) for zones in ([0], [0, 1], [2])] == [1000, 4000, 0]
-
-
-def test_headroom_is_never_negative_and_a_region_never_empty():
+def test_headroom_is_never_negative_and_a_node_never_empty():
     assert headroom(1000, 3000) == 0
     with pytest.raises(ValueError, match="must have CPUs"):
         headroom(0, 0)

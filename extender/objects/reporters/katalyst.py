@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from extender.errors import Invalid
 from extender.objects.reporters.topology import (
     MAX_LISTED_ID,
+    Allocation,
     check_zones,
     read_policy,
     with_allocations,
 )
-from extender.objects.reporters.topology import Allocation as Allocation
 from extender.parsing.fields import Json, embedded, integer, mapping, objects, shown, text
 from extender.parsing.quantity import quantities
 from extender.parsing.requests import Requests, amounts, outline

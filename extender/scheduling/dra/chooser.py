@@ -18,9 +18,10 @@ from extender.dra.selectors import Unevaluable
 from extender.dra.writing import Mark, allocation
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
-from extender.scheduling.dra.pending import PendingAllocations, claim_names
+from extender.scheduling.dra.pending import PendingAllocations
 from extender.state.assumed import Assumed
-from extender.state.store import Store
+from extender.state.claims import Claims
+from extender.state.ledger import Ledger
 from policies.engine import Ranking
 from policies.model.demand import CLAIMED
 from policies.model.placement import Refusal
@@ -37,7 +38,7 @@ SETTLING = Refusal(
 )
 _ELSEWHERE = Refusal("dra_elsewhere", "the pod's devices are allocated on another node", False)
 
-PASS_SECONDS = 2.0
+PENDING_SECONDS = 2.0
 """A plan waits this long for kube-scheduler's own allocation on its node."""
 _MOST_ATTEMPTS = 3
 """After these, a pod is left to kube-scheduler."""
@@ -57,23 +58,27 @@ class Plan:
 
 
 class Chooser:
-    def __init__(self, store: Store, assumed: Assumed, is_current: Callable[[], bool]) -> None:
+    """Picks a pod's node and devices under `dra_allocate`, and leaves the writing to the Writer."""
+
+    def __init__(
+        self, ledger: Ledger, claims: Claims, assumed: Assumed, is_current: Callable[[], bool]
+    ) -> None:
         self.plans: dict[str, Plan] = {}
         self.to_write: asyncio.Queue[Plan] = asyncio.Queue()
         self.to_wake: dict[str, tuple[Pod, float]] = {}
         """The pods that have been told to come back, each with the time of that."""
         self.unwanted: set[Mark] = set()
         self.attempts: Counter[str] = Counter()
-        self.pending = PendingAllocations(store)
+        self.pending = PendingAllocations(ledger, claims)
         self.is_current = is_current
         """Whether the watches of DRA's objects can be trusted."""
-        self._store, self._ledger, self._assumed = store, store.ledger, assumed
+        self._ledger, self._claims, self._assumed = ledger, claims, assumed
 
     def asked(self, pod: Pod) -> Refusal | None:
         """Call when filter is asked about a pod. It is refused while its claims are being written."""
         self.pending.end(pod.uid)
         self.to_wake.pop(pod.uid, None)
-        names = set(claim_names(pod))
+        names = set(pod.claim_names)
         for plan in self.plans.values() if names else ():
             if not plan.written and names.intersection(plan.claims):
                 return self._later(pod, HALF_WRITTEN if plan.sending else ALLOCATING)
@@ -83,8 +88,8 @@ class Chooser:
 
     def choose(self, pod: Pod, ranking: Ranking) -> Ranking | Refusal:
         """Plans the pod's devices and refuses it for now, or returns the nodes that it may go to."""
-        rows = self._store.cluster.rows
-        marks = [m.mark for n in claim_names(pod) if (m := self._assumed.marked.get(n))]
+        rows = self._ledger.cluster.rows
+        marks = [m.mark for n in pod.claim_names if (m := self._assumed.marked.get(n))]
         if not self.pending.needs_devices(pod):
             for mark in (mark for mark in marks if mark.pod == pod.uid):
                 ranking = ranking.without(ranking.fit.rows != rows([mark.node])[0], _ELSEWHERE)
@@ -109,12 +114,12 @@ class Chooser:
         return pod.uid in self.plans or pod.uid in self.to_wake
 
     def let_through(self, pod: Pod, nodes: Callable[[], Collection[str]]) -> None:
-        if pod.resource_claims or self.pending.asks_by_resource(pod):
-            self.pending.give(pod, frozenset(nodes()))
+        if pod.resource_claims or self._claims.served_resources(pod):
+            self.pending.add(pod, frozenset(nodes()))
 
     def devices(self, node: str, names: list[str]) -> dict[str, Json] | None:
         """Returns the best allocations for these open claims on a node. Raises Unevaluable."""
-        catalog, assumed = self._store.claims.catalog, self._assumed
+        catalog, assumed = self._claims.catalog, self._assumed
         counted = [catalog.claims[name] for name in names]
         claims = [replace(claim, results=None) for claim in counted]
         if any(claim.terminating for claim in claims):
@@ -145,21 +150,22 @@ class Chooser:
             self._later(plan.pod, ALLOCATING)
 
     def _plan(self, pod: Pod, ranking: Ranking) -> bool:
-        gpu, known = pod.needs.demand.gpu, self._store.claims.catalog.claims
-        names = [n for n in claim_names(pod) if n not in known or known[n].results is None]
+        gpu, known = pod.needs.demand.gpu, self._claims.catalog.claims
+        names = [n for n in pod.claim_names if n not in known or known[n].results is None]
         if not (
             gpu
             and gpu.resource == CLAIMED
             and len(ranking)
+            and not self._claims.missing(pod)
             and all(map(self._assumed.is_open, names))
             and self.attempts[pod.uid] < _MOST_ATTEMPTS
-            and not self.pending.asks_by_resource(pod)
+            and not self._claims.served_resources(pod)
             and self.is_current()
         ):
             return False
-        slow, started = list(self.pending.open_to(PASS_SECONDS)), time.thread_time()
+        slow, started = list(self.pending.nodes(PENDING_SECONDS)), time.thread_time()
         for index in ranking.best_first().tolist():
-            node = self._store.cluster.names[ranking.rows[index]]
+            node = self._ledger.cluster.names[ranking.rows[index]]
             if time.thread_time() - started > _SEARCH_SECONDS:
                 break
             if any(node in nodes for nodes in slow):

@@ -1,10 +1,10 @@
 """Reads and patches single resource claims, in whichever version the API server serves."""
 
+from extender.dra.objects import DRA_APIS
 from extender.kube.api import Api, pod_path
 from extender.kube.mirror import locate
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json, mapping, text
-from extender.state.store import DRA_APIS
 
 CALL_SECONDS = 10
 

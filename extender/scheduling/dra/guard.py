@@ -18,16 +18,17 @@ from extender.dra.stock import Stock
 from extender.kube.api import ApiError
 from extender.objects.pod import Pod
 from extender.parsing.fields import mapping, objects, text
+from extender.scheduling.calls import not_ready
 from extender.scheduling.dra.claim_api import ClaimApi
-from extender.scheduling.dra.pending import claim_names
-from extender.state.store import Store
+from extender.state.claims import Claims
+from extender.state.ledger import Ledger
 from policies.model.placement import Refusal
 
 _LAG_SECONDS = 0.5
 """How long a verb waits for the watch of claims to show what kube-scheduler has seen or written."""
 _CATCH_UP_SECONDS = 5
 """How much longer bind waits, once the API server has shown that the watch is late."""
-_BEHIND = Refusal("not_ready", "snugfit is not ready: its watch of claims is behind")
+_BEHIND = not_ready("its watch of claims is behind")
 
 
 class _NoClaim(Exception):
@@ -37,27 +38,29 @@ class _NoClaim(Exception):
 class Guard:
     """Checks a pod's claims before filter and before bind."""
 
-    def __init__(self, store: Store, is_current: Callable[[], bool], api: ClaimApi) -> None:
+    def __init__(
+        self, ledger: Ledger, claims: Claims, is_current: Callable[[], bool], api: ClaimApi
+    ) -> None:
         """`is_current` says whether the watches of DRA's objects can be trusted."""
-        self._store, self._is_current, self._api = store, is_current, api
+        self._ledger, self._claims, self._is_current, self._api = ledger, claims, is_current, api
         self._forgotten: dict[DeviceId, str] = {}
         """The devices that were allocated twice, each with its node."""
 
     async def before_filter(self, pod: Pod) -> None:
         """A claim is often made just before its pod, and kube-scheduler may see it first."""
-        await self._briefly_until(lambda: not self._store.claims.missing(pod))
+        await self._briefly_until(lambda: not self._claims.missing(pod))
 
     async def before_bind(self, uid: str, node: str) -> Refusal | None:
         """Once the watch shows the pod's claims as reserved, it has shown all earlier allocations."""
-        store = self._store
-        hold = store.ledger.holds.get(uid)
-        pod = hold.pod if hold else store.ledger.pods.get(uid)
-        if not pod or not (pod.resource_claims or store.claims.serves(node)):
+        ledger = self._ledger
+        hold = ledger.holds.get(uid)
+        pod = hold.pod if hold else ledger.pods.get(uid)
+        if not pod or not (pod.resource_claims or self._claims.serves(node)):
             return None
         try:
             pod = await self._with_extended_claim(pod, node)
             await self._briefly_until(lambda: not self._not_seen_reserved(pod, {uid}))
-            if store.ledger.too_late(pod):
+            if ledger.too_late(pod):
                 return None
             refusal = await self._catch_up(pod) or self.overbooked(pod)
         except ApiError as error:
@@ -67,13 +70,13 @@ class Guard:
         except _NoClaim:
             refusal = Refusal("dra_unreserved", "no claim has been made for its extended resources")
         if refusal:
-            store.ledger.give_up(uid)
+            ledger.give_up(uid)
         return refusal
 
     def overbooked(self, pod: Pod) -> Refusal | None:
         """A claim that a bound pod already uses is past helping, and is not refused."""
-        catalog, pods = self._store.claims.catalog, self._store.ledger.pods
-        for claim in self._store.claims.of(pod):
+        catalog, pods = self._claims.catalog, self._ledger.pods
+        for claim in self._claims.of(pod):
             if any(uid in pods and pods[uid].node for uid in claim.reserved_for):
                 continue
             for node in catalog.nodes_of(claim):
@@ -88,9 +91,9 @@ class Guard:
     def misjudged_nodes(self) -> list[str]:
         """Returns the nodes on which kube-scheduler would give out a held device again.
 
-        When it clears one of two allocations of a device, it takes that device for free.
+        When it clears one of two allocations of a device, it believes that the device is free.
         """
-        catalog = self._store.claims.catalog
+        catalog = self._claims.catalog
         self._forgotten = {d: n for d, n in self._forgotten.items() if Stock(catalog, n).held[d]}
         return list(self._forgotten.values())
 
@@ -99,21 +102,25 @@ class Guard:
 
         It makes one for each resource that a class serves and that the node does not advertise.
         """
-        known = self._store.inventory.nodes.get(node)
-        served = self._store.claims.served_resources(pod)
-        if not known or all(map(known.allocatable.get, served)):
+        known = self._ledger.cluster.nodes.get(node)
+        served = self._claims.served_resources(pod)
+        if not known or served.keys() <= dict(known.extras).keys():
             return pod
         if not (name := await self._api.extended_claim_of(pod)):
             raise _NoClaim
         return replace(pod, resource_claims=(*pod.resource_claims, name))
 
     def _not_seen_reserved(self, pod: Pod, users: Set[str]) -> list[str]:
-        claims = self._store.claims.of(pod)
+        claims = self._claims.of(pod)
         seen = {claim.name for claim in claims if not users.isdisjoint(claim.reserved_for)}
-        return [name for name in claim_names(pod) if name not in seen]
+        return [name for name in pod.claim_names if name not in seen]
 
     async def _catch_up(self, pod: Pod) -> Refusal | None:
         """Waits for a late watch to show the reservations, if the API server has them."""
+        if not all(pod.resource_claims):
+            return (
+                _BEHIND  # kube-scheduler knows the name of a claim that the watch has yet to show.
+            )
         users = {pod.uid}
         for name in self._not_seen_reserved(pod, users):
             raw = await self._api.get(name)

@@ -14,14 +14,12 @@ from contextlib import suppress
 from extender.containment import contained, report
 from extender.dra.selectors import Unevaluable
 from extender.dra.writing import allocating, marking
-from extender.kube.api import Api, ApiError
-from extender.observability.metrics import Metrics
+from extender.kube.api import ApiError
 from extender.parsing.fields import Json
-from extender.scheduling.dra.chooser import PASS_SECONDS, Chooser, Plan
-from extender.scheduling.dra.claim_api import CALL_SECONDS, ClaimApi
+from extender.scheduling.dra.chooser import PENDING_SECONDS, Chooser, Plan
+from extender.scheduling.dra.claim_api import CALL_SECONDS
 from extender.scheduling.dra.sweeper import Sweeper
-from extender.scheduling.retry import touch
-from extender.state.store import Store
+from extender.scheduling.waker import Waker
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +34,14 @@ class _Overtaken(Exception):
 
 
 class Writer:
-    def __init__(
-        self, api: Api, store: Store, chooser: Chooser, sweeper: Sweeper, metrics: Metrics
-    ) -> None:
-        self._api, self._store, self._assumed = api, store, store.assumed
-        self._chooser, self._sweeper = chooser, sweeper
-        self._counter = metrics.allocations
-        self._claims = ClaimApi(api)
+    """Carries out the chooser's plans, several at a time, and wakes their pods."""
+
+    def __init__(self, chooser: Chooser, sweeper: Sweeper, waker: Waker) -> None:
+        self._chooser, self._sweeper, self._waker = chooser, sweeper, waker
+        self._claims, self._ledger = sweeper.api, sweeper.ledger
+        self._assumed, self._counter = sweeper.assumed, sweeper.results
         self._changed = asyncio.Event()
-        store.assumed.on_change = self._changed.set
+        self._assumed.on_change = self._changed.set
 
     async def run(self, not_ready_reason: Callable[[], str]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -55,7 +52,7 @@ class Writer:
                 with contained("allocations"):  # The writers must not stop in mid-plan.
                     self._tidy()
                     if not not_ready_reason():
-                        await self._wake()
+                        self._wake()
 
     async def _write_plans(self) -> None:
         while True:
@@ -77,14 +74,16 @@ class Writer:
         chooser, assumed, node = self._chooser, self._assumed, plan.mark.node
 
         def is_ours_alone() -> bool:
-            return not any(node in nodes for nodes in chooser.pending.open_to())
+            return not any(node in nodes for nodes in chooser.pending.nodes())
 
         def is_marked() -> bool:
             found = map(assumed.marked.get, plan.claims)
             return all(one and one.mark == plan.mark and one.watched for one in found)
 
         # 1. Let kube-scheduler finish what it is allocating on the node.
-        await self._until(is_ours_alone, PASS_SECONDS, "kube-scheduler is allocating on the node")
+        await self._until(
+            is_ours_alone, PENDING_SECONDS, "kube-scheduler is allocating on the node"
+        )
 
         # 2. Mark the claims, and let the watch catch up with that.
         for name in plan.claims:
@@ -96,7 +95,7 @@ class Writer:
             with suppress(ApiError):
                 await self._sweeper.undo(name)
         await self._until(
-            lambda: not self._rivals(node), PASS_SECONDS, "another replica is writing"
+            lambda: not self._rivals(node), PENDING_SECONDS, "another replica is writing"
         )
 
         # 4. Choose again from what is now known, with nothing awaited until the choice is counted.
@@ -138,7 +137,7 @@ class Writer:
                     await self._changed.wait()
 
     def _tidy(self) -> None:
-        chooser, assumed, ledger = self._chooser, self._assumed, self._store.ledger
+        chooser, assumed, ledger = self._chooser, self._assumed, self._ledger
         chooser.pending.tidy()
         for plan in [plan for plan in chooser.plans.values() if plan.written]:
             # Its pod has not come back, yet a claim has been cleared, deleted or used by another.
@@ -149,20 +148,14 @@ class Writer:
                 chooser.abandon(plan)
         chooser.unwanted &= {one.mark for one in assumed.marked.values()}
         for uid in list(chooser.attempts):
-            if uid not in chooser.plans and uid not in self._store.indexes.counts.unbound:
+            if uid not in chooser.plans and uid not in ledger.indexes.counts.unbound:
                 del chooser.attempts[uid]
         for uid, (pod, _) in list(chooser.to_wake.items()):
             if ledger.too_late(pod):
                 del chooser.to_wake[uid]
 
-    async def _wake(self) -> None:
+    def _wake(self) -> None:
         waiting, latest = self._chooser.to_wake, time.monotonic() - _WAKE_SECONDS
-        due = [pod for pod, since in waiting.values() if since < latest][:_WRITERS]
-        for pod in due:
-            if entry := waiting.pop(pod.uid, None):
-                try:
-                    await touch(self._api, pod)
-                except ApiError as error:
-                    if not error.definite or error.status == 429:
-                        waiting.setdefault(pod.uid, entry)
-                        return
+        for pod in [pod for pod, since in waiting.values() if since < latest]:
+            del waiting[pod.uid]
+            self._waker.wake(pod, "DRA")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from extender.objects.pod import Pod
-from extender.state.gangs import describe_gang, engine_for_gang
 from extender.state.indexes.gangs import GangMembers
-from extender.state.store import Store
+from extender.state.ledger import Ledger
+from extender.state.views import Views
 from policies.capacity.departure import depart
 from policies.planning.gang import domain_rows, finish, plan_gang
 from policies.trial import Trial
@@ -15,22 +15,22 @@ _SPARE_NODES = 8
 
 
 def worth_clearing(
-    store: Store, pod: Pod, gang: GangMembers, names: Sequence[str], may_go_on: Callable[[], bool]
+    ledger: Ledger,
+    views: Views,
+    pod: Pod,
+    gang: GangMembers,
+    names: Sequence[str],
+    may_go_on: Callable[[], bool],
 ) -> list[str]:
     """Returns those of the proposed nodes on which victims may be sought.
 
     There are none if the gang will fit once the pods that are leaving have gone, or if it would not
     fit even without the pods that it outranks.
     """
-    ledger, gang_index = store.ledger, store.indexes.gang_index
-    pods = (
-        []
-        if gang_index.objection(gang)
-        else [p for p in gang_index.needed(gang) if p.uid not in ledger.holds]
-    )
-    if all(member.uid != pod.uid for member in pods):
+    view = views.of_gang(gang)
+    if ledger.indexes.gangs.objection(gang) or all(member.uid != pod.uid for member in view.pods):
         return []
-    asked, engine = describe_gang(ledger, gang, pods), engine_for_gang(ledger, pods)
+    pods, asked, engine = view.pods, view.describe(), view.engine
     # Earlier evictions have fixed the domain.
     asked = replace(asked, placed=[*asked.placed, *(p.nominated for p in pods if p.nominated)])
     trial, lowest = Trial(engine.cluster), min(member.priority for member in pods)
@@ -42,7 +42,7 @@ def worth_clearing(
             outranked.setdefault(other.node, []).append(other.uid)
     soon = finish(plan_gang(engine.on(trial), asked, thorough=True), may_go_on)
     lacking = sum(member.demand == pod.needs.demand for member in soon.unseated)
-    if lacking <= ledger.reservations.pending_offers({p.uid for p in pods} - {pod.uid}):
+    if lacking <= ledger.reserver.pending_offers({p.uid for p in pods} - {pod.uid}):
         return []
     # Clear more and more nodes: first in the domain that is nearest to holding the gang.
     nearest = {trial.names[row] for row in soon.rows.tolist()}

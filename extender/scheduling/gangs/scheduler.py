@@ -7,19 +7,20 @@ offered that node by kube-scheduler, whose own filters snugfit cannot all evalua
 import math
 import time
 from collections.abc import Generator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from extender.containment import contained
 from extender.objects.pod import Pod
-from extender.state.gangs import describe_gang, engine_for_gang
+from extender.scheduling.waker import Waker
+from extender.state.gang_view import GangView
 from extender.state.indexes.gangs import GangMembers
-from extender.state.ledger import Hold, Stage
-from extender.state.store import Store
+from extender.state.ledger import Hold, Ledger, Stage
+from extender.state.views import Views
 from policies.compiled.kernel import Ints
 from policies.model.placement import Placement, Refusal
-from policies.planning.gang import Gang, GangPlan, most_that_fit, plan_gang
+from policies.planning.gang import Gang, GangPlan, most_that_fit
 from policies.planning.neighbours import TooEntangled
 
 _PATIENCE_SECONDS = 20
@@ -49,7 +50,7 @@ class _Offer:
 class _Progress:
     visits: dict[str, _Offer] = field(default_factory=dict)
     seats: dict[str, Hold] = field(default_factory=dict)
-    """Of the members that have not passed filter yet."""
+    """The holds of the members that have not passed filter yet."""
     unconfirmed: set[str] = field(default_factory=set)
     """Those among them that have not been offered their seats."""
     absent: set[str] = field(default_factory=set)
@@ -62,17 +63,26 @@ class _Progress:
 
 
 class GangScheduler:
-    def __init__(self, store: Store) -> None:
-        self._store, self._ledger, self._gang_index = store, store.ledger, store.indexes.gang_index
+    """Plans each gang, holds its seats, and lets its members pass filter once all have one."""
+
+    def __init__(self, ledger: Ledger, views: Views, waker: Waker, scheduler_name: str) -> None:
+        self._ledger, self._views, self._waker = ledger, views, waker
+        self._gang_index, self._scheduler_name = ledger.indexes.gangs, scheduler_name
         self._gangs: dict[str, _Progress] = {}
         self._asked = -math.inf
-        self.to_wake: dict[str, Pod] = {}
 
-    def asked(self) -> None:
-        """kube-scheduler calls this replica, so it is the one that leads."""
-        self._asked = time.monotonic()
+    def seat_for(self, pod: Pod, rows: Ints) -> Placement | Refusal | None:
+        """filter calls this for every pod. A pod that is in no waiting gang gets None."""
+        self._asked = time.monotonic()  # kube-scheduler calls this replica, so this one leads.
+        if self._gang_index.of(pod) and pod.uid not in self._ledger.pods:
+            self._ledger.foresee(pod)
+        if gang := self._gang_index.of(pod):
+            return self._visit(pod, gang, rows)
+        self._ledger.release(pod.uid)
+        self._finish_partial()
+        return None
 
-    def finish_partial(self) -> None:
+    def _finish_partial(self) -> None:
         """Gives the gangs that are partly bound their seats, before another pod can take the room."""
         if not self._gang_index.mixed:
             return  # Every pod comes by here, and reading the CPU clock is a system call.
@@ -90,7 +100,7 @@ class GangScheduler:
                             self._gangs[gang.name].judged = None
                             return
 
-    def visit(self, pod: Pod, gang: GangMembers, rows: Ints) -> Placement | Refusal:
+    def _visit(self, pod: Pod, gang: GangMembers, rows: Ints) -> Placement | Refusal:
         """Returns the member's seat if it may now take it, or why it must wait."""
         if refusal := self._gang_index.objection(gang):
             if pod.uid in gang.unbound and refusal.code != "gang_invalid":
@@ -100,7 +110,7 @@ class GangScheduler:
         if pod.uid not in progress.seats:
             self._ledger.give_up(pod.uid)  # It has passed before, and was not bound.
         seat = self._ledger.holds.get(pod.uid) if pod.uid in progress.seats else None
-        cluster = self._store.cluster
+        cluster = self._ledger.cluster
         # A nominated pod is first asked about that node alone, which says nothing of the others.
         only_nominated = (
             bool(pod.nominated) and rows.tolist() == cluster.rows([pod.nominated]).tolist()
@@ -116,14 +126,10 @@ class GangScheduler:
 
     def is_ours(self, gang: GangMembers) -> bool:
         """Another scheduler's gang must get no seats here."""
-        progress, ours = self._gangs.get(gang.name), self._store.config.scheduler_name
+        progress, ours = self._gangs.get(gang.name), self._scheduler_name
         return bool(progress and progress.visits) or any(
             p.scheduler == ours for p in gang.unbound.values()
         )
-
-    def seat_of(self, pod: Pod) -> Placement | None:
-        hold = self._ledger.holds.get(pod.uid)
-        return hold.placement if hold else None
 
     def review(self, gang: GangMembers) -> Generator[None, None, None]:
         """Checks the gang's seats, and plans it if it has none. Each step is short."""
@@ -134,6 +140,8 @@ class GangScheduler:
         pods = [pod for pod in needed if pod.uid not in holds or pod.uid in progress.seats]
         begun = bool(gang.bound or in_flight)
         if progress.seats:
+            if self._waker.backlog(gang.name):  # A member that has not been woken yet is not late.
+                progress.expires = time.monotonic() + _PATIENCE_SECONDS
             whole = begun or len(progress.seats) == len(pods)
             if whole and self._still_stand(progress, {pod.uid for pod in pods}):
                 self._wake(
@@ -141,8 +149,8 @@ class GangScheduler:
                 )
                 return
             self._release(progress)
-        # Vetoes and reservations also end by the clock.
-        state = (gang.version, self._store.cluster.revision, time.monotonic() // _WAKE_SECONDS)
+        # Rejections and reservations also end by the clock.
+        state = (gang.version, self._ledger.cluster.revision, time.monotonic() // _WAKE_SECONDS)
         if not pods or progress.judged == state:
             return
         progress.judged = state
@@ -157,11 +165,9 @@ class GangScheduler:
             gang = self._gang_index.by_name.get(name)
             if gang is None or self._gang_index.has_started(gang) or not gang.unbound:
                 self._release(self._gangs.pop(name))
-                self.to_wake |= {
-                    p.uid: p
-                    for p in (gang.unbound.values() if gang else ())
-                    if p.uid in progress.visits
-                }
+                for pod in gang.unbound.values() if gang else ():
+                    if pod.uid in progress.visits:
+                        self._waker.wake(pod, name)
             elif len(progress.visits) + len(progress.woken) > 4 * len(gang.unbound):
                 progress.visits = {
                     uid: v for uid, v in progress.visits.items() if uid in gang.unbound
@@ -173,23 +179,23 @@ class GangScheduler:
     def _plan(
         self, gang: GangMembers, progress: _Progress, pods: list[Pod], begun: bool
     ) -> Generator[None, None, None]:
-        now, ledger, cluster = time.monotonic(), self._ledger, self._store.cluster
+        now, ledger, cluster = time.monotonic(), self._ledger, self._ledger.cluster
         rejections = {
             u: v.rejected_by_scheduler
             for u, v in progress.visits.items()
             if len(v.rejected_by_scheduler) and now - v.time < _REJECTION_SECONDS
         }
-        asked, version = describe_gang(ledger, gang, pods, rejections), gang.version
-        self._store.engine.lifetimes.advance(time.time())
-        revision, kept = cluster.revision, dict(ledger.reservations.kept.by_pod)
-        failing = ledger.indexes.failures.ranked_last()
-        for closed in ([*asked.closed, *failing], asked.closed)[not failing :]:
-            plan = yield from plan_gang(
-                engine_for_gang(ledger, pods), replace(asked, closed=closed), begun
-            )
-            if not plan.unseated:
-                break
-        if gang.version != version or kept != ledger.reservations.kept.by_pod or progress.seats:
+        view = self._views.of_gang(gang, pods)
+        asked, version = view.describe(rejections), gang.version
+        ledger.engine.lifetimes.advance(time.time())
+        revision = cluster.revision
+        plan = yield from view.plan(asked, begun)
+        closed = self._views.of(pods[0]).closed.keys() - set(asked.closed)
+        if (
+            gang.version != version
+            or progress.seats
+            or any(s.node in closed for s in plan.seats.values())
+        ):
             return
         if plan.unseated:
             size, fitting = (
@@ -218,7 +224,13 @@ class GangScheduler:
             self._wake(progress, unseen or pods[:1], pause=1 if leads else 3)
             return
         self._hold(
-            progress, [pod for pod in pods if pod.uid in plan.seats], plan, revision, begun, asked
+            progress,
+            [pod for pod in pods if pod.uid in plan.seats],
+            plan,
+            revision,
+            begun,
+            asked,
+            view,
         )
         if progress.seats and not plan.unseated:
             progress.refusal = None
@@ -231,9 +243,10 @@ class GangScheduler:
         revision: int,
         begun: bool,
         asked: Gang,
+        view: GangView,
     ) -> None:
         """The cluster may have changed while the plan was made. Seats on such nodes are found again."""
-        ledger, cluster = self._ledger, self._store.cluster
+        ledger, cluster = self._ledger, self._ledger.cluster
         changed = set(cluster.changed_since(revision))
         stale = {
             p.uid
@@ -243,7 +256,7 @@ class GangScheduler:
         for pod in sorted(pods, key=lambda pod: pod.uid in stale):
             seat: Placement | None = plan.seats[pod.uid]
             if seat and pod.uid in stale:
-                engine, demand = engine_for_gang(ledger, pods), pod.needs.demand
+                engine, demand = view.engine, pod.needs.demand
                 seat = engine.place(demand, cluster.rows_for(demand, cluster.rows([seat.node])))
                 if not (seat or asked.neighbours):
                     seat = engine.place(demand, cluster.rows_for(demand, plan.rows))
@@ -279,14 +292,14 @@ class GangScheduler:
     def _note(
         self, pod: Pod, gang: GangMembers, rows: Ints, refused_seat: str | None = None
     ) -> None:
-        cluster, progress = self._store.cluster, self._gangs.setdefault(gang.name, _Progress())
+        cluster, progress = self._ledger.cluster, self._gangs.setdefault(gang.name, _Progress())
         others = np.ones(len(cluster.names), np.bool_)
         others[rows] = False
         rejected_by_scheduler = cluster.rows_for(
             pod.needs.demand, cluster.rows()[others[cluster.rows()]]
         )
         rejected_by_scheduler = rejected_by_scheduler[
-            self._store.engine.fit(pod.needs.demand, rejected_by_scheduler).passing
+            self._ledger.engine.fit(pod.needs.demand, rejected_by_scheduler).passing
         ]
         if refused_seat:
             rejected_by_scheduler = np.append(rejected_by_scheduler, cluster.rows([refused_seat]))
@@ -301,7 +314,7 @@ class GangScheduler:
                 progress.absent.add(uid)
                 progress.visits.pop(uid, None)
             return False
-        nodes, holds = self._store.cluster.nodes, self._ledger.holds
+        nodes, holds = self._ledger.cluster.nodes, self._ledger.holds
         return all(
             uid in wanted and holds.get(uid) is seat and seat.placement.node in nodes
             for uid, seat in progress.seats.items()
@@ -319,7 +332,8 @@ class GangScheduler:
         for pod in pods:
             tried = pod.unschedulable or pod.uid in progress.visits
             if tried and now - progress.woken.get(pod.uid, -math.inf) > pause * _WAKE_SECONDS:
-                progress.woken[pod.uid], self.to_wake[pod.uid] = now, pod
+                progress.woken[pod.uid] = now
+                self._waker.wake(pod, pod.gang.name if pod.gang else "")
 
 
 def _waits(gang: GangMembers, why: str) -> Refusal:

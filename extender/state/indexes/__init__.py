@@ -1,4 +1,4 @@
-"""What follows the ledger's pods without deciding who takes room where."""
+"""Indexes over the ledger's pods. None of them decides who takes room where."""
 
 from collections.abc import Callable
 
@@ -12,13 +12,11 @@ from policies.engine import Engine
 
 
 class Indexes:
-    """The ledger reports each change here, and this passes it on."""
+    """The ledger reports each change to a pod here, and this passes it on to every index."""
 
-    def __init__(
-        self, engine: Engine, clock: Callable[[], float], failing_seconds: float = 60
-    ) -> None:
+    def __init__(self, engine: Engine, clock: Callable[[], float], failing_seconds: float) -> None:
         self.counts = PodCounts()
-        self.gang_index = GangIndex(engine.cluster)
+        self.gangs = GangIndex(engine.cluster)
         self.learner = Learner(engine)
         self.leadership = Leadership(clock)
         self.failures = Failures(failing_seconds)
@@ -27,7 +25,7 @@ class Indexes:
         """`before` is None for a new pod, and `after` for one that has gone."""
         self.counts.replace(before, after)
         if (before and before.gang) or (after and after.gang):
-            self.gang_index.replace(before, after)
+            self.gangs.replace(before, after)
         # A pod's resource claims, and so its GPUs, may be known only after the pod is.
         claims_late = (
             after

@@ -11,10 +11,16 @@ K = TypeVar("K")
 
 
 class PodCounts:
+    """Knows which pods wait, where each controller's replicas are, and whose affinity matters."""
+
     def __init__(self) -> None:
         self._queued: Counter[str] = Counter()
         self._selected: Counter[Label] = Counter()
         self.unbound: dict[str, Pod] = {}
+        self.repelling: dict[str, Pod] = {}
+        """The bound pods that have required anti-affinity."""
+        self.schedulers: Counter[str] = Counter()
+        """By scheduler: the pods that it has bound or refused, which show that it exists."""
         self.replicas: dict[str, Counter[str]] = {}
         """By Deployment, StatefulSet or the like: how many of its pods are bound to each node."""
 
@@ -23,11 +29,15 @@ class PodCounts:
             self.unbound[after.uid] = after
         elif before:
             self.unbound.pop(before.uid, None)
+        if after and after.node and after.relations.anti_affinity:
+            self.repelling[after.uid] = after
+        elif before and self.repelling:
+            self.repelling.pop(before.uid, None)
         for pod, step in ((after, 1), (before, -1)):
             if pod is None:
                 continue
-            if not (pod.node or pod.unschedulable):
-                _count(self._queued, pod.scheduler, step)
+            tried = pod.node or pod.unschedulable
+            _count(self.schedulers if tried else self._queued, pod.scheduler, step)
             if pod.node and is_replica(pod) and not pod.terminating:
                 _count(nodes := self.replicas.setdefault(pod.owner, Counter()), pod.node, step)
                 if not nodes:

@@ -27,7 +27,9 @@ class Failing:
 
 
 class Failures:
-    def __init__(self, seconds: float = 60) -> None:
+    """Remembers which nodes have rejected pods, and for how long each ranks last."""
+
+    def __init__(self, seconds: float) -> None:
         """A node ranks last for `seconds`, and twice as long after each further rejection."""
         self.by_node: dict[str, Failing] = {}
         self._seconds = seconds

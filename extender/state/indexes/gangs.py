@@ -38,6 +38,8 @@ class Terms:
 
 
 class GangIndex:
+    """Groups pods by gang, and works out each gang's terms from its members and its PodGroup."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.by_name: dict[str, GangMembers] = {}
         self.mixed: dict[str, GangMembers] = {}
@@ -107,7 +109,7 @@ class GangIndex:
 
     def needed(self, gang: GangMembers) -> list[Pod]:
         """Returns the members to seat, oldest first. A partly bound gang takes any that there are."""
-        present = (pod for pod in gang.unbound.values() if not pod.gated)
+        present = (pod for pod in gang.unbound.values() if not pod.gates)
         missing = max(self.terms(gang).size - len(gang.bound), 0)
         return sorted(present, key=lambda pod: (pod.created, pod.name))[:missing]
 
@@ -123,7 +125,7 @@ class GangIndex:
             return Refusal("gang_invalid", f"gang {gang.name}: {cause}", resolvable=False)
         present = len(gang.unbound)
         if present >= terms.size > 0:
-            present = sum(not pod.gated for pod in gang.unbound.values())
+            present = sum(not pod.gates for pod in gang.unbound.values())
         if not gang.bound and present < max(terms.size, 1):
             message = f"gang {gang.name} has {present} of its {terms.size} members so far"
             return Refusal("gang_incomplete", message, resolvable=False)
@@ -166,4 +168,4 @@ def _outline(pod: Pod | None) -> tuple[str, object, object] | None:
         return None
     said = pod.gang
     terms = (said.size, said.within, said.near, said.invalid, pod.needs.invalid)
-    return said.name, terms, (pod.node, pod.gated, pod.needs.demand)
+    return said.name, terms, (pod.node, bool(pod.gates), pod.needs.demand)

@@ -26,6 +26,8 @@ class _Entry:
 
 
 class Coverage:
+    """Matches the changes in one node's reports to the tenants that came and went meanwhile."""
+
     def __init__(
         self,
         report: Topology,

@@ -13,6 +13,8 @@ _NO_CHANGE = 0.01 + 1e-9
 
 
 class Ratios:
+    """Holds the ratio models of Koordinator and of the config, and applies the one in force."""
+
     def __init__(self, own_model: RatioModel | None) -> None:
         self.own_model = own_model
         """From snugfit's config. It applies while Koordinator's ConfigMap holds none."""
@@ -38,8 +40,8 @@ class Ratios:
         """Raises Invalid if the model gives the node a ratio that is out of range."""
         ratio = node.ratio
         if ratio is None and (model := self.config_map.get(CONFIG_MAP)):
-            ratio = model.ratio(node.labels, cpu) if cpu else 1.0
+            ratio = model.ratio(node.node.labels, cpu) if cpu else 1.0
         elif ratio is None:
             # Without Koordinator nothing reports CPU types, but selectors and defaults still work.
-            ratio = self.own_model.ratio(node.labels, cpu) if self.own_model else 1.0
+            ratio = self.own_model.ratio(node.node.labels, cpu) if self.own_model else 1.0
         return previous if previous and abs(ratio - previous) <= _NO_CHANGE else ratio

@@ -45,8 +45,11 @@ def busy_time_costs(
 
 @kernel
 def _within_kinds(costs: Floats, kinds: Ints) -> Floats:
-    """Time picks the node within a pool or a model, and prices pick among those. Otherwise a pod
-    would take a scarce pool's last GPU rather than start on an empty node elsewhere."""
+    """Makes each cost relative to the cheapest node of the same pool and model.
+
+    Expected run time then finds each pool's best node, and scarcity chooses among those nodes.
+    Otherwise a pod would take a scarce pool's last GPU rather than start on an empty node elsewhere.
+    """
     lowest = np.full(kinds.max() + 1, np.inf)
     for position, kind in enumerate(kinds):
         lowest[kind] = min(lowest[kind], costs[position])

@@ -32,7 +32,7 @@ class Forecast:
 
     pods: Records
     access: Ints
-    """Into `accepts`."""
+    """Each shape's index in `accepts`."""
     accepts: Bools
     milli: Floats
     """GPU over all of a pod's devices."""

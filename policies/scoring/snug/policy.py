@@ -17,10 +17,12 @@ _CLOSING_COST = 100
 """The first NUMA-bound pod in a zone closes it to ordinary pods, so the next ones should join it.
 The look ahead sees that too, but not in a burst of bound pods, when the mix has no ordinary ones."""
 _REPRICE_EVERY = 16
-"""Changes to the cluster."""
+"""Prices are computed again after this many changes to the cluster."""
 
 
 class Snug(Policy):
+    """The default policy. It prices each option by a look ahead over the pods that it expects."""
+
     picks_devices = True
     weighs_cpu = True
     uses_time = True

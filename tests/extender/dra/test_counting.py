@@ -21,7 +21,7 @@ def fleet(*names, **spec):
 def best(store, raw):
     update(store, raw)
     pod = store.ledger.pods[raw["metadata"]["name"]]
-    return store.ranker.rank(pod, store.cluster.rows()).placement().node
+    return store.views.of(pod).rank(store.cluster.rows()).placement().node
 
 
 def test_an_allocation_counts_once_whether_it_has_no_pod_one_or_two():
@@ -70,7 +70,7 @@ def test_no_node_is_refused_on_which_the_claims_fit(seed):
             if found := allocate(catalog, where, [wanted]):
                 update(store, claiming(name))
                 assert len(
-                    store.ranker.rank(store.ledger.pods[name], store.cluster.rows([where]))
+                    store.views.of(store.ledger.pods[name]).rank(store.cluster.rows([where]))
                 ), raw
                 catalog.set_claim(wanted.name, replace(wanted, results=found[wanted.name]))
                 store.claims.recount(where)

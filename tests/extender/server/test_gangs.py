@@ -12,8 +12,9 @@ from extender.objects.pod import RESERVED_NODE
 from extender.reports.status import status
 from extender.scheduling.gangs.loop import plan_round, schedule_gangs
 from extender.scheduling.gangs.scheduler import GangScheduler
-from extender.scheduling.keep_nodes import NodeKeeper
+from extender.scheduling.waker import Waker
 from extender.state.store import Store
+from tests.extender.state.test_kept import keeper_of
 from tests.fleet import asking, ranked
 from tests.gangs import WAYS, gang, member, pod_group, racks
 from tests.manifests import ago, pod, pod_affinity, update, with_uid
@@ -37,7 +38,7 @@ class Scheduler:
         )
 
     async def plan(self):
-        await plan_round(self.store, self.client.service.verbs.gang_scheduler)
+        await plan_round(self.store.indexes.gangs, self.client.service.verbs.gangs)
 
     async def run(self, pods, rounds=4, but=()):
         """Tries each waiting pod a few times. Returns the nodes of those that are then bound."""
@@ -148,7 +149,7 @@ async def test_seats_go_back_when_a_member_is_deleted_or_never_comes(start, monk
     assert len(scheduler.store.ledger.holds) == 2
     later = time.monotonic() + 30
     with monkeypatch.context() as patch:
-        patch.setattr("extender.scheduling.gangs.seating.time.monotonic", lambda: later)
+        patch.setattr("extender.scheduling.gangs.scheduler.time.monotonic", lambda: later)
         await scheduler.plan()
     assert not scheduler.store.ledger.holds
     assert "offered no node to g-1" in await scheduler.ask(pods[0])
@@ -259,12 +260,12 @@ async def test_room_is_gathered_for_one_starving_gang_at_a_time(start):
         raw["status"] = {"conditions": [{"reason": "Unschedulable"}]}
     tenants = [asking(f"t{n}", 1 + n, on=f"r0-{n}") for n in (1, 2)]
     scheduler = await start(*racks(3), *tenants, *pods, reserve_after_seconds=60)
-    keeper, by_name = NodeKeeper(scheduler.store), {raw["metadata"]["name"]: raw for raw in pods}
+    keeper, by_name = keeper_of(scheduler.store), {raw["metadata"]["name"]: raw for raw in pods}
     for _ in range(3):
         for changed, kept in keeper.review():
             by_name[changed.name]["metadata"]["annotations"][RESERVED_NODE] = kept and str(kept)
             update(scheduler.store, by_name[changed.name])
-    kept = scheduler.store.ledger.reservations.kept.current()
+    kept = scheduler.store.kept.current()
     assert sorted((one.pod.name[0], one.node) for one in kept) == [("a", "r0-0"), ("a", "r0-1")]
     assert ranked(scheduler.store, asking("small")) == ["r0-2"]
     scheduler.store.ledger.forget("t1")
@@ -273,11 +274,12 @@ async def test_room_is_gathered_for_one_starving_gang_at_a_time(start):
 
 
 @pytest.mark.parametrize("turns", range(4))
-async def test_a_shutdown_that_meets_a_change_to_a_gang_still_ends_the_usher(turns):
+async def test_a_shutdown_that_meets_a_change_to_a_gang_still_ends_the_loop(turns):
     store = Store(Config())
-    running = asyncio.create_task(schedule_gangs(None, store, GangScheduler(store), str))
+    scheduler = GangScheduler(store.ledger, store.views, Waker(None), "snugfit")
+    running = asyncio.create_task(schedule_gangs(store.indexes.gangs, scheduler, str))
     await asyncio.sleep(0.01)
-    store.indexes.gang_index.on_change()
+    store.indexes.gangs.on_change()
     for _ in range(turns):
         await asyncio.sleep(0)
     running.cancel()

@@ -14,9 +14,9 @@ from tests.fleet import asking, mig_node, operator_node, replica
 from tests.gangs import gang
 from tests.manifests import (
     INDEX,
-    ago,
     gpu_mem,
     gpushare_node,
+    kept_for,
     node,
     pod,
     share,
@@ -175,9 +175,7 @@ async def test_the_page_the_metrics_and_status_forget_deleted_pods_alike(serve, 
 
 async def test_names_units_gangs_reservations_and_every_kind_of_device(serve, visit):
     gke = [f"gke-research-cluster-pool-5f3a9c1e-{end}" for end in ("x1z9", "k2m4")]
-    old = asking("starved", 8)
-    old["metadata"]["creationTimestamp"] = ago(1200)
-    old["metadata"]["annotations"]["snugfit.io/reserved-node"] = f"{aws(17)},0"
+    old = kept_for(asking("starved", 8), aws(17), 1200)
     client = await serve(
         *(operator_node(aws(n)) for n in (17, 18)),
         *(operator_node(name, 2, "L4", replicas=2) for name in gke),
@@ -186,18 +184,18 @@ async def test_names_units_gangs_reservations_and_every_kind_of_device(serve, vi
         *(node("claimed"), dra.device_class(), dra.resource_slice("claimed", [dra.gpu(0)])),
         pod("most", {"ALIYUN_COM_GPU_MEM_IDX": "0"}, on="shared", limits=gpu_mem(12)),
         asking("slice", nodeName=gke[0]),
-        asking("busy", 3, nodeName=aws(17)),
+        *(asking(f"busy-{n}", 3, nodeName=aws(n)) for n in (17, 18)),
         *gang("train", 4),
         old,
     )
     store = client.service.store
-    store.ledger.reservations.kept.trust(store.indexes.counts.unbound.values())
+    store.kept.trust(store.indexes.counts.unbound.values())
     page = await visit(client, "#node=shared")
     detail = page.locator("#detail")
     await expect(detail).to_contain_text("0.25 GPU, 4 of 16 GiB")
     names = set(await page.locator(".tile .name").all_inner_texts())
     assert names >= {"ip-10-0-1-17", "ip-10-0-1-18", "…-x1z9", "…-k2m4"}
-    await expect(page.locator("#gangs")).to_contain_text("At most 1 of 4 members fit")
+    await expect(page.locator("#gangs")).to_contain_text("0 of 4 members fit")
     await expect(page.locator("#reservations")).to_contain_text(f"{aws(17)}default/starved20m")
     await picture(page, "kinds")
     await page.set_viewport_size(PHONE)

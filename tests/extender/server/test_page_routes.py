@@ -9,7 +9,9 @@ from tests.fleet import asking, operator_node
 
 async def test_a_verb_is_answered_while_6000_waiting_pods_are_listed(serve):
     client = await serve(operator_node("n"), *(asking(f"p{n}") for n in range(6000)))
-    listing = asyncio.create_task(queue_json(client.service.store))
+    listing = asyncio.create_task(
+        queue_json((store := client.service.store).indexes, store.reasons, store.kept)
+    )
     assert (await client.post("/filter", json={"Pod": asking("p"), "NodeNames": ["n"]})).ok
     assert not listing.done()
     await listing
@@ -20,7 +22,9 @@ async def test_one_pod_is_explained_at_a_time_and_a_failure_is_kept(serve, monke
     monkeypatch.setattr(advice, "_SECONDS", 0.01)
     client = await serve(operator_node("n"), asking("a"), asking("b"))
     client.service.adviser = advice.Adviser(
-        client.service.store, lambda: [f"--kubeconfig={tmp_path}/none"]
+        client.service.store.ledger,
+        client.service.store.config,
+        lambda: [f"--kubeconfig={tmp_path}/none"],
     )
 
     async def ask(name):

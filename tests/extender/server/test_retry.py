@@ -5,14 +5,17 @@ from extender.scheduling import retry
 from tests.manifests import node, pod, share, store_of, update, with_uid
 
 
-class Patches:
-    """Stands in for the API server, of which a retry needs only that it takes a patch."""
+class Woken(list):
+    """Stands in for the waker, and lists the pods that it is given."""
 
-    def __init__(self):
-        self.names = []
+    def wake(self, pod):
+        self.append(pod.name)
 
-    async def call(self, _method, path, *_, **__):
-        self.names.append(path.rpartition("/")[2])
+    def cancel(self, _uid):
+        pass
+
+    def backlog(self):
+        return 0
 
 
 @pytest.fixture
@@ -20,10 +23,10 @@ def waiting(monkeypatch):
     monkeypatch.setattr(retry, "_GRACE_SECONDS", 0)
 
     def refuse(store, pods, names):
-        retrier = retry.Retrier(api := Patches(), store)
+        retrier = retry.Retrier(store.ledger, store.views, woken := Woken())
         for raw in pods:
             retrier.remember(read_pod(with_uid(raw)), names, store.cluster.rows(names))
-        return retrier, api.names
+        return retrier, woken
 
     return refuse
 

@@ -83,7 +83,6 @@ async def test_what_a_burst_does_not_override(serve, config, raw, count):
 @pytest.mark.parametrize(
     ("other", "count"),
     [
-        (tainted("n149"), 100),
         (tainted("n148"), 1),
         (tenant("podAntiAffinity", PREFERRED, {"matchLabels": {"tier": "front"}}), 100),
         (tenant("podAntiAffinity", PREFERRED, {"matchLabels": {"tier": "back"}}), 1),
@@ -97,6 +96,11 @@ async def test_what_a_burst_does_not_override(serve, config, raw, count):
 )
 async def test_scoring_is_kept_in_a_burst_if_it_could_overrule_the_winner(serve, other, count):
     assert await passing(await serve(*nodes(), *queued(), other)) == NAMES[-count:]
+
+
+async def test_a_node_with_a_soft_taint_wins_only_if_all_have_one_and_is_then_scored(serve):
+    assert await passing(await serve(*nodes(), *queued(), tainted("n149"))) == ["n148"]
+    assert len(await passing(await serve(*map(tainted, NAMES), *queued()))) == 100
 
 
 async def test_pods_stop_counting_when_they_go_or_are_bound(serve):

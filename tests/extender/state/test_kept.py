@@ -24,15 +24,19 @@ def busy(name, tenants=1, **spec):
     return [operator_node(name), *(raw | {"status": {"startTime": ago(0)}} for raw in pods)]
 
 
+def keeper_of(store):
+    return NodeKeeper(store.ledger, store.views, store.kept, store.config)
+
+
 def reviewed(objects, **config):
     """Returns the store once the annotations have settled, and each pod's node."""
     store = store_of(*objects, **{"reserve_after_seconds": 600} | config)
-    keeper, by_name = NodeKeeper(store), {raw["metadata"]["name"]: raw for raw in objects}
+    keeper, by_name = keeper_of(store), {raw["metadata"]["name"]: raw for raw in objects}
     for _ in range(10):
         for pod, kept in keeper.review():
             by_name[pod.name]["metadata"]["annotations"][RESERVED_NODE] = kept and str(kept)
             update(store, by_name[pod.name])
-    return store, {kept.pod.name: kept.node for kept in store.ledger.reservations.kept.current()}
+    return store, {kept.pod.name: kept.node for kept in store.kept.current()}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +103,7 @@ def test_a_restart_keeps_the_node_that_was_chosen():
 
 def test_a_pod_that_does_not_take_its_ready_node_gives_it_back(monkeypatch):
     store = store_of(operator_node("a"), waiting("stuck", reserved="a,0"), reserve_after_seconds=1)
-    keeper, now = NodeKeeper(store), time.time()
+    keeper, now = keeper_of(store), time.time()
     assert keeper.review() == []
     monkeypatch.setattr(time, "time", lambda: now + 100)
     assert [kept for _, kept in keeper.review()] == [None]

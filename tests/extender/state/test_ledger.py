@@ -10,6 +10,10 @@ def waiting(name, milli=600):
     return read_pod(with_uid(pod(name, share(milli))))
 
 
+def confirm(store, one, name):
+    return store.ledger.confirm(one, name, store.views.of)
+
+
 def held(store, one):
     return store.ledger.hold(one, store.engine.place(one.needs.demand))
 
@@ -18,7 +22,7 @@ def test_a_hold_takes_room_until_it_expires():
     clock = Clock()
     store = store_of(node("n", gpus=1), clock=clock, hold_seconds=10)
     held(store, waiting("a"))
-    assert store.ledger.confirm(waiting("b"), "n").code == "gpu_short"
+    assert confirm(store, waiting("b"), "n").code == "gpu_short"
     clock.now = 10
     assert store.ledger.expire() == 1
     assert free_milli(store) == [1000]
@@ -27,10 +31,10 @@ def test_a_hold_takes_room_until_it_expires():
 def test_a_write_of_unknown_outcome_never_expires_or_moves():
     clock = Clock()
     store = store_of(node("n", gpus=1), node("m", gpus=1), clock=clock)
-    hold = store.ledger.confirm(waiting("a"), "n")
+    hold = confirm(store, waiting("a"), "n")
     clock.now = 1e6
     assert store.ledger.expire() == 0
-    assert store.ledger.confirm(waiting("a"), "m") is BIND_IN_PROGRESS
+    assert confirm(store, waiting("a"), "m") is BIND_IN_PROGRESS
     store.ledger.written(hold.pod.uid)
     store.ledger.give_up(hold.pod.uid)
     assert store.ledger.reopen(waiting("a")) is NOT_WAITING
@@ -41,7 +45,7 @@ def test_confirming_elsewhere_moves_the_hold():
     store = store_of(node("n", gpus=1), node("m", gpus=1))
     first = held(store, waiting("a")).placement.node
     (other,) = {"n", "m"} - {first}
-    store.ledger.confirm(waiting("a"), other)
+    confirm(store, waiting("a"), other)
     assert (free_milli(store, first), free_milli(store, other)) == ([1000], [400])
 
 
@@ -52,7 +56,7 @@ def test_confirming_elsewhere_moves_the_hold():
         pytest.param(node("n", gpus=0), "gpu_absent", id="the GPU goes"),
         pytest.param(
             pod("x", share(600), priority=9) | {"status": {"nominatedNodeName": "n"}},
-            "gpu_short",
+            "room_reserved",
             id="a pod is nominated",
         ),
     ],
@@ -61,30 +65,30 @@ def test_a_hold_is_judged_again_if_its_node_has_changed(change, code):
     store = store_of(node("n", gpus=1))
     hold = held(store, waiting("a"))
     update(store, change)
-    assert store.ledger.confirm(hold.pod, "n").code == code
+    assert confirm(store, hold.pod, "n").code == code
 
 
 def test_a_hold_stands_while_only_other_nodes_change():
     store = store_of(node("n", gpus=1))
     hold = held(store, waiting("a"))
     update(store, node("m", gpus=1))
-    assert store.ledger.confirm(hold.pod, "n") is hold
+    assert confirm(store, hold.pod, "n") is hold
     assert (hold.stage, free_milli(store)) == (Stage.WRITING, [400])
-    assert store.ledger.confirm(hold.pod, "n") is BIND_IN_PROGRESS
+    assert confirm(store, hold.pod, "n") is BIND_IN_PROGRESS
 
 
 def test_a_hold_stands_beside_later_holds_but_not_once_a_stranger_came_between():
     store = store_of(node("n", gpus=1))
     first, second = (held(store, waiting(name, 300)) for name in "ab")
-    assert store.ledger.confirm(first.pod, "n") is first
+    assert confirm(store, first.pod, "n") is first
     update(store, pod("x", share(700, index=0), on="n"))
     held(store, read_pod(with_uid(pod("no GPU"))))
-    assert store.ledger.confirm(second.pod, "n").code == "gpu_short"
+    assert confirm(store, second.pod, "n").code == "gpu_short"
 
 
 def test_the_watch_turns_a_hold_into_a_tenant_counted_once():
     store = store_of(node("n", gpus=1))
-    store.ledger.confirm(waiting("a"), "n")
+    confirm(store, waiting("a"), "n")
     update(store, pod("a", share(600, index=0), on="n"))
     assert (free_milli(store), store.ledger.holds) == ([400], {})
 

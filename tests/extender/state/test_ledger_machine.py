@@ -91,7 +91,9 @@ class Scheduling(RuleBasedStateMachine):
     @precondition(lambda self: self.asked)
     @rule(number=ANY, name=st.sampled_from("ab"))
     def bind(self, number, name):
-        if isinstance(hold := self.ledger.confirm(pick(self.asked, number), name), Hold):
+        if isinstance(
+            hold := self.ledger.confirm(pick(self.asked, number), name, self.store.views.of), Hold
+        ):
             self.writing.append(hold)
 
     @precondition(lambda self: self.writing)

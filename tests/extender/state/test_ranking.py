@@ -140,7 +140,7 @@ def test_siblings_count_while_they_are_only_held():
     store = store_of(*cpu_nodes())
     for raw in web():
         read = read_pod(with_uid(raw))
-        store.ledger.hold(read, store.ranker.rank(read, store.cluster.rows()).placement())
+        store.ledger.hold(read, store.views.of(read).rank(store.cluster.rows()).placement())
     assert len({hold.placement.node for hold in store.ledger.holds.values()}) == 6
 
 

@@ -1,0 +1,189 @@
+"""One pod's view of a cluster: where it may go, which node is best, and why not elsewhere.
+
+The verbs, the reports, `defrag` and the replays all ask a View, so they cannot disagree.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from policies.compiled.kernel import Bools, Ints
+from policies.constraints import Barred, offered
+from policies.constraints.fit import Fit
+from policies.engine import LAST_RESORT_COST, Engine, Ranking
+from policies.model.demand import CLAIMED, Demand
+from policies.model.placement import Refusal
+from policies.planning.replicas import Spreader
+from policies.reservations import Reservation, Reservations, WaitingPod
+
+T = TypeVar("T", Fit, Ranking)
+
+ROOM_RESERVED, NODE_RESERVED = "room_reserved", "node_reserved"
+_ELSEWHERE = Refusal("defrag", "a defragmentation plan has room for the pod on another node")
+_MOST_NAMED = 3
+"""kube-scheduler lists each different reason in the pod's event, so few may name an owner."""
+
+Filter = Callable[[Ints], Iterator[tuple[Ints, Refusal]]]
+"""One of kube-scheduler's own filters. It yields those of the given rows that it refuses, and why."""
+
+
+@dataclass
+class View:
+    """Answers for one pod, or for a whole gang, until the cluster next changes.
+
+    `fit` and `rank` take the rows that kube-scheduler has offered. Given none, they first work out
+    which those would be.
+    """
+
+    reservations: Reservations
+    pod: WaitingPod
+    now: float = 0
+    mates: Collection[str] = ()
+    """The keys of the pods that start together with this one, and so share its reservations."""
+    failing: Sequence[str] = ()
+    """The nodes whose kubelet has lately rejected pods."""
+    confined: Barred | None = None
+    """By row: the nodes that are of no use to the pod, whatever room they have."""
+    planned: Sequence[tuple[str, tuple[int, ...]]] = ()
+    """The nodes, each with its devices, at which a plan of moves expects the pod."""
+    spreader: Spreader | None = None
+    siblings: Mapping[str, int] = field(default_factory=dict)
+    filters: Sequence[Filter] = ()
+    """Those of kube-scheduler's filters that need more than the pod's demand to be judged."""
+    may_name: Callable[[str], bool] = lambda _: True
+    """Whether a refusal may name this owner of a reservation."""
+
+    @property
+    def engine(self) -> Engine:
+        """On this engine, the room that is kept from the pod is taken. Do not keep it."""
+        return self.reservations.engine_for(self.pod, self.mates)
+
+    @cached_property
+    def closed(self) -> Mapping[str, Reservation]:
+        """The nodes that are kept whole for others."""
+        return self.reservations.closed_to(self.pod, self.now)
+
+    @cached_property
+    def last_resort(self) -> Bools:
+        """Says by row whether a node rejects pods, or has a PreferNoSchedule taint against this one."""
+        cluster = self.reservations.engine.cluster
+        avoided = cluster.labels.softly_tainted(self.pod.demand.reach)
+        if self.failing:
+            avoided = avoided.copy()
+            avoided[cluster.rows(self.failing)] = True
+        return avoided
+
+    def offered(self) -> Ints:
+        """Returns the rows that kube-scheduler's own filters pass, room apart."""
+        rows = self.reservations.engine.cluster.rows_for(self.pod.demand)
+        for check in self.filters:
+            rows = _without(rows, check(rows))
+        return rows
+
+    def fit(self, rows: Ints | None = None) -> Fit:
+        """Returns the verdict on each row."""
+        rows = self.offered() if rows is None else rows
+        fit = self._judge(lambda engine, demand: engine.fit(demand, rows))
+        for where, refusal in self._barred(rows):
+            fit.refuse(where & fit.passing, refusal)
+        return fit
+
+    def rank(self, rows: Ints | None = None, avoid: Barred | None = None) -> Ranking:
+        """Ranks the rows that fit. Those to `avoid`, by position, are used only if no other does."""
+        rows, live = self.offered() if rows is None else rows, self.reservations.engine
+        live.lifetimes.advance(self.now)
+        for node, devices in self.planned:
+            there = live.cluster.nodes[node].confine(self.pod.demand, devices)
+            elsewhere = rows != live.cluster.rows([node])[0], _ELSEWHERE
+            if len(ranking := self._narrowed(live.rank(there, rows, elsewhere))):
+                return ranking
+        ranking = self._rank(rows, avoid)
+        if avoid and not len(ranking):
+            ranking = self._rank(rows, None)
+        if len(ranking) < 2:
+            return ranking
+        if (avoided := self.last_resort[ranking.rows]).any():
+            ranking = ranking.plus(np.where(avoided, LAST_RESORT_COST, 0.0))
+        return self.spreader.spread(ranking, self.siblings) if self.spreader else ranking
+
+    def refusals(self) -> dict[Refusal, Ints]:
+        """Returns the rows of all the nodes that refuse the pod, each under its most basic reason."""
+        cluster, demand = self.reservations.engine.cluster, self.pod.demand
+        found = list(offered.refusals(cluster, demand))
+        selected = _without(cluster.rows(), found[:1])
+        found += [pair for check in self.filters for pair in check(selected)]
+        passed = _without(selected, found)
+        for rows in (passed, np.setdiff1d(selected, passed)):
+            found += [(rows[some], refusal) for refusal, some in self.fit(rows).by_refusal()]
+        left, first = np.ones(len(cluster.names), np.bool_), dict[Refusal, Ints]()
+        for some, refusal in sorted(found, key=lambda pair: offered.depth(pair[1])):
+            if len(some := some[left[some]]):
+                first[refusal] = np.append(first.get(refusal, some[:0]), some)
+                left[some] = False
+        return first
+
+    def why_not(self) -> tuple[Refusal, Ints] | None:
+        """Returns why the nodes that come nearest refuse the pod, and their rows, unless one fits."""
+        refusals, nodes = self.refusals(), len(self.reservations.engine.cluster.nodes)
+        if sum(map(len, refusals.values())) < nodes:
+            return None
+        none = offered.UNSELECTED, np.empty(0, np.int64)
+        return max(refusals.items(), key=lambda e: (offered.depth(e[0]), len(e[1])), default=none)
+
+    def _judge(self, ask: Callable[[Engine, Demand], T]) -> T:
+        """Asks the engine for a fit or a ranking, with the room that is kept for others taken."""
+        engine, demand = self.engine, self.pod.demand
+        result = ask(engine, demand)
+        fit = result.fit if isinstance(result, Ranking) else result
+        reserved = engine is not self.reservations.engine and self._blame_reservations(fit)
+        if demand.gpu and demand.gpu.resource == CLAIMED and not (reserved or fit.passing.any()):
+            # kube-scheduler has found devices where the outline sees none, and it is the judge.
+            result = ask(engine, replace(demand, gpu=None))
+        return result
+
+    def _barred(self, rows: Ints) -> Iterator[Barred]:
+        """Yields the positions that the pod may not use, whatever room there is."""
+        if self.confined:
+            yield self.confined[0][rows], self.confined[1]
+        for refusal, nodes in self._by_refusal(self.closed.values(), NODE_RESERVED).items():
+            yield np.isin(rows, self.reservations.engine.cluster.rows(nodes)), refusal
+
+    def _rank(self, rows: Ints, avoid: Barred | None) -> Ranking:
+        hints = self.pod.hints
+        return self._narrowed(
+            self._judge(lambda engine, demand: engine.rank(demand, rows, avoid, hints))
+        )
+
+    def _narrowed(self, ranking: Ranking) -> Ranking:
+        for where, refusal in self._barred(ranking.fit.rows):
+            ranking = ranking.without(where, refusal)
+        return ranking
+
+    def _blame_reservations(self, fit: Fit) -> bool:
+        """Says so wherever the pod would fit but for a reservation, and returns whether it did."""
+        live, book = self.reservations.engine, self.reservations
+        rows = np.intersect1d(fit.rows[~fit.passing], book.rows())
+        rows = rows[live.fit(fit.demand, rows).passing] if len(rows) else rows
+        kept = (book.against(self.pod, live.cluster.names[row], self.mates) for row in rows)
+        blamed = self._by_refusal([some[0] for some in kept if some], ROOM_RESERVED)
+        for refusal, nodes in blamed.items():
+            fit.overrule(np.isin(fit.rows, live.cluster.rows(nodes)), refusal)
+        return bool(blamed)
+
+    def _by_refusal(self, kept: Collection[Reservation], code: str) -> dict[Refusal, list[str]]:
+        owners = (one.owner.gang or one.owner.name for one in kept)
+        named = set(islice(filter(self.may_name, dict.fromkeys(owners)), _MOST_NAMED))
+        nodes: dict[Refusal, list[str]] = {}
+        for one in kept:
+            what, owner = "room" if one.room else "node", one.owner.gang or one.owner.name
+            message = f"{what} is kept for {one.reason.value}" + f", {owner}" * (owner in named)
+            nodes.setdefault(Refusal(code, message), []).append(one.node)
+        return nodes
+
+
+def _without(rows: Ints, refused: Iterable[tuple[Ints, Refusal]]) -> Ints:
+    return rows[~np.isin(rows, np.concatenate([rows[:0], *(some for some, _ in refused)]))]
