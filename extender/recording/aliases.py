@@ -25,6 +25,8 @@ _AMOUNTS = ("resources", "overhead", "capacity", "allocatable")
 
 
 class Aliases:
+    """Called with an excerpt, it returns a copy in which each name is a keyed hash of that name."""
+
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 

@@ -7,32 +7,28 @@ from extender.objects import gang
 from extender.objects.node import GPU_ZONES
 from extender.objects.pod import READ_ANNOTATIONS
 from extender.objects.reporters import koordinator
+from extender.objects.workloads import condition, has_served
 from extender.parsing.fields import Json, mapping, objects
 
+_DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 _NODE_ANNOTATIONS = (
-    *(hami.REGISTER, hami.CORDON, GPU_ZONES),
+    *(hami.REGISTER, hami.CORDON, GPU_ZONES, _DO_NOT_DISRUPT),
     *(koordinator.RATIO, koordinator.RAW_ALLOCATABLE, koordinator.AMPLIFICATION),
 )
 _POD_ANNOTATIONS = (
-    *(*READ_ANNOTATIONS, *gang.ANNOTATIONS, "snugfit.io/movable"),
-    *("cluster-autoscaler.kubernetes.io/safe-to-evict", "karpenter.sh/do-not-disrupt"),
+    *(*READ_ANNOTATIONS, *gang.ANNOTATIONS, "snugfit.io/movable", _DO_NOT_DISRUPT),
+    *("cluster-autoscaler.kubernetes.io/safe-to-evict", "leaderworkerset.sigs.k8s.io/size"),
 )
 _MIRROR = "kubernetes.io/config.mirror"
 _POD_SPEC = (
     *("nodeName", "schedulerName", "priority", "activeDeadlineSeconds", "restartPolicy"),
-    *(
-        "overhead",
-        "resources",
-        "nodeSelector",
-        "affinity",
-        "tolerations",
-        "topologySpreadConstraints",
-    ),
+    *("overhead", "resources", "nodeSelector", "affinity", "tolerations"),
+    "topologySpreadConstraints",
 )
 
 
 def pod_excerpt(raw: Json) -> Json:
-    """Has no environment, command, image or name of a volume."""
+    """The excerpt has no environment, command, image or name of a volume."""
     metadata, spec, status = (mapping(raw, key) for key in ("metadata", "spec", "status"))
     annotations = _only(mapping(metadata, "annotations"), *_POD_ANNOTATIONS)
     kept = _only(metadata, "name", "namespace", "uid", "creationTimestamp", "labels") | {
@@ -40,13 +36,15 @@ def pod_excerpt(raw: Json) -> Json:
         | ({_MIRROR: "true"} if _MIRROR in mapping(metadata, "annotations") else {}),
         "ownerReferences": _each(metadata, "ownerReferences", "kind", "name", "uid", "controller"),
     }
-    parts = {
+    parts: Json = {
         key: _each(spec, key, "name", "resources", "restartPolicy")
         for key in ("containers", "initContainers")
     }
     # That there are gates, claims or volumes tells a replay what it leaves out.
     parts["schedulingGates"] = [{"name": "gate"}] * bool(spec.get("schedulingGates"))
     parts["resourceClaims"] = [{"name": "claim"}] * bool(spec.get("resourceClaims"))
+    # That a pod is in one of kube-scheduler's own gangs tells `defrag` to leave it alone.
+    parts |= {key: {"name": "gang"} for key in ("schedulingGroup", "workloadRef") if spec.get(key)}
     parts["volumes"] = [
         {"name": "volume", key: _only(mapping(volume, key), "medium")}
         for volume in objects(spec, "volumes")
@@ -56,7 +54,25 @@ def pod_excerpt(raw: Json) -> Json:
     return {
         "metadata": _only(kept, *kept),
         "spec": _only(spec, *_POD_SPEC) | _only(parts, *parts),
-        "status": _only(status, "phase", "startTime"),
+        "status": _only(status, "phase", "startTime") | _unreadiness(raw, status),
+    }
+
+
+def _unreadiness(raw: Json, status: Json) -> Json:
+    """Returns the fields that show a running pod to be unready, and whether it has served before.
+
+    A running pod with no Ready condition is read as ready, and any other pod as unready. Only the
+    exception is kept, so that most changes of a pod's conditions add no line to a recording.
+    """
+    ready = condition(raw, "Ready")
+    if status.get("phase") != "Running" or ready.get("status") in (None, "True"):
+        return {}
+    if not has_served(raw):
+        return {"conditions": [_only(ready, "type", "status")]}
+    states = (mapping(one, "state") for one in objects(status, "containerStatuses"))
+    return {
+        "conditions": [_only(ready, "type", "status", "lastTransitionTime")],
+        "containerStatuses": [{"state": _only(state, "running")} for state in states],
     }
 
 

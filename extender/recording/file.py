@@ -17,13 +17,17 @@ MAX_LINE_BYTES = 8 << 20
 
 
 class Header(msgspec.Struct):
+    """The first line of a recording."""
+
     format: str
     version: int
     names: str = ""
-    """If names are replaced: a mark of the secret that does it."""
+    """If names are replaced, this identifies the key that replaces them."""
 
 
 class Event(msgspec.Struct, omit_defaults=True):
+    """Any later line of a recording."""
+
     time: Annotated[float, msgspec.Meta(ge=0, le=1e10)]
     """Unix seconds."""
     kind: Literal["Pod", "Node", "Start", "Listed", "Alive"]
@@ -56,10 +60,10 @@ class Writer:
 
     def __init__(self, path: Path, names: str) -> None:
         self.latest: dict[tuple[str, str], int] = {}
-        """By kind and key: a hash of each object as the file last has it."""
+        """It has a hash of each object as the file last shows it, under the object's kind and key."""
         self._path, self._file = path, open_alone(path)
         self._size = 0
-        """The bytes of the file's whole lines."""
+        """The file's whole lines take this many bytes."""
         self._failure = ""
         for entry, end in _entries(path) if path.stat().st_size else ():
             self._size = end
