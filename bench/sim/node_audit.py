@@ -1,72 +1,158 @@
-"""Checks what kube-scheduler's own filters do: selectors, taints, counted resources and pod limits.
-
-It reads the fields of nodes and demands, and shares no logic with the engine.
-"""
+"""Checks the pods of one node. It reads the fields of nodes and demands, and calls no engine code."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from operator import add
 
-import numpy as np
-
+from bench.sim.kind_audit import KindAudit
+from bench.sim.outcome import Seat
+from bench.sim.zone_audit import zone_faults
 from bench.traces.trace import Arrival
-from policies.compiled.kernel import Bools, Ints
-from policies.model.demand import GpuDemand
-from policies.model.node import Node
+from policies.model.demand import WHOLE, Demand, GpuDemand, GpuRequest
+from policies.model.node import Device, Node
 from policies.model.reach import NAME, Reach, Requirement
 
-_PODS = "pods"
+_GONE = Node("", 0, 0)
 _NO_LIMIT = 1 << 62
 
 
 class NodeAudit:
-    """Keeps the counts of each node. Nodes are referred to by their position."""
+    """Counts what one node has left, and says what would be wrong with one more pod on it.
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes = nodes
-        self._indexes_all = np.array([node.indexes_all for node in nodes])
-        self._left: Callable[[str], Ints] = cache(
-            lambda name: np.array([_offered(node, name) for node in nodes], np.int64)
+    Devices that the scheduler picks are counted one by one. Those that the kubelet picks are only
+    a number, like any other resource.
+    """
+
+    def __init__(self, node: Node | None, seated: list[tuple[Arrival, Seat]]) -> None:
+        self._node = node = node or _GONE
+        self._left = dict(Counter(o.resource for device in node.devices for o in device.offers))
+        self._left |= dict(node.extras) | {c.resource: c.units for c in node.counted}
+        pods = _NO_LIMIT if node.max_pods is None else node.max_pods
+        self._left |= {"CPU": node.cpu_milli, "memory": node.memory_bytes, "pods": pods}
+        self._free = [[d.compute_milli, d.memory, d.max_tenants] for d in node.devices]
+        self._kinds = KindAudit()
+        self._by_picker = [0, 0]
+        """Counts the pods whose GPUs the scheduler has picked, and those that the kubelet has."""
+        self.seated: list[tuple[Arrival, Seat]] = []
+        for pod, seat in seated:
+            self.add(pod, seat)
+
+    def add(self, pod: Arrival, seat: Seat) -> None:
+        self.seated.append((pod, seat))
+        self._count(pod.demand, seat, 1)
+
+    def remove(self, pod: Arrival, seat: Seat) -> None:
+        self.seated.remove((pod, seat))
+        self._count(pod.demand, seat, -1)
+
+    def faults(self, pod: Arrival, seat: Seat) -> list[str]:
+        """Returns what is wrong with adding the pod."""
+        if self._node is _GONE:
+            return [f"{pod.name} is on {seat.node}, which does not exist"]
+        if unusable := self._unusable(pod.demand.gpu, seat):
+            return [f"{pod.name} on {seat.node} {unusable}"]
+        own = [f"{pod.name} on {seat.node} {fault}" for fault in self._excesses(pod.demand, seat)]
+        return own + zone_faults(self._node, self.seated, pod, seat)
+
+    def surely_fits(self, pod: Arrival) -> bool:
+        """It makes no claim where NUMA zones matter, or for a pod with several GPU containers."""
+        demand, gpu, devices = pod.demand, pod.demand.gpu, []
+        if self._node.topology or (gpu and len(gpu.requests) > 1):
+            return False
+        if gpu and not self._kubelet_picks(gpu):
+            (request,) = gpu.requests
+            least = max(request.compute_milli, 1)
+            roomy = [index for index, free in enumerate(self._free) if free[0] >= least]
+            devices = [index for index in roomy if self._takes(gpu, request, index)]
+            if len(devices := devices[: request.count]) < request.count:
+                return False
+        return not (
+            demand.cpu_milli > self._left["CPU"]
+            or self.faults(pod, Seat(self._node.name, (tuple(devices),) * bool(gpu)))
         )
-        self._reached: Callable[[Reach], Bools] = lru_cache(maxsize=4096)(
-            lambda reach: np.array([not _barred(reach, node) for node in nodes])
+
+    def _unusable(self, gpu: GpuDemand | None, seat: Seat) -> str:
+        """Says why the seat's devices are not what the pod asked for, if they are not."""
+        indexes = range(len(self._free))
+        if gpu and self._kubelet_picks(gpu):
+            return "" if any(self._accepts(gpu, i) for i in indexes) else "cannot use any GPU"
+        counts = [request.count for request in gpu.requests] if gpu else []
+        if [len(set(some)) for some in seat.devices] != counts:
+            return f"asked for {counts} GPUs and got {seat.devices}"
+        given = (index for some in seat.devices for index in some)
+        wrong = [i for i in given if not (gpu and i in indexes and self._accepts(gpu, i))]
+        return f"cannot use GPU {wrong[0]}" if wrong else ""
+
+    def _excesses(self, demand: Demand, seat: Seat) -> Iterator[str]:
+        if demand.reach and (barred := _barred(demand.reach, self._node)):
+            yield barred
+        for name, wanted in self._amounts(demand).items():
+            if wanted > max(self._left.get(name, 0), 0):
+                yield f"overfills the {name}"
+        if not (gpu := demand.gpu):
+            return
+        if not gpu.apart and self._by_picker[not self._kubelet_picks(gpu)]:
+            yield "gets its GPUs in another way than the rest, so the kubelet may hand out one in use"
+        for index, load in self._loads(gpu, seat).items():
+            if not self._kinds.admits(gpu.requests[0], "", index):
+                yield f"joins another kind of pod on GPU {index}"
+            if any(max(left, 0) < n for left, n in zip(self._free[index], load, strict=True)):
+                yield f"overfills GPU {index}"
+
+    def _count(self, demand: Demand, seat: Seat, change: int) -> None:
+        for name, wanted in self._amounts(demand).items():
+            self._left[name] = self._left.get(name, 0) - change * wanted
+        if gpu := demand.gpu:
+            self._by_picker[self._kubelet_picks(gpu)] += change * (not gpu.apart)
+            for index, load in self._loads(gpu, seat).items():
+                self._kinds.count(gpu.requests[0], "", index, change)
+                for column, taken in enumerate(load):
+                    self._free[index][column] -= change * taken
+
+    def _amounts(self, demand: Demand) -> dict[str, int]:
+        amounts = dict(demand.extras, CPU=demand.cpu_milli, memory=demand.memory_bytes, pods=1)
+        if (gpu := demand.gpu) and self._kubelet_picks(gpu):
+            amounts[gpu.resource] = amounts.get(gpu.resource, 0) + _units(gpu)
+        return amounts
+
+    def _loads(self, gpu: GpuDemand, seat: Seat) -> dict[int, tuple[int, ...]]:
+        """Returns, by device, the most compute, memory and tenancies that are taken at one time."""
+        running: dict[int, tuple[int, ...]] = {}
+        most: dict[int, tuple[int, ...]] = {}
+        given = () if self._kubelet_picks(gpu) else seat.devices
+        for request, devices in zip(gpu.requests, given, strict=False):
+            for index in (index for index in devices if index < len(self._free)):
+                load = request.compute_milli, _memory(request, self._node.devices[index]), 1
+                now = tuple(map(add, running.get(index, (0, 0, 0)), load))
+                most[index] = tuple(map(max, most.get(index, now), now))
+                if not request.transient:
+                    running[index] = now
+        return most
+
+    def _takes(self, gpu: GpuDemand, request: GpuRequest, index: int) -> bool:
+        """A request for all of a device's compute needs the device to itself."""
+        (_, memory, slots), device = self._free[index], self._node.devices[index]
+        return (
+            memory >= _memory(request, device)
+            and slots >= (device.max_tenants if request.compute_milli == WHOLE else 1)
+            and self._accepts(gpu, index)
+            and self._kinds.admits(request, "", index)
         )
 
-    def kubelet_picks(self, gpu: GpuDemand | None) -> Bools:
-        """Says for each node whether the demand's devices are only counted there."""
-        if gpu is None or gpu.indexed:
-            return np.zeros_like(self._indexes_all)
-        return np.ones_like(self._indexes_all) if gpu.apart else ~self._indexes_all
+    def _accepts(self, gpu: GpuDemand, index: int) -> bool:
+        devices, device = self._node.devices, self._node.devices[index]
+        offered = (offer.resource for other in devices for offer in other.offers)
+        if gpu.one_gpu_nodes and list(offered).count(gpu.resource) > 1:
+            return False
+        named = any(r == gpu.resource and gpu.models.accepts(model) for r, model in device.offers)
+        return named and not device.closed and gpu.ids.accepts(device.id)
 
-    def place(self, pod: Arrival, row: int) -> list[str]:
-        node, faults = self._nodes[row], []
-        if pod.demand.reach and (why := _barred(pod.demand.reach, node)):
-            faults.append(f"{pod.name} is on {node.name}, {why}")
-        for name, wanted in self._needs(pod, row).items():
-            self._left(name)[row] -= wanted
-            if self._left(name)[row] < 0 < wanted:
-                faults.append(f"{pod.name} overfills the {name} of {node.name}")
-        return faults
+    def _kubelet_picks(self, gpu: GpuDemand) -> bool:
+        return not gpu.indexed and (gpu.apart or not self._node.indexes_all)
 
-    def leave(self, pod: Arrival, row: int) -> None:
-        for name, wanted in self._needs(pod, row).items():
-            self._left(name)[row] += wanted
 
-    def admits(self, pod: Arrival) -> Bools:
-        """Says for each node whether it would take the pod now."""
-        demand = pod.demand
-        fits: Bools = self._left(_PODS) > 0
-        for name, wanted in demand.extras:
-            fits &= self._left(name) >= wanted
-        if (gpu := demand.gpu) and not gpu.indexed:
-            fits &= ~self.kubelet_picks(gpu) | (self._left(gpu.resource) >= _units(gpu))
-        return fits & self._reached(demand.reach) if demand.reach else fits
-
-    def _needs(self, pod: Arrival, row: int) -> Counter[str]:
-        needs = Counter({_PODS: 1, **dict(pod.demand.extras)})
-        if (gpu := pod.demand.gpu) and self.kubelet_picks(gpu)[row]:
-            needs[gpu.resource] += _units(gpu)
-        return needs
+def _memory(request: GpuRequest, device: Device) -> int:
+    return request.memory or device.memory * request.memory_percent // 100
 
 
 def _units(gpu: GpuDemand) -> int:
@@ -77,17 +163,9 @@ def _units(gpu: GpuDemand) -> int:
     )
 
 
-def _offered(node: Node, name: str) -> int:
-    if name == _PODS:
-        return _NO_LIMIT if node.max_pods is None else node.max_pods
-    advertised = dict(node.extras) | {counted.resource: counted.units for counted in node.counted}
-    listed = sum(offer.resource == name for device in node.devices for offer in device.offers)
-    return min(advertised.get(name, listed), _NO_LIMIT)
-
-
 def _barred(reach: Reach, node: Node) -> str:
     if not any(all(_meets(node, rule) for rule in term) for term in reach.terms):
-        return "which its selector or affinity leaves out"
+        return "has a selector or affinity that leaves out the node"
     for key, value, effect in node.taints:
         if not any(
             (not t.taint.key or t.taint.key == key)
@@ -95,7 +173,7 @@ def _barred(reach: Reach, node: Node) -> str:
             and (t.any_value or t.taint.value == value)
             for t in reach.tolerations
         ):
-            return f"whose taint {key} it does not tolerate"
+            return f"does not tolerate the taint {key}"
     return ""
 
 

@@ -1,6 +1,5 @@
 """Checks NUMA zones from the placements alone. It shares no logic with the filter."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from bench.sim.outcome import Seat
@@ -8,25 +7,20 @@ from bench.traces.trace import Arrival
 from policies.model.node import Node
 
 
-class ZoneAudit:
-    def __init__(self) -> None:
-        self._seated: dict[str, list[tuple[Arrival, Seat]]] = defaultdict(list)
-
-    def place(self, pod: Arrival, node: Node, seat: Seat) -> list[str]:
-        if node.topology is None:
-            needed = pod.demand.zones.numa_binding
-            return [f"{pod.name} is bound to {node.name}, which has no zones"] if needed else []
-        self._seated[node.name].append((pod, seat))
-        sizes = {zone.id: dict(zone.allocatable) for zone in node.topology.zones}
-        faults = _own_faults(pod, seat, node, sizes) if pod.demand.zones.numa_binding else ()
-        found = list(faults) or _shared_faults(self._seated[node.name], sizes)
-        if not found and not node.topology.pins_all:
-            found = list(_agent_faults(self._seated[node.name], sizes))
-        return [f"with {pod.name} on {node.name}, {fault}" for fault in found]
-
-    def leave(self, pod: Arrival, seat: Seat) -> None:
-        if (pod, seat) in self._seated[seat.node]:
-            self._seated[seat.node].remove((pod, seat))
+def zone_faults(
+    node: Node, others: list[tuple[Arrival, Seat]], pod: Arrival, seat: Seat
+) -> list[str]:
+    """Returns what is wrong with the node's zones once the pod has joined the others."""
+    if node.topology is None:
+        needed = pod.demand.zones.numa_binding
+        return [f"{pod.name} is bound to {node.name}, which has no zones"] if needed else []
+    seated = [*others, (pod, seat)]
+    sizes = {zone.id: dict(zone.allocatable) for zone in node.topology.zones}
+    faults = _own_faults(pod, seat, node, sizes) if pod.demand.zones.numa_binding else ()
+    found = list(faults) or _shared_faults(seated, sizes)
+    if not found and not node.topology.pins_all:
+        found = list(_agent_faults(seated, sizes))
+    return [f"with {pod.name} on {node.name}, {fault}" for fault in found]
 
 
 def _own_faults(

@@ -223,5 +223,5 @@ def test_the_audit_finds_gpus_handed_out_in_two_ways(tmp_path):
     (counted,), (indexed,) = trace.pods, RENDERINGS["cgpu"].adapt(trace).pods
     first = (counted, Seat("a"))
     (violation,) = audit(trace.nodes, [first, (indexed, Seat("a", ((0,),)))])
-    assert "may hand out a GPU that is in use" in violation
+    assert "may hand out one in use" in violation
     assert audit(trace.nodes, [first, (indexed, None)]) == []
