@@ -4,7 +4,7 @@ The pod displaces tenants, which need seats of their own. At first only free sea
 for a shorter plan or for any, the displaced may displace others, until the work allowed is spent.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from policies import constraints
@@ -50,7 +50,7 @@ class _Search:
         self._trial = trial
         self._key, self._chains = key, chains
         self._pod = Tenant("", demand, Placement(""))
-        self._clearings: dict[tuple[Demand, Hashable, str], Clearing] = {}
+        self._clearings: dict[tuple[Demand, Mobility, str], Clearing] = {}
         """The ways to clear each node that the search has not touched."""
         self._has_seat: dict[tuple[Demand, Mobility], bool] = {}
 
@@ -108,32 +108,32 @@ class _Search:
 
     def _clearing(self, comer: str, demand: Demand, name: str) -> Clearing:
         trial = self._trial
-        neighbours, affinity_allows = (
-            trial.rules.mobility[comer].neighbours,
-            trial.rules.affinity_allows,
-        )
+        mobility, affinity_allows = trial.rules.mobility, trial.rules.affinity_allows
+        own = mobility[comer]
 
         def allows(cluster: Cluster) -> bool:
             return (
-                not (neighbours and affinity_allows)
+                not (own.neighbours and affinity_allows)
                 or affinity_allows(comer, cluster)[cluster.rows([name])[0]]
             )
 
         seats = (*trial.seats.values(), *(tenant.placement for tenant in trial.evicted.values()))
         touched = any(seat.node == name for seat in seats)
-        if not touched and (known := self._clearings.get((demand, neighbours, name))):
+        if not touched and (known := self._clearings.get((demand, own, name))):
             return known
         tenants = trial.cluster.tenants(name)
         candidates = [
             key
             for key in sorted(tenants, key=lambda key: _size(tenants[key].demand))
-            if key in trial.rules.mobility and key not in trial.seats
+            if key in mobility and key not in trial.seats
+            # To displace its own like gains a pod nothing: it could take that one's new seat itself.
+            if own.neighbours or (tenants[key].demand, mobility[key]) != (demand, own)
             if self._chains or self._fits_elsewhere(key, tenants[key].demand)
         ]
         self.work -= bool(trial.seats)
         clearing = Clearing(trial.cluster, name, demand, candidates, allows=allows)
         if not touched:
-            self._clearings[demand, neighbours, name] = clearing
+            self._clearings[demand, own, name] = clearing
         return clearing
 
     def _fits_elsewhere(self, key: str, demand: Demand) -> bool:
