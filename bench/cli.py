@@ -16,7 +16,7 @@ from extender.commands.options import Commands, example
 @click.group(
     cls=Commands,
     commands=[gain, replay, compare, live, demo, augment, faults, speed],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
     epilog=example("snugfit-bench demo"),
 )
 def main() -> None:

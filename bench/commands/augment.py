@@ -28,7 +28,7 @@ _PERCENT = options.Number(0, 100)
 @click.option("--pods", type=FILE, required=True, help="The pod list, as CSV.")
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=options.FOLDER,
     required=True,
     help="The folder for the new nodes.csv and pods.csv.",
 )
@@ -111,7 +111,7 @@ def augment(
             for_nodes["pool"], for_pods["pool"] = cut
     out.mkdir(parents=True, exist_ok=True)
     with replacing(out / "nodes.csv") as new_nodes:
-        add.write_nodes(nodes, new_nodes, for_nodes)
+        add.write(nodes, openb.NODE_COLUMNS, new_nodes, for_nodes)
         with replacing(out / "pods.csv") as new_pods:
-            add.write_pods(pods, new_pods, for_pods)
+            add.write(pods, openb.POD_COLUMNS, new_pods, for_pods)
     click.echo(f"Wrote {out / 'nodes.csv'} and {out / 'pods.csv'}")

@@ -11,8 +11,8 @@ import click
 from bench.commands import inputs, job_lists, options
 from bench.compare import grid
 from bench.sim import churn, replay
-from bench.sim.jobs.figures import RIVAL
-from bench.sim.jobs.replay import summarize_jobs
+from bench.sim.jobs import replay_jobs
+from bench.sim.scheduler import RIVAL
 from bench.traces.jobs import read_jobs
 from bench.traces.trace import Trace
 from extender.commands.options import FILE, POLICY, as_json, example, print_json
@@ -47,9 +47,8 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
 @inputs.lifetimes
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=options.FOLDER,
     default="results",
-    show_default=True,
     help="The folder for the report. Runs that it already holds are not run again.",
 )
 @click.option("--jobs", type=click.IntRange(1), help="Runs at a time. [default: one per core]")
@@ -74,10 +73,8 @@ def compare(
     **job_options: Any,
 ) -> None:
     """Replay policies × traces × seeds, and write a table, JSON and an HTML report."""
-    try:
+    with options.needs_extra():
         from bench.compare.report import summary, write_report
-    except ModuleNotFoundError as error:
-        raise options.needs_extra(error) from None
 
     paths = list(dict.fromkeys(pods + more_pods))
     runners: list[tuple[str, grid.Runner]]
@@ -86,7 +83,7 @@ def compare(
         digests = [inputs.digest(path) for path in lists.paths]
         policies = (*(policies or [DEFAULT_POLICY]), RIVAL)
         runners = [
-            (f"{lists.setup} {moves}", partial(summarize_jobs, setup=lists.setup, moves=moves))
+            (f"{lists.setup} {moves}", partial(replay_jobs, setup=lists.setup, moves=moves))
             for moves in dict.fromkeys([None, lists.moves])
         ]
     else:
@@ -100,7 +97,7 @@ def compare(
             for path in pod_lists
         ]
         load = options.load_pct(load, departures=departures)
-        runners = [("departures", churn.summarize) if departures else ("fill", replay.summarize)]
+        runners = [("departures", churn.churn) if departures else ("fill", replay.replay)]
     if len({trace.name for trace in traces}) < len(traces):
         raise UserError("two pod lists have the same file name; rename one")
     settings = [
@@ -117,7 +114,7 @@ def compare(
         with options.progress(f"{len(planned) - len(pending)} runs saved", len(pending)) as advance:
             grid.run(pending, traces, runner, jobs or os.cpu_count() or 1, advance)
         facts = [{} if lists else _facts(trace, load) for trace in traces]
-        runs += [facts[job.trace] | run for job in planned if (run := grid.saved(job))]
+        runs += [grid.with_nulls(facts[j.trace] | run) for j in planned if (run := grid.saved(j))]
     write_report(out, runs)
     if as_json:
         print_json([{key: run[key] for key in run if key != "curve"} for run in runs])

@@ -32,11 +32,7 @@ _LEAST_SEEDS = 3
 )
 @config
 @options.seeds("42-46")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="A folder for gain.html, gain.json and gain.txt.",
-)
+@click.option("--out", type=options.FOLDER, help="A folder for gain.html, gain.json and gain.txt.")
 @as_json
 def gain(
     recording: Path | None,
@@ -72,3 +68,4 @@ def gain(
     if out:
         write_report(out, report)
         click.echo(f"The page is {out / 'gain.html'}", err=True)
+    options.check_audit(report["violations"])

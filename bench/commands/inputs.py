@@ -35,7 +35,7 @@ accelerators = click.option(
 def sources(
     nodes: Path | None, pods: Sequence[Path], snapshot: Path | None
 ) -> tuple[Path, list[Path]]:
-    """The node list and the pod lists."""
+    """Returns the node list and the pod lists. A dump can stand for both."""
     if nodes and _is_dump(nodes) and not pods:
         pods = [nodes]
     nodes, lists = nodes or snapshot, list(pods) or ([snapshot] if snapshot else [])

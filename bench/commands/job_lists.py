@@ -9,9 +9,18 @@ import click
 from click.core import ParameterSource
 
 from bench.commands.options import Number
-from bench.sim.jobs.moves import Moves
-from bench.traces.jobs import ARRIVALS_PER_GPU, LOAD_PCT, NODE_GPUS, RUN_TIMES, Setup, is_job_list
+from bench.sim.loop.moves import Moves
+from bench.traces.jobs import (
+    ARRIVALS_PER_GPU,
+    LOAD_PCT,
+    NODE_GPUS,
+    RUN_TIMES,
+    Setup,
+    is_job_list,
+    read_jobs,
+)
 from bench.traces.stream import MAX_ARRIVALS
+from bench.traces.trace import Trace
 from extender.commands.options import FILE
 
 _Decorator = Callable[[Any], Any]
@@ -24,15 +33,16 @@ _FOR_POD_LISTS = (
 
 @dataclass(frozen=True, slots=True)
 class JobLists:
+    """The job lists that a command was given, and how it is to run them."""
+
     paths: list[Path]
     setup: Setup
     moves: Moves | None
 
-    @property
-    def only(self) -> Path:
+    def only(self) -> Trace:
         if len(self.paths) > 1:
             raise click.UsageError("give one job list; `compare` takes several")
-        return self.paths[0]
+        return read_jobs(self.paths[0], self.setup)
 
 
 def _together(*decorators: _Decorator) -> _Decorator:
@@ -56,21 +66,18 @@ def setup_options(fleet: int = Setup().fleet) -> _Decorator:
             "--setup",
             type=click.Choice(list(LOAD_PCT)),
             default="elastic",
-            show_default=True,
             help="For a job list: nodes to spare, or a fleet in which jobs wait.",
         ),
         click.option(
             "--run-times",
             type=click.Choice(RUN_TIMES),
             default="file",
-            show_default=True,
             help="Each job's own, or exponential or all equal, with the list's mean.",
         ),
         click.option(
             "--fleet",
             type=click.IntRange(1, 5000),
             default=fleet,
-            show_default=True,
             metavar="NODES",
             help="The load is a share of these nodes' GPUs. `elastic` has as many again to spare.",
         ),
@@ -104,7 +111,6 @@ move_options = _together(
         "--after",
         type=Number(0, 1e9),
         default=_MOVES.after_seconds,
-        show_default=True,
         metavar="SECONDS",
         help="How long a job waits before room is made for it.",
     ),
@@ -112,7 +118,6 @@ move_options = _together(
         "--move-budget",
         type=Number(0, 100),
         default=_MOVES.budget_pct,
-        show_default=True,
         metavar="PCT",
         help="The moves so far stay below this share of the arrivals so far.",
     ),
@@ -120,7 +125,6 @@ move_options = _together(
         "--moves-per-plan",
         type=click.IntRange(1, NODE_GPUS),
         default=_MOVES.per_plan,
-        show_default=True,
         help="The most moves that are made for one job.",
     ),
 )

@@ -14,10 +14,11 @@ from bench.plane.dra.mig import Mig, admitted_by_profile, mig_trace
 from bench.plane.dra.render import Dra
 from bench.plane.render import RENDERINGS
 from bench.plane.timed import live_jobs
-from bench.sim.floor import Visit
-from bench.sim.jobs.figures import RIVAL
+from bench.sim.outcome import write_placements
+from bench.sim.records import PodRecord, placements_of
 from bench.sim.replay import Settings
-from bench.traces.jobs import job_stream, read_jobs
+from bench.sim.scheduler import RIVAL
+from bench.traces.jobs import job_stream
 from bench.traces.stream import stream
 from extender.commands.options import as_json, example
 from extender.parsing.fields import Json
@@ -40,7 +41,6 @@ _DIALECTS = RENDERINGS | {"dra": Dra()}
     "--policy",
     type=click.Choice([*POLICIES, runs.STOCK]),
     default=DEFAULT_POLICY,
-    show_default=True,
     help="`stock` is kube-scheduler alone; give it a dialect that it can count, such as cgpu or dra. "
     "`gpu-binpack` is kube-scheduler alone with MostAllocated on whole GPUs.",
 )
@@ -70,7 +70,6 @@ _DIALECTS = RENDERINGS | {"dra": Dra()}
     "--seconds",
     type=options.Number(1, 86_400),
     default=120,
-    show_default=True,
     help="The real time into which a job list's arrivals are compressed.",
 )
 @options.placements
@@ -87,8 +86,8 @@ def live(
     placements: Path | None,
     as_json: bool,
     accelerators: tuple[str, ...],
-    dra_allocate: bool = False,
-    mig_nodes: int | None = None,
+    dra_allocate: bool,
+    mig_nodes: int | None,
     **job_options: Any,
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
@@ -107,12 +106,12 @@ def live(
         if dialect not in (None, "whole"):
             raise click.UsageError(f"{'a job list' if jobs else RIVAL} needs --dialect whole")
         dialect = "whole"
+    load = load if jobs else options.load_pct(load, in_order)
+    settings = Settings(policy, seed, load, cpu_weight=cpu_weight)
     if jobs:
-        settings = Settings(policy, seed, load, cpu_weight=cpu_weight)
         options.report(_run_jobs(jobs, settings, job_options["seconds"], placements), as_json)
         return
     rendering = Mig() if mig_nodes else _DIALECTS[dialect := dialect or "gpu-milli"]
-    settings = Settings(policy, seed, options.load_pct(load, in_order), cpu_weight=cpu_weight)
     stated = (
         mig_trace(mig_nodes) if mig_nodes else inputs.one_trace(nodes, pods, None, accelerators)
     )
@@ -132,7 +131,7 @@ def live(
 
     result = options.run(run())
     if placements:
-        options.save_placements(placements, result.outcomes)
+        write_placements(placements, result.outcomes)
     summary = result.summary | {"policy": policy}
     if dialect == "dra":
         summary["dra_allocate"] = dra_allocate
@@ -144,16 +143,15 @@ def live(
 def _run_jobs(
     jobs: job_lists.JobLists, settings: Settings, seconds: float, placements: Path | None
 ) -> Json:
-    trace = read_jobs(jobs.only, jobs.setup)
+    trace = jobs.only()
     drawn = job_stream(trace, jobs.setup, settings.seed, settings.load_pct)
 
-    async def run() -> tuple[Json, list[Visit]]:
+    async def run() -> tuple[Json, list[PodRecord]]:
         async with control_plane() as plane:
             with options.progress(settings.policy, len(drawn.pods)) as advance:
                 return await live_jobs(plane, trace, drawn, settings, jobs.setup, seconds, advance)
 
-    summary, visits = options.run(run())
+    summary, records = options.run(run())
     if placements:
-        outcomes = [(visit.pod, visit.seat) for visit in visits]
-        options.save_placements(placements, outcomes, [visit.running_since for visit in visits])
+        write_placements(placements, *placements_of(records))
     return summary

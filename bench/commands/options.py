@@ -1,28 +1,29 @@
 """Options, progress and printing that the bench commands share."""
 
 import re
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import click
 
-from bench.sim.outcome import Outcomes, write_placements
 from bench.traces.stream import DEFAULT_LOAD_PCT
 from extender.commands.options import FILE, print_json, run_until_signalled
 from extender.errors import UserError
 from extender.parsing.fields import Json
-from extender.parsing.saving import replacing
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 
 T = TypeVar("T")
+FOLDER = click.Path(file_okay=False, path_type=Path)
 _OFFERED_LOAD_PCT = 90.0
 _MOST_SEEDS = 1000
 
 
 class Number(click.FloatRange):
+    """A range that also refuses NaN, which passes every comparison of click's."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         if number != number:
@@ -30,7 +31,7 @@ class Number(click.FloatRange):
         return number
 
 
-seed = click.option("--seed", type=click.IntRange(0, 1 << 32), default=42, show_default=True)
+seed = click.option("--seed", type=click.IntRange(0, 1 << 32), default=42)
 load = click.option(
     "--load",
     type=Number(0, 1000, min_open=True),
@@ -43,14 +44,12 @@ cpu_weight = click.option(
     "--cpu-weight",
     type=Number(0, 1000),
     default=DEFAULT_CPU_WEIGHT,
-    show_default=True,
     help="As cpu_weight in the config file.",
 )
 mix = click.option(
     "--mix",
     type=click.Choice(["learned", "oracle"]),
     default="learned",
-    show_default=True,
     help="Whether the policy knows only past arrivals, or the whole pod list in advance.",
 )
 departures = click.option(
@@ -59,7 +58,7 @@ departures = click.option(
 placements = click.option("--placements", type=FILE, help="Write each pod's node and GPUs as CSV.")
 
 
-def seeds(default: str) -> Callable[[T], T]:
+def seeds(default: str) -> Callable[[Any], Any]:
     def parse(value: str) -> list[int]:
         found: dict[int, None] = {}
         for part in value.split(","):
@@ -70,10 +69,7 @@ def seeds(default: str) -> Callable[[T], T]:
             found |= dict.fromkeys(span)
         return list(found)
 
-    option: Any = click.option(
-        "--seeds", type=parse, default=default, show_default=True, metavar="LIST"
-    )
-    return cast(Callable[[T], T], option)
+    return click.option("--seeds", type=parse, default=default, metavar="LIST")
 
 
 def load_pct(load: float | None, in_order: bool = False, departures: bool = False) -> float | None:
@@ -85,11 +81,9 @@ def load_pct(load: float | None, in_order: bool = False, departures: bool = Fals
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     """Yields the function that advances a bar on standard error."""
-    try:
+    with needs_extra():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
-    except ModuleNotFoundError as error:
-        raise needs_extra(error) from None
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
@@ -98,21 +92,18 @@ def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
 
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Runs `work`. A signal to stop unwinds it, which ends its processes."""
-    try:
+    with needs_extra():
         return run_until_signalled(work)
+
+
+@contextmanager
+def needs_extra() -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
-        raise needs_extra(error) from None
-
-
-def needs_extra(error: ModuleNotFoundError) -> UserError:
-    return UserError(f"this needs {error.name}: install snugfit with its [bench] extra")
-
-
-def save_placements(
-    path: Path, outcomes: Outcomes, starts: Sequence[float | None] | None = None
-) -> None:
-    with replacing(path) as draft:
-        write_placements(draft, outcomes, starts)
+        raise UserError(
+            f"this needs {error.name}: install snugfit with its [bench] extra"
+        ) from None
 
 
 def report(summary: Json, as_json: bool) -> None:
@@ -139,5 +130,5 @@ def _lines(figures: Json, indent: str = "") -> Iterator[str]:
             for analysis in value:
                 yield from _lines({"analysis": analysis}, indent)
         elif name == "violations" or not isinstance(value, list):
-            text = len(value) if isinstance(value, list) else value
+            text = len(value) if isinstance(value, list) else "-" if value is None else value
             yield f"{indent + name:<32} {f'{text:.2f}' if isinstance(text, float) else text}"

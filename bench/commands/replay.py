@@ -8,12 +8,11 @@ import click
 
 from bench.commands import inputs, job_lists, options
 from bench.sim import replay as sim
-from bench.sim.blind import blind_replay
 from bench.sim.churn import churn
 from bench.sim.deschedule import METHODS, deschedule
 from bench.sim.inflation import DEFAULT_INFLATION_PCT, inflate
-from bench.sim.jobs.replay import replay_jobs
-from bench.traces.jobs import read_jobs
+from bench.sim.jobs import replay_jobs
+from bench.sim.outcome import write_placements
 from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
 from extender.parsing.fields import Json
@@ -33,7 +32,7 @@ from policies.scoring import DEFAULT_POLICY
 @inputs.pods
 @inputs.snapshot
 @inputs.accelerators
-@click.option("--policy", type=POLICY, default=DEFAULT_POLICY, show_default=True)
+@click.option("--policy", type=POLICY, default=DEFAULT_POLICY)
 @options.seed
 @options.load
 @options.in_order
@@ -70,9 +69,7 @@ from policies.scoring import DEFAULT_POLICY
     multiple=True,
     help="Repeatable. Afterwards, move pods this way, and measure the gain by inflation.",
 )
-@click.option(
-    "--max-moves", type=click.IntRange(0, 10_000), default=50, show_default=True, help="Of those."
-)
+@click.option("--max-moves", type=click.IntRange(0, 10_000), default=50, help="Of those.")
 @job_lists.setup_options()
 @job_lists.move_options
 @options.placements
@@ -102,21 +99,15 @@ def replay(
     **job_options: Any,
 ) -> None:
     """Run a trace through snugfit's engine, in process, and audit the result."""
-    if jobs := job_lists.chosen([pods] if pods else [], job_options):
-        settings = sim.Settings(policy, seed, load, mix, cpu_weight)
-        result = replay_jobs(read_jobs(jobs.only, jobs.setup), settings, jobs.setup, jobs.moves)
-        if placements:
-            options.save_placements(placements, result.outcomes, result.starts)
-        options.report(result.summary, as_json)
-        return
+    jobs = job_lists.chosen([pods] if pods else [], job_options)
     if timestamps + departures + in_order > 1 or (timestamps and load):
         raise click.UsageError("give one of --timestamps, --departures and --in-order")
     if (analyze_every or numa_blind) and (timestamps or departures):
         raise click.UsageError(
             "--analyze-every and --numa-blind are for replays in which nobody leaves"
         )
-    trace = inputs.one_trace(nodes, pods, snapshot, accelerators)
-    load = options.load_pct(load, in_order or timestamps, departures)
+    trace = jobs.only() if jobs else inputs.one_trace(nodes, pods, snapshot, accelerators)
+    load = load if jobs else options.load_pct(load, in_order or timestamps, departures)
     settings = sim.Settings(policy, seed, load, mix, cpu_weight)
     analyses: list[Json] = []
     step = trace.capacity_milli * (analyze_every or 0) / 100
@@ -125,20 +116,20 @@ def replay(
         if step and arrived >= step * (len(analyses) + 1):
             analyses.append(asdict(judge.analyse(Tag.INIT_SCHEDULE, arrived)))
 
-    if departures or timestamps:
+    if jobs:
+        result = replay_jobs(trace, settings, jobs.setup, jobs.moves)
+    elif departures or timestamps:
         result = churn(inputs.timed(trace, lifetimes) if departures else trace, settings)
-    elif numa_blind:
-        result = blind_replay(trace, settings)
     else:
-        result = sim.replay(trace, settings, during)
+        result = sim.replay(trace, settings, during, numa_blind)
     if placements:
-        options.save_placements(placements, result.outcomes, result.starts)
+        write_placements(placements, result.outcomes, result.starts)
     summary = result.summary
     if analyze or analyze_every or inflate_pct:
         summary |= _analyse(trace, result, analyses, seed, inflate_pct)
     if methods:
         pct = inflate_pct or DEFAULT_INFLATION_PCT
-        summary["deschedule"] = deschedule(result.engine, trace, methods, max_moves, seed, pct)
+        summary["deschedule"] = deschedule(result, trace, methods, max_moves, seed, pct)
         summary["violations"] += [
             v for m in summary["deschedule"].values() for v in m["violations"]
         ]

@@ -26,12 +26,8 @@ _GENERATED_NODES = 1213
 @inputs.nodes
 @inputs.pods
 @options.seed
-@click.option(
-    "--burst", type=click.IntRange(20), default=3000, show_default=True, help="Pods for throughput."
-)
-@click.option(
-    "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Of throughput."
-)
+@click.option("--burst", type=click.IntRange(20), default=3000, help="Pods for throughput.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Of throughput.")
 @click.option(
     "--setup",
     "setups",
@@ -42,43 +38,23 @@ _GENERATED_NODES = 1213
 @click.option(
     "--whole-runs/--turns",
     default=True,
-    show_default=True,
     help=f"Alternate whole bursts with the stock scheduler, or turns of {TURN_PODS} pods.",
 )
 @click.option(
-    "--startup-nodes",
-    type=click.IntRange(1, 20_000),
-    default=5000,
-    show_default=True,
-    help="Each has 30 pods.",
+    "--startup-nodes", type=click.IntRange(1, 20_000), default=5000, help="Each has 30 pods."
 )
 @click.option(
     "--ranking-nodes",
     type=click.IntRange(1, 2000),
     default=500,
-    show_default=True,
     help="The smallest cluster for ranking. It also gets twice as many nominated pods.",
 )
-@click.option(
-    "--odd-pods",
-    "odd",
-    type=click.IntRange(1),
-    default=400,
-    show_default=True,
-    help="Pods to fuzz.",
-)
-@click.option(
-    "--gang-nodes",
-    type=click.IntRange(8, 20_000),
-    default=5000,
-    show_default=True,
-    help="For gangs.",
-)
+@click.option("--odd-pods", "odd", type=click.IntRange(1), default=400, help="Pods to fuzz.")
+@click.option("--gang-nodes", type=click.IntRange(8, 20_000), default=5000, help="For gangs.")
 @click.option(
     "--gang-members",
     type=click.IntRange(2, MAX_MEMBERS),
     default=512,
-    show_default=True,
     help="Each asks for a whole node.",
 )
 @as_json
@@ -128,7 +104,7 @@ def speed(
             click.echo("Fuzzing pods", err=True)
             found["odd_pods"] = odd_pods(seed, len(trace.nodes), odd)
         if "gangs" in wanted:
-            click.echo("GangScheduler gangs", err=True)
+            click.echo("Measuring gangs", err=True)
             found["gangs"] = await gangs(seed, gang_nodes, gang_members)
         return found
 

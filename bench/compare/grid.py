@@ -11,16 +11,18 @@ from pathlib import Path
 
 import orjson
 
-from bench.sim.replay import Settings
+from bench.sim.replay import Replay, Settings
 from bench.traces.trace import Trace
 from extender.parsing.fields import Json
 from extender.parsing.saving import replacing
 
-Runner = Callable[[Trace, Settings], Json]
+Runner = Callable[[Trace, Settings], Replay]
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """One run: the index of its trace, its settings, and the file that holds its result."""
+
     trace: int
     settings: Settings
     path: Path
@@ -45,6 +47,17 @@ def saved(job: Job) -> Json | None:
     except (FileNotFoundError, orjson.JSONDecodeError):
         return None  # Never run, or cut short.
     return result
+
+
+def with_nulls(run: Json) -> Json:
+    """Returns the run with null where an earlier release saved a figure that it had not measured."""
+    unmeasured = [
+        f"{kind}_admitted_pct" for kind in ("large_pods", "cpu_pods") if not run.get(kind, 1)
+    ]
+    unmeasured += ["allocated_at_100_pct"] * (run.get("arrived_pct", 100) < 100)
+    for waits in run.get("wait_seconds", {}).values():
+        waits |= {} if waits["pods"] else dict.fromkeys(("mean", "p50", "p95"))
+    return run | dict.fromkeys(run.keys() & unmeasured)
 
 
 def run(
@@ -77,4 +90,4 @@ def _prepare(traces: Sequence[Trace], runner: Runner) -> None:
 
 def _work(job: Job) -> tuple[Job, Json]:
     traces, runner = _worker
-    return job, runner(traces[job.trace], job.settings)
+    return job, runner(traces[job.trace], job.settings).summary

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.compare.tables import grouped
+from bench.compare.tables import grouped, measured
 from extender.parsing.fields import Json
 from policies.analysis.classes import CLASSES
 from policies.scoring import DEFAULT_POLICY, POLICIES
@@ -29,11 +29,11 @@ CLASS_WORDS = {
     "xr_lack_cpu": ("no GPU wanted, no CPU", "a CPU-only pod would not fit either."),
     "no_access": ("wrong model or pool", "the pod may not use this node's GPUs."),
 }
-"""By class: its label, and what it means."""
+"""Each class has a label, and a sentence that says what it means."""
 
 
 def plots(runs: Sequence[Json]) -> dict[str, str]:
-    """By file name."""
+    """Returns each plot under the name of its file."""
     if "setup" in runs[0]:
         return {}
     by_policy = grouped(runs, "policy")
@@ -99,12 +99,10 @@ def _classes(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
 
 def _waits(axes: Axes, by_policy: dict[str, list[Json]]) -> None:
     every = _all(by_policy)
-    sizes = [
-        s for s in every[0]["wait_seconds"] if any(r["wait_seconds"][s]["pods"] for r in every)
-    ]
+    sizes = [s for s in every[0]["wait_seconds"] if measured(every, "wait_seconds", s, "p95")]
     width = 0.8 / len(by_policy)
     for number, (policy, runs) in enumerate(by_policy.items()):
-        waits = [fmean(run["wait_seconds"][size]["p95"] for run in runs) for size in sizes]
+        waits = [fmean(measured(runs, "wait_seconds", size, "p95") or [np.nan]) for size in sizes]
         places = np.arange(len(sizes)) - 0.4 + width * (number + 0.5)
         axes.bar(places, waits, width, label=policy, color=_colour(policy))
     axes.set_xticks(range(len(sizes)), sizes)

@@ -1,39 +1,24 @@
 """The means of many runs, as tables that any medium can show."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from statistics import fmean
+from typing import Any
 
-from bench.sim.jobs.figures import RIVAL
+from bench.sim.scheduler import RIVAL
 from extender.parsing.fields import Json
 
-_Column = Callable[[Json], float | None]
-
-
-def _admitted(kind: str) -> _Column:
-    """A run states 100% for a kind of pod of which it had none."""
-    return lambda run: None if run.get(kind) == 0 else run[f"{kind}_admitted_pct"]
-
-
-def _p95_wait(size: str) -> _Column:
-    return lambda run: (
-        run["wait_seconds"][size]["p95"] if run["wait_seconds"][size]["pods"] else None
-    )
-
-
-_FILL: dict[str, _Column] = {
-    "allocated %": lambda run: run["allocated_pct"],
-    "at 100% load": lambda run: run["allocated_at_100_pct"],
-    "large pods admitted %": _admitted("large_pods"),
-    "CPU-only pods admitted %": _admitted("cpu_pods"),
+_FILL = {
+    "allocated %": ["allocated_pct"],
+    "at 100% load": ["allocated_at_100_pct"],
+    "large pods admitted %": ["large_pods_admitted_pct"],
+    "CPU-only pods admitted %": ["cpu_pods_admitted_pct"],
 }
-_DEPARTURES: dict[str, _Column] = {
-    "allocated %, over time": lambda run: run["allocated_pct"],
-    "p95 wait, large (s)": _p95_wait("large"),
-    "p95 wait, 1-3 GPUs (s)": _p95_wait("1-3 GPUs"),
-    "p95 wait, share (s)": _p95_wait("share"),
+_DEPARTURES = {"allocated %, over time": ["allocated_pct"]} | {
+    f"p95 wait, {size} (s)": ["wait_seconds", size, "p95"]
+    for size in ("large", "1-3 GPUs", "share")
 }
 _JOBS = {
     "idle on busy nodes %": "idle_on_busy_nodes_pct",
@@ -45,6 +30,8 @@ _GANGS = {"mean wait, gangs (s)": "mean_wait_gang_seconds"}
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    """Rows of text under a title. Each way of showing them escapes the cells."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -79,7 +66,7 @@ def tables(runs: Sequence[Json]) -> list[Table]:
         f"Means over {len(by_trace)} trace(s) and {seeds} seed(s)",
         ["policy", *columns],
         [
-            [policy, *(_mean(some, value) for value in columns.values())]
+            [policy, *(_mean(measured(some, *path)) for path in columns.values())]
             for policy, some in by_policy.items()
         ],
     )
@@ -87,7 +74,13 @@ def tables(runs: Sequence[Json]) -> list[Table]:
         "GPU allocated (%) by trace",
         ["trace", *by_policy],
         [
-            [trace, *(_allocated(own) for own in grouped(some, "policy").values())]
+            [
+                trace,
+                *(
+                    _mean(measured(own, "allocated_pct"))
+                    for own in grouped(some, "policy").values()
+                ),
+            ]
             for trace, some in by_trace.items()
         ],
     )
@@ -99,13 +92,16 @@ def with_rows(runs: Sequence[Json]) -> list[Json]:
     return [run | {"row": run["policy"] + " + moves" * ("moves" in run)} for run in runs]
 
 
-def _mean(runs: list[Json], column: _Column) -> str:
-    measured = [value for value in map(column, runs) if value is not None]
-    return f"{fmean(measured):.2f}" if measured else "-"
+def measured(runs: Sequence[Json], *path: str) -> list[float]:
+    """Returns one figure of each run that has measured it. `path` has the keys that lead to it."""
+    values: list[Any] = list(runs)
+    for key in path:
+        values = [value[key] for value in values if value.get(key) is not None]
+    return values
 
 
-def _allocated(runs: list[Json]) -> str:
-    return f"{fmean(run['allocated_pct'] for run in runs):.2f}"
+def _mean(values: list[float]) -> str:
+    return f"{fmean(values):.2f}" if values else "-"
 
 
 def _job_tables(runs: Sequence[Json]) -> list[Table]:
@@ -117,13 +113,13 @@ def _job_tables(runs: Sequence[Json]) -> list[Table]:
         for label, own in rows.items():
             cells, spans = [trace, label], [trace, label]
             for field in fields.values():
-                values, rival = _values(own, field), _values(rows.get(RIVAL, []), field)
-                cells.append(f"{fmean(values):.2f}" if values else "-")
+                values, rival = measured(own, field), measured(rows.get(RIVAL, []), field)
+                cells.append(_mean(values))
                 cells.append(
                     f"{fmean(values) / fmean(rival):.3f}" if values and any(rival) else "-"
                 )
                 spans.append(f"{min(values):.2f} to {max(values):.2f}" if values else "-")
-            means.append([*cells, f"{fmean(run.get('moved_pct', 0) for run in own):.2f}"])
+            means.append([*cells, _mean([run.get("moved_pct", 0) for run in own])])
             ranges.append(spans)
     title = (
         f"Means over {len(grouped(runs, 'seed'))} seed(s): {runs[0]['setup']} set-up, "
@@ -134,7 +130,3 @@ def _job_tables(runs: Sequence[Json]) -> list[Table]:
         Table(title, ["job list", "policy", *columns, "pods moved %"], means),
         Table("The lowest and the highest seed", ["job list", "policy", *fields], ranges),
     ]
-
-
-def _values(runs: list[Json], field: str) -> list[float]:
-    return [run[field] for run in runs if run.get(field) is not None]

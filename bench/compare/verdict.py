@@ -5,7 +5,7 @@ from statistics import fmean
 
 from bench.compare.margin import margin
 from bench.compare.tables import grouped, with_rows
-from bench.sim.jobs.figures import RIVAL
+from bench.sim.scheduler import RIVAL
 from bench.traces.jobs import NODE_GPUS
 from extender.parsing.fields import Json
 
@@ -33,7 +33,12 @@ def conditions(runs: Sequence[Json]) -> Iterator[str]:
         method = f"Pods are drawn until they {load}. None leaves, and a refused one is dropped."
     knows = "every pod in advance" if first.get("mix") == "oracle" else "only past arrivals"
     yield f"Settings: {method} Policies know {knows}. Seeds: {seeds}."
-    yield "A dash means that no such pod was measured."
+    if earlier := sum("moves" in run and "planner" not in run for run in runs):
+        yield (
+            f"{earlier} run(s) with moves were saved by an earlier release, whose moves did not follow"
+            " `defrag`'s rules. Use a new --out to run them again."
+        )
+    yield "A dash means that it was not measured: there was no such pod, or no such load."
 
 
 def _by_allocation(runs: Sequence[Json]) -> str:

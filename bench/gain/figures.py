@@ -1,16 +1,16 @@
 """Measures what really happened and each replay by the same rules, and compares them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 import numpy as np
 
 from bench.compare.margin import margin
-from bench.gain.history import History, Stay
-from bench.gain.replay import replay
+from bench.gain.history import History
 from bench.gain.sources import HOUR
-from bench.sim.jobs.figures import RIVAL
+from bench.sim.records import PodRecord, usage
+from bench.sim.scheduler import RIVAL
 from extender.config import Config
 from extender.defrag.plan import make_plan
 from extender.parsing.fields import Json
@@ -37,9 +37,12 @@ def gain(
 ) -> Json:
     meter = _Meter(history)
     runs: dict[str, list[Json]] = {policy: [] for policy in COMPARED}
+    violations = []
     for policy, own in runs.items():
         for seed in seeds:
-            own.append(meter.figures(replay(history, policy, seed, config)))
+            records, found = history.replay(policy, seed, config)
+            own.append(meter.figures(records))
+            violations += [f"{violation} ({policy}, seed {seed})" for violation in found]
             advance()
 
     def over_rival(figure: str) -> Json:
@@ -48,80 +51,72 @@ def gain(
 
     gains = {figure: over_rival(figure) for figure in _SUMMED}
     judged = gains["allocated_gpus"], gains["busy_node_hours"]
-    lives = history.lives
+    replayed = sum(bool(one.pod.gpu_milli) and not one.fixed for one in history.actual)
     return {
         "format": FORMAT,
         "source": "snapshot" if history.is_dump else "recording",
         "start": history.start,
         "seconds": None if history.is_dump else round(history.end - history.start, 3),
-        "unwatched_seconds": round(history.unwatched_seconds, 3),
+        "unwatched_seconds": None if history.is_dump else round(history.unwatched_seconds, 3),
         "seeds": list(seeds),
         "gpu_nodes": len(meter.nodes),
         "gpus": round(meter.gpus, 4),
         "pool_gpus": {name: round(gpus, 4) for name, gpus in meter.pool_gpus.most_common()},
-        "pods": len(lives),
-        "replayed_gpu_pods": sum(bool(x.arrival.gpu_milli) and not x.seen.fixed for x in lives),
-        "gang_pods": sum(life.gang_size > 0 for life in lives),
-        "actual": _mean([meter.figures(history.actual())]),
+        "pods": len(history.actual),
+        "replayed_gpu_pods": replayed,
+        "gang_pods": sum(bool(one.pod.gang) for one in history.actual),
+        "actual": _mean([meter.figures(history.actual)]),
         "policies": {
             policy: _mean(own) | {"by_seed": {f: [round(r[f], 4) for r in own] for f in _SUMMED}}
             for policy, own in runs.items()
         },
         "gain": {"over": RIVAL, "within_noise": all(g["within_noise"] for g in judged), **gains},
-        "money": None if price is None else _money(gains, price),
+        "money": _money(gains, price) if price and replayed else None,
         "defrag": _defrag(history, config),
         "caveats": dict(+history.caveats),
+        "violations": violations,
     }
 
 
 class _Meter:
+    """Takes the figures of one run, in all and for each pool of GPU nodes."""
+
     def __init__(self, history: History) -> None:
         self._history, self._seconds = history, history.end - history.start
         self.nodes = history.usual_nodes()
-        demands = Counter(x.seen.pod.needs.demand for x in history.lives if x.arrival.gpu_milli)
-        name_of = PoolNames(demand.reach for demand in demands.elements() if demand.reach)
-        self._pools = {name: name_of(node) for name, (node, _) in self.nodes.items()}
+        name_of = PoolNames(history.reaches)
+        self._pools: dict[str, dict[str, float]] = defaultdict(dict)
+        """Each pool has its nodes, each with its GPUs."""
         self.pool_gpus: Counter[str] = Counter()
         for name, (node, seconds) in self.nodes.items():
-            self.pool_gpus.update({self._pools[name]: node.gpus * seconds / self._seconds})
+            self._pools[name_of(node)][name] = node.gpus
+            self.pool_gpus.update({name_of(node): node.gpus * seconds / self._seconds})
         self.gpus = sum(self.pool_gpus.values())
 
-    def figures(self, stays: Mapping[str, Stay]) -> Json:
-        end, by_node = self._history.end, defaultdict(list)
-        for stay in stays.values():
-            if stay.gpu_milli and stay.node in self.nodes:
-                by_node[stay.node].append(stay)
-        pools = {name: dict.fromkeys(_SUMMED, 0.0) for name in self.pool_gpus}
-        for name, own in by_node.items():
-            pool, busy, covered = pools[self._pools[name]], 0.0, self._history.start
-            for stay in sorted(own, key=lambda stay: stay.started):
-                gpus, until = stay.gpu_milli / WHOLE, min(stay.ended, end)
-                pool["allocated_gpus"] += gpus * (until - stay.started) / self._seconds
-                pool["allocated_gpus_at_end"] += gpus * (stay.ended > end)
-                busy += max(until - max(stay.started, covered), 0)
-                covered = max(covered, until)
-            pool["busy_node_hours"] += busy / HOUR
-            pool["gpus_of_busy_nodes"] += self.nodes[name][0].gpus * busy / self._seconds
+    def figures(self, records: Sequence[PodRecord]) -> Json:
+        pools = {}
+        for name, nodes in self._pools.items():
+            used = usage(records, nodes, self._history.start, self._history.end)
+            pools[name] = {
+                "allocated_gpus": used.gpu_seconds / self._seconds,
+                "allocated_gpus_at_end": used.gpus_at_end,
+                "busy_node_hours": used.busy_node_seconds / HOUR,
+                "gpus_of_busy_nodes": used.busy_node_gpu_seconds / self._seconds,
+            }
         sums = {figure: sum(pool[figure] for pool in pools.values()) for figure in _SUMMED}
-        percent = 100 * sums["allocated_gpus"] / self.gpus if self.gpus else 0.0
-        return sums | {"allocated_pct": percent, "pools": pools} | self._waits(stays)
+        percent = 100 * sums["allocated_gpus"] / self.gpus if self.gpus else None
+        return sums | {"allocated_pct": percent, "pools": pools} | self._waits(records)
 
-    def _waits(self, stays: Mapping[str, Stay]) -> Json:
+    def _waits(self, records: Sequence[PodRecord]) -> Json:
         """A pod that never starts counts with the wait that it had when it left, or at the end."""
-        history, waits, unplaced, large_unplaced = self._history, [], 0, 0
-        for life in history.lives:
-            seen, stay = life.seen, stays.get(life.key)
-            unplaced += bool(life.arrival.gpu_milli) and not stay
-            if life.arrival.is_large and not seen.fixed:
-                gave_up = history.end if seen.tenant else min(seen.ended, history.end)
-                waits.append((stay.started if stay else gave_up) - seen.arrived)
-                large_unplaced += not stay
-        timed = waits and not history.is_dump
+        end, large = self._history.end, [r for r in records if r.pod.is_large and not r.fixed]
+        waits = [r.wait(end if r.runs else min(r.withdrawn, end)) for r in large]
+        timed = waits and not self._history.is_dump
         return {
-            "gpu_pods_not_placed": unplaced,
+            "gpu_pods_not_placed": sum(bool(r.pod.gpu_milli) and not r.runs for r in records),
             "large_pods": {
-                "pods": len(waits),
-                "not_placed": large_unplaced,
+                "pods": len(large),
+                "not_placed": sum(not record.runs for record in large),
                 "mean_wait_seconds": fmean(waits) if timed else None,
                 "p95_wait_seconds": float(np.percentile(waits, 95)) if timed else None,
             },

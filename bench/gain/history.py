@@ -1,47 +1,42 @@
 """What happened on a cluster, in the form in which it can be replayed under another policy."""
 
 import math
+import random
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple
 
-from bench.sim.outcome import Seat, allocated_milli
+from bench.sim.audit import Audit
+from bench.sim.loop.simulation import NodeChange, Simulation
+from bench.sim.outcome import Seat
+from bench.sim.records import PodRecord, PodRun
+from bench.sim.scheduler import Scheduler
 from bench.traces.dump import Worth, read_arrival
 from bench.traces.trace import Arrival
-from extender.errors import Invalid
+from extender.config import Config
+from extender.errors import Invalid, UserError
+from extender.objects.gang import Membership
 from extender.objects.neighbours import Namespaces, read_relations
+from extender.objects.node import ZONE_LABEL
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json, objects
+from extender.state.indexes.learner import teaches
 from extender.state.snapshot import Snapshot
+from policies.capacity.cluster import Cluster
+from policies.engine import Engine
 from policies.model.node import Node
 from policies.model.placement import Tenant
-from policies.model.reach import ANYWHERE, NAME, Requirement
+from policies.model.reach import ANYWHERE, NAME, Reach, Requirement
 from policies.model.relations import Neighbour, Relations
+from policies.planning.neighbours import Neighbours, TooEntangled
 
-_ZONE = "topology.kubernetes.io/zone"
 _SPEC = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "volumes")
 
 
-class NodeChange(NamedTuple):
-    time: float
-    name: str
-    node: Node | None
-
-
-class Stay(NamedTuple):
-    """A pod's time on a node."""
-
-    node: str
-    gpu_milli: float
-    started: float
-    ended: float
-
-
 @dataclass(slots=True)
-class Sighting:
+class ObservedPod:
     """One pod, as it really fared. A time that never came is infinite."""
 
     pod: Pod
@@ -60,48 +55,40 @@ class Sighting:
         self.spec = {key: self.spec[key] for key in _SPEC if key in self.spec}
 
 
-@dataclass(frozen=True, slots=True)
-class Life:
-    """One pod, as a replay needs it."""
-
-    seen: Sighting
-    arrival: Arrival
-    """Its `lifetime` is how long it runs once it has started."""
-    neighbour: Neighbour
-    gang_size: int = 0
-
-    @property
-    def key(self) -> str:
-        return self.seen.pod.uid
-
-    def stay(self, tenant: Tenant, node: Node, started: float, ended: float) -> Stay:
-        milli = allocated_milli(self.arrival, Seat.held_by(tenant, node))
-        return Stay(node.name, milli, started, ended)
-
-
 @dataclass(slots=True)
 class History:
+    """The nodes and pods of one cluster over some time. A dump is a History of a single moment."""
+
     is_dump: bool
     start: float
     end: float
     nodes: list[NodeChange]
     latest: Snapshot
-    """The cluster's objects at the end."""
-    lives: list[Life] = field(default_factory=list)
-    """In order of arrival."""
+    """These are the cluster's objects at the end."""
+    actual: list[PodRecord] = field(default_factory=list)
+    """These are the pods in their order of arrival, each with the run that it really had."""
     caveats: Counter[str] = field(default_factory=Counter)
-    """How many pods could not be replayed as they were, by a code for the reason."""
+    """It counts the pods that could not be replayed as they were, by a code for the reason."""
     unwatched_seconds: float = 0.0
+    reaches: list[Reach] = field(default_factory=list)
+    """Pools are named by these, the GPU pods' own selectors and tolerations."""
 
-    def actual(self) -> dict[str, Stay]:
-        return {
-            life.key: life.stay(seen.tenant, seen.host, seen.started, seen.ended)
-            for life in self.lives
-            if (seen := life.seen).tenant and seen.host
-        }
+    def replay(self, policy: str, seed: int, config: Config) -> tuple[list[PodRecord], list[str]]:
+        """Returns what becomes of each pod under the policy, and the audit's violations."""
+        pods = self.actual
+        if self.is_dump:  # The order in which the running pods would be placed again is chance.
+            random.Random(seed).shuffle(pods := [one for one in self.actual if one.runs])
+            pods += [one for one in self.actual if not one.runs]
+        records = [replace(one, number=number, runs=[]) for number, one in enumerate(pods)]
+        engine = Engine(policy, Cluster(seed), None, config.cpu_weight)
+        # Only the server's own code can tell why an odd node or tenant refuses a pod.
+        audit = Audit([], refusals=False)
+        scheduler = Scheduler(engine, config, _neighbours(records))
+        Simulation(scheduler, audit, self.end).run(records, self.nodes)
+        return records, audit.violations
 
     def usual_nodes(self) -> dict[str, tuple[Node, float]]:
-        """By name: each GPU node in its longest state, and the seconds for which it had GPUs."""
+        """Returns each GPU node in its longest state, with the seconds for which it had GPUs."""
         states: dict[str, list[tuple[float, Node]]] = defaultdict(list)
         until: dict[str, float] = {}
         for time, name, node in reversed(self.nodes):
@@ -113,8 +100,9 @@ class History:
             for name, own in states.items()
         }
 
-    def take_in(self, sightings: Iterable[Sighting]) -> None:
-        ordered = sorted(sightings, key=lambda seen: (seen.arrived, seen.pod.created))
+    def take_in(self, observed: Iterable[ObservedPod]) -> None:
+        """Fills `actual`, and counts the caveats."""
+        ordered = sorted(observed, key=lambda seen: (seen.arrived, seen.pod.created))
         worth = Worth([node for node, _ in self.usual_nodes().values()])
         in_use = (seen.pod.namespace for seen in ordered)
         namespaces = Namespaces(self.latest.get("Namespace", ()), in_use)
@@ -133,12 +121,28 @@ class History:
                 seen.fixed = True
             if seen.fixed and not seen.tenant:
                 continue
-            size = (pod.gang.size or sizes[pod.gang.name]) if pod.gang else 0
-            neighbour = Neighbour(pod.namespace, pod.labels, relations)
-            self.lives.append(Life(seen, self._confined(arrival, seen), neighbour, size))
+            if arrival.gpu_milli and pod.needs.demand.reach:
+                self.reaches.append(pod.needs.demand.reach)
+            if gang := pod.gang:
+                gang = Membership(gang.name, gang.size or sizes[gang.name], gang.within, gang.near)
+            arrival = replace(
+                self._confined(arrival, seen),
+                created=seen.arrived,
+                priority=pod.priority,
+                hints=pod.hints,
+                gang=gang,
+                neighbour=Neighbour(pod.namespace, pod.labels, relations),
+                teaches=teaches(pod),
+            )
+            self.actual.append(record := PodRecord(len(self.actual), arrival))
+            if seen.tenant and seen.host:
+                run = PodRun(Seat.held_by(seen.tenant, seen.host), seen.started, seen.ended)
+                record.runs, record.fixed = [run], (seen.tenant, run) if seen.fixed else None
+            else:
+                record.withdrawn = seen.ended
         self._set_run_times()
 
-    def _confined(self, arrival: Arrival, seen: Sighting) -> Arrival:
+    def _confined(self, arrival: Arrival, seen: ObservedPod) -> Arrival:
         """Adds the constraints that only the pod's real node gives away."""
         reach, volumes = arrival.demand.reach, objects(seen.spec, "volumes")
         if seen.fixed or not reach:
@@ -147,34 +151,43 @@ class History:
             reach = replace(ANYWHERE, terms=((Requirement(NAME, "In", (seen.pod.node,)),),))
         elif any("persistentVolumeClaim" in volume for volume in volumes):
             self.caveats["volumes"] += 1
-            if zone := seen.host and seen.host.labels.get(_ZONE):
-                there = Requirement(_ZONE, "In", (zone,))
+            if zone := seen.host and seen.host.labels.get(ZONE_LABEL):
+                there = Requirement(ZONE_LABEL, "In", (zone,))
                 reach = replace(reach, terms=tuple((*term, there) for term in reach.terms))
         return replace(arrival, demand=replace(arrival.demand, reach=reach))
 
     def _set_run_times(self) -> None:
-        """A pod that never ran borrows from the next of its size that did, or else of any size."""
-        ran: dict[int | None, list[Sighting]] = defaultdict(list)
-        for life in self.lives:
-            if life.seen.tenant and not life.seen.fixed:
-                ran[life.arrival.gpu_milli].append(life.seen)
-                ran[None].append(life.seen)
-        for number, life in enumerate(self.lives):
-            like: Sighting | None = life.seen
-            if not life.seen.tenant:
+        """A pod that never ran gets the run time of the next that did, of its own size if any did."""
+        ran: dict[int | None, list[PodRecord]] = defaultdict(list)
+        for record in self.actual:
+            if record.runs and not record.fixed:
+                ran[record.pod.gpu_milli].append(record)
+                ran[None].append(record)
+        for record in self.actual:
+            runs = record.runs
+            if not runs:
                 self.caveats["never_ran"] += not self.is_dump
-                some = ran[life.arrival.gpu_milli] or ran[None]
-                after = bisect_left(some, life.seen.arrived, key=lambda seen: seen.arrived)
-                like = some[min(after, len(some) - 1)] if some else None
-            if like and like.ended < math.inf:
-                timed = replace(life.arrival, lifetime=like.ended - like.started)
-                self.lives[number] = replace(life, arrival=timed)
+                if some := ran[record.pod.gpu_milli] or ran[None]:
+                    after = bisect_left(some, record.created, key=lambda other: other.created)
+                    runs = some[min(after, len(some) - 1)].runs
+            if runs:
+                record.pod = replace(record.pod, lifetime=runs[0].ended - runs[0].started)
 
 
-def _most_at_once(sightings: Sequence[Sighting]) -> dict[str, int]:
-    """By gang: the most members that it had at one time, for those whose size is in a PodGroup."""
+def _neighbours(records: Sequence[PodRecord]) -> Neighbours | None:
+    pods = {record.key: record.pod.neighbour for record in records if record.pod.neighbour}
+    if not any(any(pod.relations.required_terms()) for pod in pods.values()):
+        return None
+    try:
+        return Neighbours(pods)
+    except TooEntangled:
+        raise UserError("the pods' affinity and spread terms are too many to evaluate") from None
+
+
+def _most_at_once(observed: Sequence[ObservedPod]) -> dict[str, int]:
+    """Returns the most members that each gang had at one time, which stands in for its PodGroup."""
     changes: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    for seen in sightings:
+    for seen in observed:
         if seen.pod.gang:
             changes[seen.pod.gang.name] += [(seen.arrived, 1), (seen.ended, -1)]
     return {name: max(accumulate(n for _, n in sorted(own))) for name, own in changes.items()}

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from bench.gain.history import History, NodeChange, Sighting
+from bench.gain.history import History, ObservedPod
+from bench.sim.loop.simulation import NodeChange
 from bench.traces.dump import without_report
 from bench.traces.stream import MAX_ARRIVALS
 from extender.config import Config
@@ -22,24 +23,24 @@ _FRESH_SECONDS = 5
 
 
 def from_dump(path: Path, config: Config) -> History:
-    """The moment of the dump is held for an hour, so that its node-hours are nodes."""
+    """A dump counts as one hour in which nothing changes, so its node-hours are its busy nodes."""
     store, snapshot = open_cluster(config, None, path)
     now = max((pod.started for pod in store.ledger.pods.values()), default=0.0)
     nodes = store.cluster.nodes
     changes = [NodeChange(now, name, without_report(node)) for name, node in nodes.items()]
     history = History(True, now, now + HOUR, changes, snapshot)
     specs = {raw["metadata"]["uid"]: mapping(raw, "spec") for raw in snapshot.get("Pod", ())}
-    sightings = []
+    observed = []
     for uid, pod in store.ledger.pods.items():
-        seen, host = Sighting(pod, specs[uid], now, fixed=pod.daemon), nodes.get(pod.node)
+        seen, host = ObservedPod(pod, specs[uid], now, fixed=pod.daemon), nodes.get(pod.node)
         if host:
             seen.started, seen.tenant, seen.host = now, store.cluster.tenant(uid), host
             seen.fixed |= bool(host.unavailable)
         if pod.node and not host:
             history.caveats["unknown_node"] += 1
         elif not pod.gates:
-            sightings.append(seen)
-    return _completed(path, history, sightings)
+            observed.append(seen)
+    return _completed(path, history, observed)
 
 
 def from_recording(path: Path, config: Config) -> History:
@@ -49,7 +50,7 @@ def from_recording(path: Path, config: Config) -> History:
             reader.read(event)
         except Invalid as error:
             raise UserError(f"{path}, event {number}: {error}") from None
-        if len(reader.sightings) > MAX_ARRIVALS:
+        if len(reader.observed) > MAX_ARRIVALS:
             raise UserError(f"{path}: more than the limit of {MAX_ARRIVALS:,} pods")
     if reader.start is None or reader.now <= reader.start:
         raise UserError(f"{path}: it covers no time yet; let `snugfit record` run for longer")
@@ -57,22 +58,22 @@ def from_recording(path: Path, config: Config) -> History:
     changes = [change._replace(time=max(change.time, start)) for change in reader.nodes]
     latest = {kind: list(own.values()) for kind, own in reader.latest.items()}
     history = History(False, start, reader.now, changes, latest, unwatched_seconds=reader.unwatched)
-    sightings = []
-    for seen in reader.sightings.values():
+    observed = []
+    for seen in reader.observed.values():
         seen.arrived, seen.started = max(seen.arrived, start), max(seen.started, start)
         if seen.pod.node and not seen.host:
             history.caveats["unknown_node"] += 1
         elif seen.ended > start:
-            sightings.append(seen)
-    return _completed(path, history, sightings)
+            observed.append(seen)
+    return _completed(path, history, observed)
 
 
-def _completed(path: Path, history: History, sightings: list[Sighting]) -> History:
+def _completed(path: Path, history: History, observed: list[ObservedPod]) -> History:
     advice = "for other accelerators, list `accelerators` in --config"
     if not history.usual_nodes():
         raise UserError(f"{path}: no node in it has GPUs; {advice}")
-    history.take_in(sightings)
-    if not any(life.arrival.gpu_milli for life in history.lives):
+    history.take_in(observed)
+    if not any(record.pod.gpu_milli for record in history.actual):
         raise UserError(f"{path}: no pod in it asks for GPUs, other than by a resource claim")
     return history
 
@@ -84,12 +85,12 @@ class _Reader:
         self.start: float | None = None
         self.now = self.unwatched = 0.0
         self.nodes: list[NodeChange] = []
-        self.sightings: dict[str, Sighting] = {}
+        self.observed: dict[str, ObservedPod] = {}
         self.latest: dict[str, dict[str, Json]] = {"Node": {}, "Pod": {}}
         self._store = Store(config)
         self._node_feed = next(feed for feed in self._store.feeds if feed.kind == "Node")
         self._missed_from: float | None = None
-        """While a recorder catches up: when the last one stopped."""
+        """While a recorder catches up, this is the time at which the one before it stopped."""
 
     def read(self, event: Event) -> None:
         before, self.now = self.now, max(self.now, event.time)
@@ -115,7 +116,7 @@ class _Reader:
             self.nodes.append(NodeChange(self.now, name, self._store.cluster.nodes.get(name)))
 
     def _pod(self, uid: str, raw: Json | None) -> None:
-        seen = self.sightings.get(uid)
+        seen = self.observed.get(uid)
         if raw is None or (pod := read_any_pod(raw, self._store.names)).finished:
             if seen:
                 seen.ended = min(seen.ended, self.now)
@@ -123,8 +124,8 @@ class _Reader:
         if pod.gates:
             return
         if not seen:
-            seen = Sighting(pod, mapping(raw, "spec"), self._when(pod.created), fixed=pod.daemon)
-            self.sightings[uid] = seen
+            seen = ObservedPod(pod, mapping(raw, "spec"), self._when(pod.created), fixed=pod.daemon)
+            self.observed[uid] = seen
             if pod.node:
                 seen.fixed |= self.start is None
                 fresh = self.now - pod.created < _FRESH_SECONDS

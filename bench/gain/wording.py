@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from bench.compare.tables import Table
 from bench.gain.figures import STOCK
-from bench.sim.jobs.figures import RIVAL
+from bench.sim.scheduler import RIVAL
 from extender.parsing.fields import Json
 from extender.reports.text import duration
 from policies.scoring import DEFAULT_POLICY
@@ -88,7 +88,7 @@ def tables(report: Json) -> list[Table]:
     rows = [
         row(
             "GPUs allocated" + ", on average" * (not dump),
-            lambda f: f"{_figure(f['allocated_gpus'])} ({f['allocated_pct']:.1f}%)",
+            lambda f: f"{_figure(f['allocated_gpus'])} ({_percent(f['allocated_pct'])})",
         ),
         spread("allocated_gpus"),
         row(busy, lambda f: _figure(f["busy_node_hours"])),
@@ -161,7 +161,7 @@ def assumptions(report: Json) -> Iterator[str]:
     yield "Left out: preemption, preferred affinity, host ports, quotas and reservations."
     if pods := [f"{count:,} pod(s) {_CAVEATS[why]}." for why, count in report["caveats"].items()]:
         yield " ".join(pods)
-    if seconds := round(report["unwatched_seconds"]):
+    if seconds := round(report["unwatched_seconds"] or 0):
         yield f"Nobody watched for {duration(seconds)}: pods that came and went then are missing."
 
 
@@ -171,6 +171,10 @@ def _more(value: float) -> str:
 
 def _figure(value: float) -> str:
     return f"{value:.2g}" if 0 < abs(value) < 1 else f"{value:,.1f}".removesuffix(".0")
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}%"
 
 
 def _wait(seconds: float | None) -> str:

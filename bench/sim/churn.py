@@ -2,28 +2,26 @@
 
 import math
 import random
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 import numpy as np
 
-from bench.sim.audit import Audit
-from bench.sim.floor import Floor, Visit
-from bench.sim.outcome import allocated_milli
-from bench.sim.replay import Replay, Settings, empty_engine, identity
+from bench.sim.outcome import share_pct
+from bench.sim.records import PodRecord, usage
+from bench.sim.replay import Replay, Settings, over_time
 from bench.traces.stream import MAX_ARRIVALS, check_length, draws
 from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
 from extender.parsing.fields import Json
-from policies.analysis.report import percent
 from policies.model.demand import WHOLE
 
 TURNOVER = 2
 """The pods that arrive during a run ask for this many times the cluster's GPUs."""
 _WARM_UP = 0.2
-"""The first part of a run, which is not measured."""
+"""This part of a run comes first, and is not measured."""
+_SIZES = ("cpu-only", "share", "1-3 GPUs", "large")
 
 
 def with_lifetimes(trace: Trace, lender: Sequence[Arrival] = ()) -> Trace:
@@ -36,7 +34,7 @@ def with_lifetimes(trace: Trace, lender: Sequence[Arrival] = ()) -> Trace:
 
 
 def churn(trace: Trace, settings: Settings) -> Replay:
-    """At a steady offered load, or with no load given, by the trace's own timestamps."""
+    """Pods arrive at the rate that offers the load. With no load, they keep the trace's own times."""
     if settings.load_pct is not None:
         arrivals = list(_steady(trace, settings.seed, settings.load_pct))
         end = arrivals[-1].created or 0.0
@@ -48,12 +46,8 @@ def churn(trace: Trace, settings: Settings) -> Replay:
     return _run(trace, settings, arrivals, arrivals[0].created or 0.0, end)
 
 
-def summarize(trace: Trace, settings: Settings) -> Json:
-    return churn(trace, settings).summary
-
-
 def _steady(trace: Trace, seed: int, load_pct: float) -> Iterator[Arrival]:
-    """Poisson arrivals, after the pods that would be running at time 0 had they always come so.
+    """Yields the pods that would be running at time 0 in a steady state, and then Poisson arrivals.
 
     Lifetimes span minutes to months, so a run from an empty cluster would never reach its load.
     """
@@ -78,42 +72,25 @@ def _steady(trace: Trace, seed: int, load_pct: float) -> Iterator[Arrival]:
         yield replace(next(pods), created=now, lifetime=rng.choice(lifetimes))
 
 
-def _run(
-    trace: Trace, settings: Settings, arrivals: list[Arrival], start: float, end: float
-) -> Replay:
-    floor = Floor(empty_engine(trace, settings), Audit(trace.nodes))
-    visits = [Visit(number, pod) for number, pod in enumerate(arrivals)]
-    started = time.perf_counter()
-    for visit in visits:
-        floor.leave_until(visit.pod.created or 0.0)
-        floor.arrive(visit, visit.pod.created or 0.0)
-    floor.leave_until(end)
+def _run(trace: Trace, settings: Settings, pods: list[Arrival], start: float, end: float) -> Replay:
+    def figures(records: Sequence[PodRecord]) -> Json:
+        used = usage(records, {node.name: node.gpus for node in trace.nodes}, start, end)
+        waits: dict[str, list[float]] = {size: [] for size in _SIZES}
+        for record in records:
+            if record.created >= start:
+                waits[_size(record.pod)].append(record.wait(end))
+        return {
+            "load_pct": settings.load_pct,
+            "allocated_pct": share_pct(
+                WHOLE * used.gpu_seconds, trace.capacity_milli * (end - start)
+            ),
+            "pods": len(records),
+            "still_waiting": sum(not record.runs for record in records),
+            "measured_seconds": round(end - start, 3),
+            "wait_seconds": {size: _spread(times) for size, times in waits.items()},
+        }
 
-    allocated = 0.0
-    waits: dict[str, list[float]] = {
-        size: [] for size in ("cpu-only", "share", "1-3 GPUs", "large")
-    }
-    for visit in visits:
-        pod = visit.pod
-        left = visit.started + (math.inf if pod.lifetime is None else pod.lifetime)
-        seconds = max(0.0, min(left, end) - max(visit.started, start))
-        allocated += allocated_milli(pod, visit.seat) * seconds
-        if (created := pod.created or 0.0) >= start:
-            # A pod that still waits at the end counts with the wait that it has had so far.
-            waits[_size(pod)].append(min(visit.started, end) - created)
-    summary = {
-        **identity(trace, settings),
-        "load_pct": settings.load_pct,
-        "allocated_pct": percent(allocated, trace.capacity_milli * (end - start)),
-        "pods": len(visits),
-        "still_waiting": sum(visit.seat is None for visit in visits),
-        "measured_seconds": round(end - start, 3),
-        "wait_seconds": {size: _spread(times) for size, times in waits.items()},
-        "seconds": round(time.perf_counter() - started, 3),
-        "violations": floor.audit.violations,
-    }
-    outcomes = [(visit.pod, visit.seat) for visit in visits]
-    return Replay(summary, outcomes, floor.engine, [visit.running_since for visit in visits])
+    return over_time(trace, settings, pods, end, figures)
 
 
 def _size(pod: Arrival) -> str:
@@ -123,10 +100,6 @@ def _size(pod: Arrival) -> str:
 
 
 def _spread(times: list[float]) -> Json:
-    median, p95 = np.percentile(times or [0], [50, 95]).round(1).tolist()
-    return {
-        "pods": len(times),
-        "mean": round(float(np.mean(times or [0])), 1),
-        "p50": median,
-        "p95": p95,
-    }
+    values = [np.mean(times), *np.percentile(times, [50, 95])] if times else []
+    rounded = np.round(values, 1).tolist()
+    return {"pods": len(times), **dict(zip_longest(("mean", "p50", "p95"), rounded))}

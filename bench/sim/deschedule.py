@@ -9,14 +9,15 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from functools import cache
-from itertools import compress, islice
+from itertools import islice
 from statistics import fmean
 
 from bench.sim.audit import audit
 from bench.sim.inflation import inflate
+from bench.sim.loop.moves import move_rules
 from bench.sim.outcome import Seat, allocated_milli
-from bench.sim.replay import analyser
+from bench.sim.replay import Replay, analyser
+from bench.sim.scheduler import Scheduler
 from bench.traces.trace import Arrival, Trace
 from extender.parsing.fields import Json
 from policies.analysis.classes import fragmentation
@@ -25,13 +26,11 @@ from policies.capacity.cluster import Cluster
 from policies.capacity.table import idle_by_row
 from policies.engine import Engine
 from policies.model.placement import Placement, Tenant
-from policies.model.reach import Reach
-from policies.planning.move_trial import Mobility, Rules
 from policies.planning.recover import recover
 from policies.trial import Trial
 
 SAMPLES = 5
-"""Inflations, of which the mean is taken. Every method is offered the same pods."""
+"""The gain is a mean over this many inflations. Every method is offered the same pods."""
 _STARVED_CPU_MILLI, _IDLE_DEVICE_MILLI = 2000, 500
 
 
@@ -40,7 +39,7 @@ def _fragmentation(judge: Analyser, cluster: Cluster, name: str) -> float:
 
 
 def _by_fragmentation(judge: Analyser, cluster: Cluster, again: bool) -> Iterator[str]:
-    """From the most fragmented node, the pod whose leaving lowers its fragmentation most."""
+    """Goes through the nodes, most fragmented first, and yields the pod whose leaving helps most."""
     queue = [(-_fragmentation(judge, cluster, name), name) for name in cluster.nodes]
     heapq.heapify(queue)
     trial = Trial(cluster)
@@ -58,7 +57,7 @@ def _by_fragmentation(judge: Analyser, cluster: Cluster, again: bool) -> Iterato
 
 
 def _by_similarity(_: Analyser, cluster: Cluster) -> Iterator[str]:
-    """From each node with GPU but no CPU, the pod least like the room that it would leave."""
+    """Yields, from each node with GPU but no CPU left, the pod least like the room it would leave."""
     idle = dict(
         zip(cluster.nodes, idle_by_row(cluster.table, cluster.rows()).tolist(), strict=True)
     )
@@ -84,31 +83,30 @@ METHODS = ("defrag", *BASELINES)
 
 
 def deschedule(
-    engine: Engine, trace: Trace, methods: Sequence[str], moves: int, seed: int, inflate_pct: float
+    result: Replay, trace: Trace, methods: Sequence[str], moves: int, seed: int, inflate_pct: float
 ) -> dict[str, Json]:
-    """By method. Each starts from the same cluster."""
+    """Returns the figures of each method. All start from the cluster as the replay has left it."""
 
-    def inflated(start: Engine) -> tuple[list[Engine], float]:
+    def inflated(start: Engine) -> tuple[Engine, float]:
         runs = [inflate(start, trace, seed + n, inflate_pct) for n in range(SAMPLES)]
-        return [twin for twin, _ in runs], fmean(taken for _, taken in runs)
+        return runs[0][0], fmean(taken for _, taken in runs)
 
-    _, unmoved = inflated(engine)
-    results = {}
+    _, unmoved = inflated(result.engine)
+    results, arrived = {}, sum(pod.gpu_milli for pod, _ in result.outcomes)
+    offered = arrived + round(trace.capacity_milli * inflate_pct / 100)
     for method in methods:
-        twin = engine.copy()
+        twin = Scheduler(result.engine.copy())
         judge, started = analyser(trace, twin.cluster), time.perf_counter()
         evicted = list(islice(_evictions(method, twin, judge, moves), moves))
         seconds = time.perf_counter() - started
-        analyses = [judge.analyse(Tag.POST_EVICTION)]
+        analyses = [judge.analyse(Tag.POST_EVICTION, arrived)]
         homeless = []
-        for key, tenant, planned in evicted:
-            if placement := planned or twin.place(tenant.demand):
-                twin.cluster.add(key, Tenant(tenant.name, tenant.demand, placement))
-            else:
-                homeless.append(allocated_milli(*_outcome(twin.cluster, tenant)))
-        analyses.append(judge.analyse(Tag.POST_DESCHEDULE))
-        twins, taken = inflated(twin)
-        analyses.append(analyser(trace, twins[0].cluster).analyse(Tag.DESCHEDULE_INFLATION))
+        for key, (pod, seat), planned in evicted:
+            if not twin.admit(key, pod, planned):
+                homeless.append(allocated_milli(pod, seat))
+        analyses.append(judge.analyse(Tag.POST_DESCHEDULE, arrived))
+        filled, taken = inflated(twin.engine)
+        analyses.append(analyser(trace, filled.cluster).analyse(Tag.DESCHEDULE_INFLATION, offered))
         seated = [_outcome(twin.cluster, tenant) for _, tenant in twin.cluster.all_tenants()]
         results[method] = {
             "moves": len(evicted),
@@ -127,39 +125,15 @@ def _outcome(cluster: Cluster, tenant: Tenant) -> tuple[Arrival, Seat]:
     return Arrival(tenant.name, tenant.demand, tenant.demand.gpu_milli), seat
 
 
-def _rules(cluster: Cluster) -> Rules:
-    """Any pod may move, to the nodes that kube-scheduler's own filters would let through."""
-
-    @cache
-    def reached(reach: Reach) -> frozenset[str]:
-        return frozenset(compress(cluster.names, cluster.labels.reached(reach)))
-
-    tenants = dict(cluster.all_tenants())
-    rooms = {name: cluster.room(name) for name in cluster.nodes}
-    one_pod = (("pods", 1),) * any(room.pods is not None for room in rooms.values())
-    mobility = {
-        key: Mobility(reached(d.reach) if d.reach else None, d.extras + one_pod)
-        for key, tenant in tenants.items()
-        for d in [tenant.demand]
-    }
-    spare = {
-        name: {**room.extras, "pods": len(tenants) if room.pods is None else room.pods}
-        for name, room in rooms.items()
-    }
-    return Rules(mobility, spare)
-
-
 def _evictions(
-    method: str, engine: Engine, judge: Analyser, moves: int
-) -> Iterator[tuple[str, Tenant, Placement | None]]:
-    """Removes each pod before it yields it, with its planned seat if it has one."""
-    cluster = engine.cluster
-    if method in BASELINES:
-        for key in BASELINES[method](judge, cluster):
-            tenant = cluster.remove(key)
-            assert tenant is not None
-            yield key, tenant, None
-    else:
-        for move in recover(engine, _rules(cluster), moves):
-            cluster.remove(move.key)
-            yield move.key, move.tenant, move.to
+    method: str, scheduler: Scheduler, judge: Analyser, most: int
+) -> Iterator[tuple[str, tuple[Arrival, Seat], Placement | None]]:
+    """Removes each pod before it yields it, with its planned placement if it has one."""
+    cluster, planned = scheduler.cluster, {}
+    tenants = dict(cluster.all_tenants())
+    if method not in BASELINES:
+        rules = move_rules(scheduler, {key: tenant.demand for key, tenant in tenants.items()}, {})
+        planned = {move.key: move.to for move in recover(scheduler.engine, rules, most)}
+    for key in BASELINES[method](judge, cluster) if method in BASELINES else planned:
+        cluster.remove(key)
+        yield key, _outcome(cluster, tenants[key]), planned.get(key)

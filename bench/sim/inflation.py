@@ -1,31 +1,23 @@
 """How much more a cluster would take: sampled pods are offered to a copy of it."""
 
 import random
-from collections.abc import Iterator
 
 from bench.sim.outcome import allocated_milli
-from bench.sim.replay import admit
+from bench.sim.scheduler import Scheduler
 from bench.traces.stream import check_length, draws
-from bench.traces.trace import Arrival, Trace
+from bench.traces.trace import Trace
 from policies.engine import Engine
 
 DEFAULT_INFLATION_PCT = 30.0
 
 
 def inflate(engine: Engine, trace: Trace, seed: int, pct: float) -> tuple[Engine, int]:
-    """The copy once pods worth `pct` of its GPUs have been offered, and the milli that it took."""
-    twin = engine.copy()
-    taken = 0.0
-    for number, pod in enumerate(_sample(trace, seed, pct)):
-        taken += allocated_milli(pod, admit(twin, f"inflation-{number}", pod))
-    return twin, round(taken)
-
-
-def _sample(trace: Trace, seed: int, pct: float) -> Iterator[Arrival]:
-    wanted = trace.capacity_milli * pct / 100
+    """Offers pods worth `pct` of the GPUs to a copy. Returns the copy, and the GPU milli that it took."""
+    twin, taken, wanted = Scheduler(engine.copy()), 0.0, trace.capacity_milli * pct / 100
     check_length(trace, wanted)
-    for pod in draws(trace, random.Random(f"inflation {seed}")):
+    for number, pod in enumerate(draws(trace, random.Random(f"inflation {seed}"))):
         if wanted <= 0:
-            return
+            break
         wanted -= pod.gpu_milli
-        yield pod
+        taken += allocated_milli(pod, twin.admit(f"inflation-{number}", pod))
+    return twin.engine, round(taken)

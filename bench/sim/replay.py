@@ -1,20 +1,22 @@
-"""Places a stream of pods in turn. A refused pod is dropped, and nobody leaves."""
+"""The two ways to run a trace in process: by filling an empty cluster, and over time."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
-from bench.sim.audit import audit
-from bench.sim.outcome import Outcomes, Seat, allocated_milli, figures
+from bench.sim.audit import Audit, audit
+from bench.sim.blind import Blind, without_zones
+from bench.sim.loop.simulation import Simulation
+from bench.sim.outcome import Outcomes, allocated_milli, figures
+from bench.sim.records import PodRecord, placements_of, records_of
+from bench.sim.scheduler import Scheduler
 from bench.traces.stream import DEFAULT_LOAD_PCT, stream
 from bench.traces.trace import Arrival, Trace
 from extender.parsing.fields import Json
 from policies.analysis.report import Analyser, percent
 from policies.capacity.cluster import Cluster
-from policies.compiled.kernel import Ints
 from policies.engine import Engine
-from policies.model.placement import Tenant
 from policies.scoring import DEFAULT_POLICY
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 from policies.warm_up import warm_up
@@ -25,6 +27,8 @@ _CURVE_STEP_PCT = 2
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """These vary between runs of one trace. The key of a run that `compare` saves hashes them all."""
+
     policy: str = DEFAULT_POLICY
     seed: int = 42
     load_pct: float | None = DEFAULT_LOAD_PCT
@@ -35,11 +39,13 @@ class Settings:
 
 @dataclass(frozen=True, slots=True)
 class Replay:
+    """A finished run: its figures, the cluster as it was left, and where each pod went."""
+
     summary: Json
-    outcomes: Outcomes
     engine: Engine
+    outcomes: Outcomes
     starts: Sequence[float | None] | None = None
-    """For each outcome, in a replay in which pods leave."""
+    """In a replay in which pods leave, this has the time at which each pod got its seat."""
 
 
 def empty_engine(trace: Trace, settings: Settings) -> Engine:
@@ -56,40 +62,46 @@ def analyser(trace: Trace, cluster: Cluster) -> Analyser:
     return Analyser(cluster, Counter(pod.demand for pod in trace.pods))
 
 
-def admit(
-    engine: Engine, key: str, pod: Arrival, rows: Ints | None = None, started: float | None = None
-) -> Seat | None:
-    """Places the pod on the best of `rows` that kube-scheduler's own filters would let through."""
-    placement = engine.place(pod.demand, engine.cluster.rows_for(pod.demand, rows))
-    if placement is None:
-        return None
-    engine.cluster.add(key, tenant := Tenant(pod.name, pod.demand, placement, started=started))
-    return Seat.held_by(tenant, engine.cluster.nodes[placement.node])
-
-
-def identity(trace: Trace, settings: Settings) -> Json:
-    return {
-        "trace": trace.name,
-        "policy": settings.policy,
-        "seed": settings.seed,
-        "mix": settings.mix,
-    }
+def over_time(
+    trace: Trace,
+    settings: Settings,
+    pods: Sequence[Arrival],
+    end: float,
+    measure: Callable[[Sequence[PodRecord]], Json],
+    controllers: Sequence[Callable[[Simulation, Sequence[PodRecord]], object]] = (),
+) -> Replay:
+    """Simulates these pods on the trace's nodes. Each controller first schedules its own actions."""
+    engine, records = empty_engine(trace, settings), records_of(pods)
+    sim, started = Simulation(Scheduler(engine), Audit(trace.nodes), end), time.perf_counter()
+    for controller in controllers:
+        controller(sim, records)
+    sim.run(records)
+    summary = _summary(trace, settings, measure(records), started)
+    return Replay(summary | {"violations": sim.audit.violations}, engine, *placements_of(records))
 
 
 def replay(
-    trace: Trace, settings: Settings, watch: Callable[[Analyser, int], None] | None = None
+    trace: Trace,
+    settings: Settings,
+    watch: Callable[[Analyser, int], None] | None = None,
+    numa_blind: bool = False,
 ) -> Replay:
-    """`watch` is called after each arrival, with the GPU milli that has arrived."""
+    """Places the pods in turn. A refused pod is dropped, and nobody leaves.
+
+    `watch` is called after each arrival, with the GPU milli that has arrived.
+    """
     arrivals = stream(trace, settings.seed, settings.load_pct)
-    engine = empty_engine(trace, settings)
+    engine = empty_engine(trace, replace(settings, policy="best-fit") if numa_blind else settings)
+    scheduler: Scheduler | Blind = Scheduler(engine)
+    if numa_blind:
+        scheduler = Blind(empty_engine(without_zones(trace), settings), engine)
     judge, capacity = analyser(trace, engine.cluster), trace.capacity_milli
     outcomes = []
     curve: list[Json] = []
     arrived, allocated = 0, 0.0
     started = time.perf_counter()
     for number, pod in enumerate(arrivals):
-        engine.observe(pod.demand)
-        seat = admit(engine, str(number), pod)
+        seat = scheduler.arrive(str(number), pod)
         outcomes.append((pod, seat))
         arrived += pod.gpu_milli
         allocated += allocated_milli(pod, seat)
@@ -103,16 +115,21 @@ def replay(
             )
         if watch:
             watch(judge, arrived)
-    summary = {
-        **identity(trace, settings),
-        **figures(outcomes, capacity),
-        "seconds": round(time.perf_counter() - started, 3),
+    summary = _summary(trace, settings, figures(outcomes, capacity), started) | {
         "fragmentation": asdict(judge.fragmentation()),
-        "violations": audit(trace.nodes, outcomes),
+        "violations": audit(trace.nodes, outcomes, refusals=not numa_blind),
         "curve": curve,
     }
-    return Replay(summary, outcomes, engine)
+    if isinstance(scheduler, Blind):
+        summary["rejected_by_node"] = scheduler.rejected
+    return Replay(summary, engine, outcomes)
 
 
-def summarize(trace: Trace, settings: Settings) -> Json:
-    return replay(trace, settings).summary
+def _summary(trace: Trace, settings: Settings, measured: Json, started: float) -> Json:
+    run = {
+        "trace": trace.name,
+        "policy": settings.policy,
+        "seed": settings.seed,
+        "mix": settings.mix,
+    }
+    return run | measured | {"seconds": round(time.perf_counter() - started, 3)}

@@ -33,7 +33,7 @@ def _own_faults(
         yield "a binding pod spans zones"
     elif len(seat.zones) > 1 and not _short([pod], [sizes[z] for z in seat.zones[1:]], own=True):
         yield "an exclusive pod has more zones than it needs"
-    for index in {index for some in seat.devices for index in some}:
+    for index in seat.indexes:
         if node.devices[index].zone not in (-1, *seat.zones):
             yield f"GPU {index} lies outside its pod's zones"
 

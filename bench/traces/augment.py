@@ -5,7 +5,6 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.traces import openb
 from bench.traces.sheet import as_text, read_rows
 from bench.traces.trace import Arrival
 from policies.model.demand import WHOLE
@@ -14,7 +13,7 @@ from policies.model.node import Node
 Columns = dict[str, Sequence[object]]
 _MEMORY_STEP_MIB = 512
 _MEMORY_SPREAD = 0.6
-"""The standard deviation of log(share of memory ÷ share of compute)."""
+"""This is the standard deviation of log(share of memory ÷ share of compute)."""
 
 
 def numa_requests(
@@ -93,15 +92,8 @@ def pools_as_models(
     return [named(pool, n.devices[0].model) if n.devices else "" for n, pool in pairs], specs
 
 
-def write_nodes(source: Path, target: Path, columns: Columns) -> None:
-    _write(source, openb.NODE_COLUMNS[:4], target, columns)
-
-
-def write_pods(source: Path, target: Path, columns: Columns) -> None:
-    _write(source, openb.POD_COLUMNS, target, columns)
-
-
-def _write(source: Path, required: Sequence[str], target: Path, columns: Columns) -> None:
+def write(source: Path, required: Sequence[str], target: Path, columns: Columns) -> None:
+    """Copies a list whose header has the `required` columns, and adds or replaces `columns`."""
     rows = [
         {name: as_text(cell) for name, cell in row.cells.items() if name}
         | {name: values[number] for name, values in columns.items()}

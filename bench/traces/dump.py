@@ -43,7 +43,7 @@ def read_cluster(path: Path, accelerators: Sequence[str] = ()) -> list[Node]:
 
 
 def read_workload(path: Path, nodes: list[Node], accelerators: Sequence[str] = ()) -> Trace:
-    """Its pods, oldest first, whether they wait, run or have finished."""
+    """Returns the dump's pods, oldest first, whether they wait, run or have finished."""
     worth = Worth(nodes)
     arrivals = []
     for number, raw in enumerate(read_snapshot(path).get("Pod", ()), 1):
@@ -63,7 +63,7 @@ def read_workload(path: Path, nodes: list[Node], accelerators: Sequence[str] = (
 
 
 class Worth:
-    """How much physical GPU a demand stands for on some nodes, before it is known where it goes."""
+    """Says how much physical GPU a demand stands for, before it is known on which node it runs."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         sizes = [device.memory for node in nodes for device in node.devices if device.memory]

@@ -22,7 +22,7 @@ _DEMO_PODS = (
 
 
 def demo_trace(nodes: int = 40) -> Trace:
-    """Nodes of three sizes, and a blend of inference, training and CPU-only pods."""
+    """Makes nodes of three sizes, and a blend of inference, training and CPU-only pods."""
     blend = [(96, 512, 8)] * 22 + [(64, 256, 4)] * 10 + [(64, 256, 2)] * 8
     sizes = (blend[number * len(blend) // nodes] for number in range(nodes))
     cluster = [

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -13,12 +13,13 @@ from bench.traces.sheet import has_columns, read_rows
 from bench.traces.trace import Arrival, Trace
 from extender.dialects.whole import NVIDIA
 from extender.errors import UserError
+from extender.objects.gang import Membership
 from policies.model.demand import WHOLE, Demand, GpuDemand, GpuRequest
 from policies.model.node import Counted, Node
 
 NODE_GPUS = 8
 LOAD_PCT = {"elastic": 100.0, "fixed": 90.0}
-"""By set-up."""
+"""Each set-up has this load unless another is given."""
 RUN_TIMES = ("file", "exponential", "fixed")
 ARRIVALS_PER_GPU = 24
 RACK = "example.com/rack"
@@ -29,7 +30,7 @@ _GIB = 1 << 30
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """How a job list becomes a run."""
+    """Says how a job list becomes a run. The key of a run that `compare` saves includes its repr."""
 
     name: str = "elastic"
     fleet: int = 64
@@ -40,10 +41,6 @@ class Setup:
     """Whether a job that no one node can hold is a gang, or is left out."""
     rack_nodes: int = 0
     """If set, racks have this many nodes, and a gang stays within one."""
-
-    @property
-    def within(self) -> str:
-        return RACK if self.rack_nodes else ""
 
     @property
     def most_gpus(self) -> int:
@@ -69,22 +66,17 @@ class Setup:
 
 @dataclass(frozen=True, slots=True)
 class JobStream:
+    """The pods that one seed draws from a job list, in their order of arrival."""
+
     pods: list[Arrival]
-    """First the steady state's, which are created at time 0, and then the arrivals."""
     initial: int
+    """This many pods make up the steady state. They come first, and are created at time 0."""
     start: float
     end: float
     """The measured time lies between `start` and `end`."""
     left_out: int
-    """The jobs of the list that are too large for the set-up."""
-    gangs: dict[int, int] = field(default_factory=dict)
-    """By the index of a gang's first member: its size. The other members follow that one."""
-
-    def jobs(self) -> Iterator[range]:
-        """Yields the indexes of each job's pods."""
-        first = 0
-        while first < len(self.pods):
-            yield range(first, first := first + self.gangs.get(first, 1))
+    """This many jobs of the list are too large for the set-up."""
+    load_pct: float
 
 
 def is_job_list(path: Path) -> bool:
@@ -114,7 +106,8 @@ def job_stream(trace: Trace, setup: Setup, seed: int, load_pct: float | None) ->
     if setup.run_times != "file":
         lengths = [mean] * len(jobs)
     by_length = list(accumulate(lengths))
-    offered = setup.fleet * NODE_GPUS * WHOLE * (load_pct or LOAD_PCT[setup.name]) / 100
+    load_pct = load_pct or LOAD_PCT[setup.name]
+    offered = setup.fleet * NODE_GPUS * WHOLE * load_pct / 100
 
     def draw(running: bool) -> tuple[Arrival, float]:
         # A long job is the likelier to be running at a given moment. Weighted by their length,
@@ -131,21 +124,16 @@ def job_stream(trace: Trace, setup: Setup, seed: int, load_pct: float | None) ->
         pods.append(replace(job, created=0.0, lifetime=seconds - age, age=age))
         asked += job.gpu_milli
     pods.sort(key=lambda pod: -pod.age)
-    initial, times = sum(len(_members(job)) for job in pods), [0.0]
+    times = [0.0]
     rate = offered / fmean(j.gpu_milli * s for j, s in zip(jobs, lengths, strict=True))
     for _ in range(setup.arrivals):
         times.append(times[-1] + rng.expovariate(rate))
         job, seconds = draw(running=False)
         pods.append(replace(job, created=times[-1], lifetime=seconds))
-    named: list[Arrival] = []
-    gangs = {}
-    for number, members in enumerate(map(_members, pods)):
-        name, several = f"job-{number:06}", len(members) > 1
-        if several:
-            gangs[len(named)] = len(members)
-        named += [replace(pod, name=name + f"-{n}" * several) for n, pod in enumerate(members)]
+    named = [pod for n, job in enumerate(pods) for pod in _members(job, f"job-{n:06}", setup)]
+    initial = sum(pod.created == 0 for pod in named)
     start = times[setup.arrivals // 4 + 1]
-    return JobStream(named, initial, start, times[-1], len(trace.pods) - len(jobs), gangs)
+    return JobStream(named, initial, start, times[-1], len(trace.pods) - len(jobs), load_pct)
 
 
 def _small_enough(jobs: Sequence[Arrival], setup: Setup) -> list[Arrival]:
@@ -153,11 +141,13 @@ def _small_enough(jobs: Sequence[Arrival], setup: Setup) -> list[Arrival]:
     return [job for job in jobs if job.gpu_milli <= most]
 
 
-def _members(job: Arrival) -> list[Arrival]:
-    """Returns a pod for each whole node, and then one for any GPUs that remain."""
-    gpus = job.gpu_milli // WHOLE
-    sizes = (min(left, NODE_GPUS) for left in range(gpus, 0, -NODE_GPUS))
-    return [replace(job, demand=_demand(size), gpu_milli=size * WHOLE) for size in sizes]
+def _members(job: Arrival, name: str, setup: Setup) -> Iterator[Arrival]:
+    """Yields a pod for each whole node, and then one for any GPUs that remain."""
+    sizes = [min(left, NODE_GPUS) for left in range(job.gpu_milli // WHOLE, 0, -NODE_GPUS)]
+    gang = Membership(name, len(sizes), RACK if setup.rack_nodes else "") if sizes[1:] else None
+    for number, size in enumerate(sizes):
+        own = f"{name}-{number}" if gang else name
+        yield replace(job, name=own, demand=_demand(size), gpu_milli=size * WHOLE, gang=gang)
 
 
 @cache

@@ -19,14 +19,14 @@ from extender.parsing.fields import shown
 from policies.model.demand import WHOLE
 from policies.model.node import MAX_DEVICES, MAX_ZONES, Node
 
-NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
+NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")
 POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _MOST = 10**9
 
 
 def read_nodes(path: Path) -> list[Node]:
     nodes: dict[str, Node] = {}
-    for row in read_rows(path, NODE_COLUMNS[:4]):
+    for row in read_rows(path, NODE_COLUMNS):
         if (name := _name(row, "sn")) in nodes:
             raise row.error(f"sn {shown(name)} is repeated")
         nodes[name] = _node(row)

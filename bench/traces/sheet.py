@@ -24,12 +24,14 @@ _NAMES = ("sn", "name", "model", "gpu_spec", "pool")
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row below the header. It reads its cells as text or numbers, and its errors name its line."""
+
     path: Path
     line: int
     cells: dict[str, str]
     separator: str
     decimal_marks: Callable[[], Mapping[str, set[str]]] = dict
-    """By column: the marks that the file's unambiguous numbers show."""
+    """It returns, for each column, the decimal marks that its unambiguous numbers use."""
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.path}, line {self.line}: {problem}")
@@ -38,7 +40,7 @@ class Row:
         return self.cells.get(column, "")
 
     def number(self, column: str, high: int = MAX_NUMBER, whole: bool = False) -> Decimal | None:
-        """None if the cell is empty or the column is absent."""
+        """Returns None if the cell is empty or the column is absent."""
         cell = self.text(column)
         if not cell:
             return None
@@ -56,7 +58,7 @@ class Row:
         return int(value)
 
     def _plain(self, column: str, cell: str, whole: bool) -> str:
-        """Without group separators, and with a point for its decimal mark."""
+        """Returns the number without group separators, and with a point for its decimal mark."""
         cell = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9]))", "", cell)
         if _AMBIGUOUS.fullmatch(cell):
             # Other columns vouch for a fraction, but not for reading 64.000 cores as 64.

@@ -13,8 +13,10 @@ MAX_ARRIVALS = 2_000_000
 
 
 def stream(trace: Trace, seed: int, load_pct: float | None) -> list[Arrival]:
-    """The pods shuffled, then cut short or extended by draws until they ask for `load_pct` of
-    the GPUs. With no load, the pods as they are."""
+    """Shuffles the pods, and cuts or extends the list until it asks for `load_pct` of the GPUs.
+
+    With no load, it returns the pods as they are.
+    """
     if load_pct is None:
         return list(trace.pods)
     wanted = trace.capacity_milli * load_pct / 100
@@ -31,7 +33,7 @@ def stream(trace: Trace, seed: int, load_pct: float | None) -> list[Arrival]:
 
 
 def draws(trace: Trace, rng: random.Random) -> Iterator[Arrival]:
-    """Random pods from the trace without end, each under a name of its own."""
+    """Yields random pods from the trace without end, each under a name of its own."""
     for number in count(1):
         pod = rng.choice(trace.pods)
         yield replace(pod, name=f"{pod.name}-draw-{number}")

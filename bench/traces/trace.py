@@ -4,27 +4,40 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from extender.dialects.gpu_milli import MILLI, read_models
+from extender.objects.gang import Membership
 from policies.model.demand import CPU, MEMORY, WHOLE, Demand, GpuDemand, GpuRequest, ZoneDemand
+from policies.model.hints import NO_HINTS, LifetimeHints
 from policies.model.node import Alignment, Device, Node, Offer, Topology, Zone
 from policies.model.reach import Reach, Requirement
+from policies.model.relations import Neighbour
 
 MIB = 1 << 20
 LARGE_POD_GPUS = 4
 POOL = "snugfit.io/pool"
-"""The label that stands for the `pool` column of a trace."""
+"""This node label stands for the `pool` column of a trace."""
 
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
+    """One pod of a workload, with all that a replay needs to know of it."""
+
     name: str
     demand: Demand
     gpu_milli: int
-    """What the pod counts for in load, and in allocation unless its `Seat` says otherwise."""
+    """The pod counts for this much GPU in the load, and once placed unless its `Seat` says otherwise."""
     gpu_spec: str = ""
     created: float | None = None
     lifetime: float | None = None
     age: float = 0.0
-    """How long it has run before the replay starts. `lifetime` is what remains."""
+    """The pod has run for this long before the replay starts, and `lifetime` is what remains."""
+    priority: int = 0
+    hints: LifetimeHints = NO_HINTS
+    gang: Membership | None = None
+    """The members of one gang have equal values here, and these state its size."""
+    neighbour: Neighbour | None = None
+    """It has the pod's labels and its terms about other pods, if the source knows them."""
+    teaches: bool = True
+    """Whether the policy learns from the pod. It learns nothing from a DaemonSet's."""
 
     @property
     def is_large(self) -> bool:
@@ -36,11 +49,13 @@ class Arrival:
 
 @dataclass(frozen=True, slots=True)
 class Trace:
+    """A list of pods, and the nodes on which they are to be placed."""
+
     name: str
     nodes: Sequence[Node]
     pods: Sequence[Arrival]
     lifetimes: Sequence[float] = ()
-    """What a replay with departures draws from."""
+    """A replay with departures draws its pods' run times from these."""
 
     @property
     def capacity_milli(self) -> int:
@@ -75,7 +90,7 @@ def in_pools(pod: Arrival, pools: Iterable[str]) -> Arrival:
 
 
 def with_zones(node: Node, count: int) -> Node:
-    """Equal zones on a socket each, under Katalyst's Numeric policy, with the GPUs in index order."""
+    """Adds equal zones, one to a socket, under Katalyst's Numeric policy. GPUs go in index order."""
     size = ((CPU, node.cpu_milli // count), (MEMORY, node.memory_bytes // count))
     zones = tuple(Zone(number, number, size, size, size) for number in range(count))
     devices = tuple(

@@ -13,6 +13,12 @@ def test_by_timestamps_a_refused_pod_waits_for_a_departure(tmp_path):
     summary = json.loads(bench("replay", *write(tmp_path), "--timestamps", "--json").stdout)
     # `huge` comes at 30, starts when `big` leaves at 100, and runs until the file ends at 130.
     assert summary["wait_seconds"]["large"] == {"pods": 2, "mean": 35, "p50": 35, "p95": 66.5}
+    assert summary["wait_seconds"]["1-3 GPUs"] == {
+        "pods": 0,
+        "mean": None,
+        "p50": None,
+        "p95": None,
+    }
     assert summary["allocated_pct"] == pytest.approx(
         100 * (4 * 130 + 0.6 * 40) / (6 * 130), abs=1e-3
     )

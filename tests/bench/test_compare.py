@@ -1,4 +1,6 @@
 import json
+from functools import reduce
+from operator import getitem
 
 import pytest
 
@@ -41,14 +43,36 @@ def test_compare_names_the_winner_and_shows_what_was_not_measured(tmp_path):
     assert text.startswith(f"gpu-binpack wins, with {lead:.1f} more GPUs than least-allocated.")
     assert "4 nodes with 12 GPUs (12 T4)" in text
     assert text.count("| - | - |") == 2
-    assert (packed["large_pods"], packed["large_pods_admitted_pct"]) == (0, 100)
+    assert (packed["large_pods"], packed["large_pods_admitted_pct"]) == (0, None)
     assert "no CPU left" in (tmp_path / "report.html").read_text()
 
-    for path in (tmp_path / "runs").iterdir():  # As the last release saved them.
+    for path in (tmp_path / "runs").iterdir():  # As an earlier release saved them.
         run = json.loads(path.read_text())
         del run["large_pods"], run["cpu_pods"]
+        run |= {"large_pods_admitted_pct": 100.0, "cpu_pods_admitted_pct": 100.0}
         path.write_text(json.dumps(run))
     assert bench(*words).stdout == text
+
+
+@pytest.mark.parametrize(
+    ("words", "path", "saved_as"),
+    [
+        (["--load", 50], ["allocated_at_100_pct"], 50.0),
+        (["--departures"], ["wait_seconds", "1-3 GPUs", "p95"], 0.0),
+    ],
+)
+def test_a_figure_that_an_earlier_release_made_up_opens_as_null(tmp_path, words, path, saved_as):
+    words = ["compare", *write(tmp_path), *words, "--seeds", 1, "--policy", "best-fit"]
+    words += ["--out", tmp_path]
+    text, (saved,) = bench(*words).stdout, (tmp_path / "runs").iterdir()
+    holder = reduce(getitem, path[:-1], run := json.loads(saved.read_text()))
+    assert holder[path[-1]] is None
+    holder[path[-1]] = saved_as
+    saved.write_text(before := json.dumps(run))
+    assert bench(*words).stdout == text
+    assert saved.read_text() == before
+    (opened,) = json.loads((tmp_path / "results.json").read_text())["runs"]
+    assert reduce(getitem, path, opened) is None
 
 
 def test_a_kubectl_dump_replays(tmp_path):

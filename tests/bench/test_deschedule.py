@@ -6,8 +6,8 @@ from bench.traces.trace import Trace, gpu_node, gpu_pod
 
 def test_defrag_recovers_most_and_strands_no_pod():
     trace = demo_trace()
-    engine = replay(trace, Settings("random", load_pct=80)).engine
-    results = deschedule(engine, trace, METHODS, 10, 1, 60)
+    result = replay(trace, Settings("random", load_pct=80))
+    results = deschedule(result, trace, METHODS, 10, 1, 60)
     ours = results["defrag"]
     assert (ours["moves"], ours["left_without_a_node"], ours["violations"]) == (10, 0, [])
     assert ours["recovered_gpus"] > max(0, *(results[name]["recovered_gpus"] for name in BASELINES))

@@ -135,7 +135,7 @@ def test_a_pod_counts_for_the_units_that_it_can_reach(tmp_path):
 def test_the_config_names_other_accelerators(tmp_path):
     (config := tmp_path / "config.yaml").write_text("accelerators: [example.com/npu]")
     objects = [node("a", resources={"example.com/npu": 4}), *pods(3, {"example.com/npu": 1})]
-    assert replayed(tmp_path, objects, "--in-order")[0]["allocated_pct"] == 0
+    assert replayed(tmp_path, objects, "--in-order")[0]["allocated_pct"] is None
     assert replayed(tmp_path, objects, "--in-order", "--config", config)[0]["allocated_pct"] == 75
 
 

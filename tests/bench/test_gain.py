@@ -3,12 +3,22 @@ import json
 import pytest
 
 from bench.compare.margin import margin
+from bench.sim.scheduler import Scheduler
 from bench.traces.dump import read_cluster
 from extender.recording.excerpt import node_excerpt, pod_excerpt
 from extender.recording.file import Event, Writer
+from policies.model.placement import Placement
 from tests.bench.files import bench
 from tests.fleet import asking, operator_node, replica
-from tests.manifests import katalyst, kubelet, pod_affinity, replicated, snapshot_file, with_uid
+from tests.manifests import (
+    katalyst,
+    kubelet,
+    owned,
+    pod_affinity,
+    replicated,
+    snapshot_file,
+    with_uid,
+)
 
 HOUR = 3600
 POLICIES = ("snug", "gpu-binpack", "least-allocated")
@@ -46,7 +56,9 @@ def recording(folder, hours, *parts):
 
 
 def gain(*words):
-    return json.loads(bench("gain", *words, "--seeds", "1-3", "--json").stdout)
+    report = json.loads(bench("gain", *words, "--seeds", "1-3", "--json").stdout)
+    assert report["violations"] == []
+    return report
 
 
 def each(report, figure="allocated_gpus"):
@@ -121,6 +133,31 @@ def test_anti_affinity_holds_under_every_policy(tmp_path):
         raw["metadata"]["labels"] = {"app": "x"}
     dump = snapshot_file(tmp_path, operator_node("a"), operator_node("b"), *pods)
     assert each(gain("--snapshot", dump)) == {2}
+
+
+def test_what_the_recording_itself_did_is_no_violation(tmp_path):
+    overfull = [life(asking(f"old{n}", 6), -1, "a", ends=1) for n in range(2)]
+    agent = life(owned(asking("agent", 1, cpu=96), "DaemonSet"), 0.5, "b", ends=0.6)
+    shrinks = joins(operator_node("b", 4), 0.7)
+    nodes = joins(operator_node("a")), joins(operator_node("b")), shrinks
+    pods = life(asking("first", 8), 0, "b"), life(asking("later", 8), 0.8, "a", starts=1)
+    report = gain(*recording(tmp_path, 2, *nodes, *overfull, agent, *pods))
+    assert each(report, "allocated_gpus_at_end") == {16}
+
+
+def test_a_policy_that_overfills_a_node_fails_the_audit(tmp_path, monkeypatch):
+    pods = life(asking("old", 6), -1, "a"), life(asking("new", 4), 0)
+    words = recording(tmp_path, 1, joins(operator_node("a")), *pods)
+    assert each(gain(*words)) == {6}
+    monkeypatch.setattr(Scheduler, "place", lambda *_: Placement("a"))
+    result = bench("gain", *words, "--out", tmp_path)
+    assert result.exit_code == 1
+    assert "default/new on a overfills the nvidia.com/gpu" in result.stderr
+
+
+def test_with_no_pod_to_place_nothing_is_priced(tmp_path):
+    words = recording(tmp_path, 1, joins(operator_node("a")), life(asking("old"), -1, "a"))
+    assert gain(*words, "--price", 2)["money"] is None
 
 
 def test_a_real_gain_is_priced_and_defrag_is_asked(tmp_path):

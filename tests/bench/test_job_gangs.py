@@ -1,18 +1,19 @@
 import asyncio
 import json
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
 from bench.sim.audit import Audit
-from bench.sim.jobs.figures import job_figures
-from bench.sim.jobs.gangs import GangFloor, audit_gangs, visits_of
-from bench.sim.jobs.moves import Moves
-from bench.sim.jobs.replay import replay_jobs
+from bench.sim.jobs import job_figures, replay_jobs
+from bench.sim.loop.moves import Moves
 from bench.sim.outcome import Seat
-from bench.sim.replay import Settings, empty_engine
+from bench.sim.records import PodRun, records_of
+from bench.sim.replay import Settings, empty_engine, over_time
 from bench.speed.gangs import gangs
 from bench.traces.jobs import RACK, JobStream, Setup, job_stream, read_jobs
+from extender.objects.gang import Membership
 from policies.planning.gang import Gang, Member, finish, plan_gang
 from tests.bench.files import bench
 
@@ -26,23 +27,23 @@ def jobs(tmp_path):
     return path
 
 
-def by_hand(trace, *wanted):
+def by_hand(trace, *wanted, within=""):
     """A stream of jobs, each given as its creation, its run time and its pods' GPUs."""
-    like = {pod.demand.gpu_count: pod for pod in trace.pods}
-    pods, sizes = [], {}
+    like, pods = {pod.demand.gpu_count: pod for pod in trace.pods}, []
     for created, seconds, *gpus in wanted:
-        sizes[len(pods)] = len(gpus)
-        pods += [replace(like[n], created=created, lifetime=seconds) for n in gpus]
-    return JobStream(pods, 0, 0, 1000, 0, sizes)
+        gang = Membership(f"at-{created}", len(gpus), within) if gpus[1:] else None
+        pods += [replace(like[n], created=created, lifetime=seconds, gang=gang) for n in gpus]
+    return JobStream(pods, 0, 0, 1000, 0, 100)
 
 
 def test_a_large_job_becomes_whole_nodes_and_a_remainder(jobs):
     for setup, more, left_out in ((RACKED, [], 1), (replace(RACKED, rack_nodes=0), [(8,) * 5], 0)):
         stream = job_stream(read_jobs(jobs, setup), setup, 1, None)
-        shapes = {tuple(stream.pods[n].demand.gpu_count for n in job) for job in stream.jobs()}
+        by_job = groupby(stream.pods, lambda pod: pod.gang or pod.name)
+        shapes = {tuple(pod.demand.gpu_count for pod in pods) for _, pods in by_job}
         assert shapes == {(1,), (2,), (4,), (8,), (8, 8), (8, 8, 4), *more}
         assert stream.left_out == left_out
-        assert sum(job.start >= stream.initial for job in stream.jobs()) == 300
+        assert len({pod.gang or pod.name for pod in stream.pods[stream.initial :]}) == 300
 
 
 def test_a_waiting_gang_holds_nothing_and_the_oldest_that_fits_goes_first(jobs):
@@ -51,35 +52,31 @@ def test_a_waiting_gang_holds_nothing_and_the_oldest_that_fits_goes_first(jobs):
     stream = by_hand(
         trace, (0, 100, 8, 8), (1, 50, 8, 8), (2, 500, 8), (3, 10, 8), (4, 10, 8, 8), (5, 10, 8)
     )
-    floor = GangFloor(empty_engine(trace, Settings()), Audit(trace.nodes), "", False)
-    visits = visits_of(stream)
-    for job in stream.jobs():
-        first = visits[job.start]
-        if first.gang:
-            floor.arrive_together(visits[job.start : job.stop], first.pod.created)
-        else:
-            floor.arrive(first, first.pod.created)
-    floor.leave_until(1000)
-    assert [visit.started for visit in visits] == [0, 0, 100, 100, 2, 150, 160, 160, 150]
-    figures = job_figures(visits, stream, setup)
+    result = over_time(
+        trace, Settings(), stream.pods, 1000, lambda r: job_figures(r, stream, setup)
+    )
+    assert result.starts == [0, 0, 100, 100, 2, 150, 160, 160, 150]
+    figures = result.summary
     assert (figures["measured_gangs"], figures["mean_wait_gang_seconds"]) == (3, (99 + 156) / 3)
     assert figures["measured_8_gpu_pods"] == 3
 
 
 def test_the_audit_finds_gangs_that_are_partial_or_spread(jobs):
     trace = read_jobs(jobs, RACKED)
-    stream = by_hand(trace, (0, 100, 8, 8))
+    stream = by_hand(trace, (0, 100, 8, 8), within=RACK)
 
     def found(*seats, slack=0):
-        visits = visits_of(stream)
-        for visit, (node, started) in zip(visits, seats, strict=False):
-            visit.seat, visit.started = Seat(f"node-{node:03}"), started
-        return " ".join(audit_gangs(visits, stream, trace.nodes, slack))
+        records, audit = records_of(stream.pods), Audit(trace.nodes)
+        for record, (node, started) in zip(records, seats, strict=False):
+            record.runs.append(PodRun(Seat(f"node-{node:03}"), started))
+            audit.place(record.pod, record.seat)
+        audit.check_gangs(records, stream.end, slack)
+        return " ".join(audit.violations)
 
     assert found() == found((0, 5), (3, 5)) == found((0, 5), (3, 6), slack=2) == ""
     assert "in part" in found((0, 5))
     assert "in part" in found((0, 5), (3, 6))
-    assert "several racks" in found((0, 5), (4, 5))
+    assert f"outside the {RACK}" in found((0, 5), (4, 5))
 
 
 @pytest.mark.parametrize(("policy", "rack"), [("gpu-binpack", "rack-000"), ("snug", "rack-002")])
@@ -87,7 +84,7 @@ def test_only_the_rival_takes_the_first_rack_that_fits(tmp_path, policy, rack):
     (path := tmp_path / "jobs.csv").write_text("gpus,seconds\n16,100\n")
     setup = replace(RACKED, fleet=10, arrivals=4)
     trace = read_jobs(path, setup)
-    result = replay_jobs(trace, Settings(policy, 1, None), setup)
+    result = replay_jobs(trace, Settings(policy, 1, None), setup, None)
     assert result.engine.cluster.nodes[result.outcomes[0][1].node].labels[RACK] == rack
     assert result.engine.domains
 

@@ -7,11 +7,10 @@ from statistics import fmean, pstdev
 import pytest
 
 from bench.plane.render import RENDERINGS
-from bench.sim.floor import Visit
-from bench.sim.jobs.figures import job_figures
-from bench.sim.jobs.moves import Moves
-from bench.sim.jobs.replay import replay_jobs
+from bench.sim.jobs import job_figures, replay_jobs
+from bench.sim.loop.moves import Moves
 from bench.sim.outcome import Seat
+from bench.sim.records import PodRecord, PodRun
 from bench.sim.replay import Settings
 from bench.traces.jobs import JobStream, Setup, job_stream, read_jobs
 from extender.objects.pod import read_pod
@@ -64,13 +63,14 @@ def test_other_run_times_keep_the_lists_mean(jobs, run_times, deviation):
 
 def test_the_figures_of_a_run_worked_by_hand(jobs):
     by_size = {pod.demand.gpu_count: pod for pod in read_jobs(jobs, Setup()).pods}
-    visits = [
-        Visit(0, replace(by_size[4], created=0), Seat("a"), 0, 20),
-        Visit(1, replace(by_size[2], created=0), Seat("a"), 0, moved=("b", 15)),
-        Visit(2, replace(by_size[8], created=12), Seat("b"), 20),
-        Visit(3, replace(by_size[8], created=26)),
+    a, b = Seat("node-000"), Seat("node-001")
+    records = [
+        PodRecord(0, replace(by_size[4], created=0), [PodRun(a, 0, 20)]),
+        PodRecord(1, replace(by_size[2], created=0), [PodRun(b, 0, 15), PodRun(a, 15)]),
+        PodRecord(2, replace(by_size[8], created=12), [PodRun(b, 20)]),
+        PodRecord(3, replace(by_size[8], created=26)),
     ]
-    found = job_figures(visits, JobStream([], 2, 10, 30, 0), Setup())
+    found = job_figures(records, JobStream([], 2, 10, 30, 0, 100), Setup())
     assert found["idle_on_busy_nodes_pct"] == 100 * (5 * 10 / 16 + 5 * 2 / 8 + 10 * 6 / 16) / 20
     assert found["busy_node_hours"] == pytest.approx((10 + 5 + 20) / 3600, abs=1e-4)
     assert (found["mean_wait_8_gpu_seconds"], found["still_waiting"]) == ((8 + 4) / 2, 1)
@@ -91,7 +91,7 @@ def test_policies_get_the_same_stream_and_spreading_leaves_more_idle(jobs):
 def test_moves_shorten_the_wait_within_their_budget_and_are_no_ends(jobs, monkeypatch):
     setup, settings = Setup("fixed", 16, 1600), Settings("gpu-binpack", 1, None)
     trace = read_jobs(jobs, setup)
-    still = replay_jobs(trace, settings, setup)
+    still = replay_jobs(trace, settings, setup, None)
     ends = []
     monkeypatch.setattr(Lifetimes, "ended", lambda self, tenant: ends.append((tenant, self.now)))
     moved = replay_jobs(trace, settings, setup, Moves(50, 10))
@@ -132,6 +132,12 @@ def test_compare_gives_ratios_of_means_to_the_rival_without_moves(jobs, tmp_path
     assert len(runs) == 2 * len(waits) == 8
     row = next(line for line in printed.splitlines() if "| best-fit + moves" in line)
     assert row.split(" | ")[7] == f"{waits['best-fit', True] / waits['gpu-binpack', False]:.3f}"
+
+    assert "earlier release" not in printed
+    for path in (tmp_path / "runs").iterdir():
+        path.write_text(path.read_text().replace('"planner":"defrag",', ""))
+    again = bench(*words, "--policy", "best-fit", "--out", tmp_path).stdout
+    assert "4 run(s) with moves were saved by an earlier release" in again
 
 
 @pytest.mark.parametrize(

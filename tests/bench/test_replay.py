@@ -26,6 +26,16 @@ def test_replay_in_order_prints_figures_and_placements(tmp_path):
     assert huge == "'=huge,1000,1024,4,1000,,,"
 
 
+def test_what_was_not_measured_is_null(tmp_path):
+    pods = "name,cpu_milli,memory_mib,num_gpu,gpu_milli\np,1,1,1,500\n"
+    words = ["replay", *write(tmp_path, pods=pods), "--load"]
+    fields = ("allocated_at_100_pct", "large_pods_admitted_pct", "cpu_pods_admitted_pct")
+    for load, at_100 in ((50, None), (100, 100)):
+        summary = json.loads(bench(*words, load, "--json").stdout)
+        assert [summary[field] for field in fields] == [at_100, None, None]
+    assert "None" not in bench(*words, 50).stdout
+
+
 @pytest.mark.parametrize("load", [50, 130, 900])
 def test_a_stream_stops_at_its_load(load):
     trace = demo_trace()

@@ -7,12 +7,14 @@ from bench.plane.binpack import binpack_profile
 from bench.plane.objects import NODES, PODS, create_all, current_version, delete_pod, follow
 from bench.plane.render import RENDERINGS
 from bench.plane.timed import live_jobs
-from bench.sim.jobs.replay import replay_jobs
-from bench.sim.replay import Settings, admit, empty_engine
+from bench.sim.jobs import replay_jobs
+from bench.sim.replay import Settings, empty_engine
+from bench.sim.scheduler import Scheduler
 from bench.traces.jobs import Setup, job_stream, read_jobs
 from bench.traces.trace import Trace, gpu_node, gpu_pod
 from extender.errors import UserError
 from extender.objects.pod import read_pod
+from policies.model.placement import Placement
 
 WHOLE = RENDERINGS["whole"]
 
@@ -45,7 +47,7 @@ async def test_the_real_most_allocated_picks_a_node_that_gpu_binpack_ranks_first
         node = await bound(pod)
         assert node in best, pod
         decisive += len(best) == 1
-        admit(engine, pod.name, pod, engine.cluster.rows([node]))
+        Scheduler(engine).admit(pod.name, pod, Placement(node))
         running.append(pod.name)
         if number % 3 == 2:
             engine.cluster.remove(name := running.pop(rng.randrange(len(running))))
@@ -63,17 +65,18 @@ async def test_a_job_list_runs_on_a_compressed_clock(cluster, tmp_path, policy):
     trace = read_jobs(path, setup)
     stream = job_stream(trace, setup, settings.seed, None)
     before = len(cluster.plane.processes)
-    summary, visits = await live_jobs(
+    summary, records = await live_jobs(
         cluster.plane, trace, stream, settings, setup, 4, lambda: None
     )
     assert len(cluster.plane.processes) - before == (2 if policy == "snug" else 1)
     assert (summary["violations"], summary["still_waiting"]) == ([], 0)
     assert 0 < summary["idle_on_busy_nodes_pct"] < 60
-    replayed = replay_jobs(trace, settings, setup).summary
+    replayed = replay_jobs(trace, settings, setup, None).summary
     assert summary["allocated_pct"] == pytest.approx(replayed["allocated_pct"], rel=0.3)
-    ended = [visit for visit in visits if visit.left <= stream.end]
+    ended = [(r.pod, run) for r in records for run in r.runs if run.ended <= stream.end]
     assert len(ended) > 30
-    assert all(v.left - v.started > v.pod.lifetime - 0.01 * summary["compression"] for v in ended)
+    slack = 0.01 * summary["compression"]
+    assert all(run.ended - run.started > pod.lifetime - slack for pod, run in ended)
 
     ages = {pod.name: pod.age / summary["compression"] for pod in stream.pods if pod.age}
     zeros = [
@@ -92,9 +95,9 @@ async def test_gangs_run_live_within_racks_but_only_under_snugfit(cluster, tmp_p
     stream = job_stream(trace, setup, settings.seed, settings.load_pct)
     with pytest.raises(UserError, match="no rule for gangs"):
         await live_jobs(cluster.plane, trace, stream, Settings("stock"), setup, 6, lambda: None)
-    summary, visits = await live_jobs(
+    summary, records = await live_jobs(
         cluster.plane, trace, stream, settings, setup, 6, lambda: None
     )
     assert summary["violations"] == []
-    assert any(visit.gang and visit.seat for visit in visits[stream.initial :])
-    assert any(visit.gang and visit.left <= stream.end for visit in visits)
+    assert any(r.pod.gang and r.runs for r in records[stream.initial :])
+    assert any(r.pod.gang and run.ended <= stream.end for r in records for run in r.runs)

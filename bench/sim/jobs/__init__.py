@@ -1,1 +1,0 @@
-"""Runs of a job list, in which the waste comes from departures."""

@@ -1,0 +1,151 @@
+"""Stands in for kube-scheduler and snugfit together. Every replay places its pods here."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from bench.sim.outcome import Seat
+from bench.sim.records import PodRecord
+from bench.traces.trace import Arrival
+from extender.config import Config
+from extender.objects.node import ZONE_LABEL
+from extender.state.indexes.learner import without_ids
+from policies.compiled.kernel import Ints
+from policies.engine import Engine
+from policies.model.hints import SERVICES
+from policies.model.placement import Placement, Refusal, Tenant
+from policies.planning.gang import Gang, Member, finish, plan_gang
+from policies.planning.neighbours import Neighbours
+from policies.planning.replicas import Spreader
+from policies.reservations import Reservations, WaitingPod
+from policies.scoring import DEFAULT_POLICY
+from policies.view import View
+
+RIVAL = "gpu-binpack"
+"""The other policies are measured against this one, the stock scheduler tuned to pack GPUs."""
+_DEFAULTS = Config()
+_AFFINITY = Refusal("pod_affinity", "pod affinity or topology spread rules the node out")
+
+
+class Scheduler:
+    """Places pods under one policy, by asking the same View as the server does.
+
+    What a policy may do besides ranking nodes is decided here, so it is the same in every kind of
+    replay. Only snugfit's own policy spreads replicas or packs CPU nodes. The rival puts a gang in
+    the first domain that fits, and the others put it in the tightest.
+    """
+
+    def __init__(
+        self, engine: Engine, config: Config = _DEFAULTS, neighbours: Neighbours | None = None
+    ) -> None:
+        """`neighbours` must know every pod's key. Leave it out if no pod has affinity or spread."""
+        self.engine, self.cluster, self.neighbours = engine, engine.cluster, neighbours
+        self.reservations = Reservations(engine)
+        self.nodes_of: dict[Hashable, Counter[str]] = defaultdict(Counter)
+        """For each gang and each service, this counts its running pods by node."""
+        ours, spread = engine.policy_name == DEFAULT_POLICY, config.spread_replicas
+        engine.packs_cpu = ours and config.pack_cpu_nodes
+        spreads = ours and spread != "never"
+        self._spreader = Spreader(engine, spread == "always", ZONE_LABEL) if spreads else None
+
+    def observe(self, pod: Arrival) -> None:
+        """Tells the policy that the pod has arrived."""
+        if pod.teaches and pod.demand.gpu:
+            self.engine.domains.observe(*((pod.gang.within, pod.gang.near) if pod.gang else ()))
+        if pod.teaches:
+            self.engine.observe(without_ids(pod.demand))
+
+    def likeness(self, key: str) -> Hashable:
+        """Returns None unless the nodes that the pod may use depend on where other pods are."""
+        return self.neighbours.likeness(key, self.cluster) if self.neighbours else None
+
+    def view(self, key: str, pod: Arrival, now: float, mates: Sequence[str] = ()) -> View:
+        def affinity(rows: Ints) -> Iterator[tuple[Ints, Refusal]]:
+            if self.neighbours:
+                yield rows[~self.neighbours.allowed(key, self.cluster)[rows]], _AFFINITY
+
+        return View(
+            self.reservations,
+            WaitingPod(key, pod.name, pod.demand, pod.priority, pod.hints),
+            now,
+            mates,
+            spreader=self._spreader,
+            siblings=self.nodes_of.get(_service(pod), {}),
+            filters=[affinity] if self.likeness(key) else (),
+        )
+
+    def place(
+        self,
+        key: str,
+        pod: Arrival,
+        now: float = 0,
+        nodes: Sequence[str] = (),
+        planned: Placement | None = None,
+    ) -> Placement | None:
+        """Returns the best placement, if there is one. `nodes` or a `planned` one limit the choice."""
+        view = self.view(key, pod, now)
+        rows = view.offered()
+        if planned:
+            view.planned, nodes = [(planned.node, planned.devices)], [planned.node]
+        if nodes:
+            some = self.cluster.rows(nodes)
+            rows = some[np.isin(some, rows)]
+        ranking = view.rank(rows)
+        return ranking.placement() if len(ranking) else None
+
+    def place_all(
+        self, pods: Sequence[PodRecord], now: float, nodes: Sequence[str]
+    ) -> dict[str, Placement]:
+        """Returns a placement for a lone pod or for each member of a gang, by key, or else none."""
+        if not pods[0].pod.gang:
+            placement = self.place(pods[0].key, pods[0].pod, now, nodes)
+            return {pods[0].key: placement} if placement else {}
+        first_fit = self.engine.policy_name == RIVAL
+        plan = finish(plan_gang(*self.as_gang(pods, now), first_fit=first_fit))
+        return {} if plan.unseated else plan.seats
+
+    def as_gang(self, pods: Sequence[PodRecord], now: float) -> tuple[Engine, Gang]:
+        """Returns what a planner needs in order to seat these members of one gang."""
+        members = [Member(one.key, one.pod.demand, one.pod.hints) for one in pods]
+        view = self.view(pods[0].key, pods[0].pod, now, [member.key for member in members])
+        gang = pods[0].pod.gang
+        assert gang is not None
+        placed, closed = list(self.nodes_of[gang].elements()), list(view.closed)
+        return view.engine, Gang(members, gang.within, gang.near, placed, closed, self.neighbours)
+
+    def arrive(self, key: str, pod: Arrival) -> Seat | None:
+        self.observe(pod)
+        return self.admit(key, pod)
+
+    def admit(self, key: str, pod: Arrival, planned: Placement | None = None) -> Seat | None:
+        """Places and binds a pod in a replay that has no clock."""
+        placement = self.place(key, pod, planned=planned)
+        return self.bind(key, pod, placement, 0) if placement else None
+
+    def bind(self, key: str, pod: Arrival, placement: Placement, started: float) -> Seat:
+        tenant = Tenant(pod.name, pod.demand, placement, started=started, hints=pod.hints)
+        self.add(key, pod, tenant)
+        return Seat.held_by(tenant, self.cluster.nodes[placement.node])
+
+    def add(self, key: str, pod: Arrival, tenant: Tenant) -> None:
+        self.cluster.add(key, tenant)
+        self._count(key, pod, tenant, 1)
+
+    def remove(self, key: str, pod: Arrival) -> Tenant:
+        tenant = self.cluster.remove(key)
+        assert tenant is not None
+        self._count(key, pod, tenant, -1)
+        return tenant
+
+    def _count(self, key: str, pod: Arrival, tenant: Tenant, change: int) -> None:
+        self.reservations.owner_changed(key)
+        for group in filter(None, (pod.gang, _service(pod))):
+            nodes, node = self.nodes_of[group], tenant.placement.node
+            nodes[node] += change
+            if not nodes[node]:
+                del nodes[node]
+
+
+def _service(pod: Arrival) -> str:
+    return pod.hints.family if pod.hints.kind in SERVICES else ""
