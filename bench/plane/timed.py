@@ -23,16 +23,16 @@ from bench.plane.objects import (
 )
 from bench.plane.render import RENDERINGS
 from bench.sim.audit import Audit
-from bench.sim.floor import Visit
-from bench.sim.jobs.figures import RIVAL, job_figures
-from bench.sim.jobs.gangs import audit_gangs, visits_of
+from bench.sim.jobs import job_figures
 from bench.sim.outcome import Seat
+from bench.sim.records import PodRecord, PodRun, records_of
 from bench.sim.replay import Settings
-from bench.traces.jobs import LOAD_PCT, JobStream, Setup
+from bench.sim.scheduler import RIVAL
+from bench.traces.jobs import JobStream, Setup
 from bench.traces.trace import Trace
 from extender.errors import UserError
 from extender.kube.api import Api
-from extender.objects.gang import GANG, SIZE, WITHIN
+from extender.objects.gang import GANG, SIZE, WITHIN, Membership
 from extender.parsing.fields import Json
 from extender.scheduler_config import scheduler_config
 
@@ -54,16 +54,16 @@ class _Run:
         stream: JobStream,
         seconds: float,
         tasks: asyncio.TaskGroup,
-        within: str,
     ) -> None:
-        self.visits = visits_of(stream)
-        self._within = within
+        self.records = records_of(stream.pods)
         self.audit = Audit(trace.nodes)
         self.compression = stream.end / seconds
         self._api, self._stream, self._tasks = api, stream, tasks
-        self._by_name = {visit.pod.name: visit for visit in self.visits}
+        self._by_name = {record.pod.name: record for record in self.records}
         self._decided = {name: asyncio.Event() for name in self._by_name}
-        self._whole = {visit.gang: asyncio.Event() for visit in self.visits if visit.gang}
+        self._whole = {pod.gang: asyncio.Event() for pod in stream.pods if pod.gang}
+        self._members: dict[Membership, list[PodRecord]] = {gang: [] for gang in self._whole}
+        """It has the members of each gang that have been created so far."""
         self._zero = math.inf
         """The wall-clock time at which the trace's clock starts."""
         self._begun = asyncio.Event()
@@ -72,14 +72,14 @@ class _Run:
     async def place_steady_state(self, advance: Callable[[], None]) -> None:
         version = await current_version(self._api)
         self._background.append(self._tasks.create_task(self._follow(version)))
-        for visit in self.visits[: self._stream.initial]:
-            await self._create(visit)
-            if not visit.gang:
-                await self._decision(visit)
-            elif visit.number == visit.gang[-1]:
+        for record in self.records[: self._stream.initial]:
+            await self._create(record)
+            if not (gang := record.pod.gang):
+                await self._decision(record)
+            elif len(self._members[gang]) == gang.size:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_SEATING_SECONDS):
-                        await self._whole[visit.gang].wait()
+                        await self._whole[gang].wait()
             advance()
 
     async def show_ages(self, extender: Extender | None, startup_seconds: float) -> None:
@@ -91,12 +91,12 @@ class _Run:
             extender.kill()
         zero = time.time() + 1 + startup_seconds
 
-        async def backdate(visit: Visit) -> None:
-            started = datetime.fromtimestamp(round(zero - visit.pod.age / self.compression), UTC)
+        async def backdate(record: PodRecord) -> None:
+            started = datetime.fromtimestamp(round(zero - record.pod.age / self.compression), UTC)
             status = {"phase": "Running", "startTime": f"{started:%Y-%m-%dT%H:%M:%SZ}"}
-            await self._api.call("PATCH", f"{PODS}/{visit.pod.name}/status", {"status": status})
+            await self._api.call("PATCH", f"{PODS}/{record.pod.name}/status", {"status": status})
 
-        await for_each([visit for visit in self.visits if visit.seat], backdate)
+        await for_each([record for record in self.records if record.seat], backdate)
         if extender:
             await extender.start()
         await asyncio.sleep(zero - time.time())
@@ -104,61 +104,62 @@ class _Run:
     async def play(self, advance: Callable[[], None]) -> None:
         self._zero = time.time()
         self._begun.set()
-        for visit in self.visits[self._stream.initial :]:
-            await self._until(visit.pod.created or 0.0)
-            await self._create(visit)
+        for record in self.records[self._stream.initial :]:
+            await self._until(record.created)
+            await self._create(record)
             advance()
-        for visit in self.visits:  # Bindings can land out of order.
-            await self._decision(visit)
+        for record in self.records:  # Bindings can land out of order.
+            await self._decision(record)
         for task in self._background:
             task.cancel()
 
-    async def _create(self, visit: Visit) -> None:
-        raw = _WHOLE.pod(visit.pod.name, visit.pod)
-        if visit.gang:
-            raw["metadata"]["labels"] = {GANG: visit.pod.name.rpartition("-")[0]}
-            raw["metadata"]["annotations"][SIZE] = str(len(visit.gang))
-            if self._within:
-                raw["metadata"]["annotations"][WITHIN] = self._within
+    async def _create(self, record: PodRecord) -> None:
+        raw = _WHOLE.pod(record.pod.name, record.pod)
+        if gang := record.pod.gang:
+            self._members[gang].append(record)
+            raw["metadata"]["labels"] = {GANG: gang.name}
+            raw["metadata"]["annotations"][SIZE] = str(gang.size)
+            if gang.within:
+                raw["metadata"]["annotations"][WITHIN] = gang.within
         await self._api.call("POST", PODS, raw)
 
-    async def _decision(self, visit: Visit) -> None:
+    async def _decision(self, record: PodRecord) -> None:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await self._decided[visit.pod.name].wait()
+                await self._decided[record.pod.name].wait()
         except TimeoutError:
-            raise UserError(f"the scheduler has decided nothing about {visit.pod.name}") from None
+            raise UserError(f"the scheduler has decided nothing about {record.pod.name}") from None
 
     async def _until(self, then: float) -> None:
         await self._begun.wait()
         await asyncio.sleep(self._zero + then / self.compression - time.time())
 
-    def _bound(self, visit: Visit, now: float) -> None:
+    def _bound(self, record: PodRecord, now: float) -> None:
         """A job's run time starts when its last pod is bound."""
-        members = [self.visits[number] for number in visit.gang or [visit.number]]
-        if all(member.seat for member in members):
+        members = self._members[gang] if (gang := record.pod.gang) else [record]
+        if sum(bool(member.runs) for member in members) == (gang.size if gang else 1):
             self._background += [self._tasks.create_task(self._end(m, now)) for m in members]
-            if visit.gang:
-                self._whole[visit.gang].set()
+            if gang:
+                self._whole[gang].set()
 
-    async def _end(self, visit: Visit, started: float) -> None:
-        if (then := started + (visit.pod.lifetime or 0.0)) <= self._stream.end:
+    async def _end(self, record: PodRecord, started: float) -> None:
+        if (then := started + (record.pod.lifetime or 0.0)) <= self._stream.end:
             await self._until(then)
-            await delete_pod(self._api, visit.pod.name)
+            await delete_pod(self._api, record.pod.name)
 
     async def _follow(self, version: str) -> None:
         async for kind, raw in changes(self._api, version):
-            visit, node = self._by_name[raw["metadata"]["name"]], raw["spec"].get("nodeName")
+            record, node = self._by_name[raw["metadata"]["name"]], raw["spec"].get("nodeName")
             now = max(time.time() - self._zero, 0.0) * self.compression
-            if node and visit.seat is None:
-                visit.seat, visit.started = Seat(node), now
-                self.audit.place(visit.pod, visit.seat)
-                self._bound(visit, now)
-            if kind == "DELETED" and visit.seat:
-                visit.left = now
-                self.audit.leave(visit.pod, visit.seat)
+            if node and record.seat is None:
+                record.runs.append(PodRun(Seat(node), now))
+                self.audit.place(record.pod, Seat(node))
+                self._bound(record, now)
+            if kind == "DELETED" and record.seat:
+                record.runs[0].ended = now
+                self.audit.leave(record.pod, record.seat)
             if node or refusal_message(raw):
-                self._decided[visit.pod.name].set()
+                self._decided[record.pod.name].set()
 
 
 async def live_jobs(
@@ -169,7 +170,7 @@ async def live_jobs(
     setup: Setup,
     seconds: float,
     advance: Callable[[], None],
-) -> tuple[Json, list[Visit]]:
+) -> tuple[Json, list[PodRecord]]:
     """The arrivals take `seconds` of real time. The figures are in the trace's time."""
     if setup.gangs and settings.policy in (RIVAL, STOCK):
         raise UserError(
@@ -193,24 +194,25 @@ async def live_jobs(
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            run = _Run(plane.api, trace, stream, seconds, tasks, setup.within)
+            run = _Run(plane.api, trace, stream, seconds, tasks)
             await run.place_steady_state(advance)
             await run.show_ages(extender, startup_seconds)
             started = time.perf_counter()
             await run.play(advance)
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
-    delays = [v.started - (v.pod.created or 0.0) for v in run.visits[stream.initial :] if v.seat]
-    broken = audit_gangs(run.visits, stream, trace.nodes, _PARTIAL_SECONDS * run.compression)
+    delays = [v.started - v.created for v in run.records[stream.initial :] if v.seat]
+    run.audit.check_gangs(run.records, stream.end, _PARTIAL_SECONDS * run.compression)
     summary = {
         "trace": trace.name,
         "policy": settings.policy,
         "seed": settings.seed,
-        "load_pct": settings.load_pct or LOAD_PCT[setup.name],
-        **job_figures(run.visits, stream, setup),
+        **job_figures(run.records, stream, setup),
         "compression": round(run.compression, 3),
-        "median_bind_real_ms": round(1000 * median(delays or [0]) / run.compression, 1),
+        "median_bind_real_ms": round(1000 * median(delays) / run.compression, 1)
+        if delays
+        else None,
         "seconds": round(time.perf_counter() - started, 3),
-        "violations": [*run.audit.violations, *broken],
+        "violations": run.audit.violations,
     }
-    return summary, run.visits
+    return summary, run.records
