@@ -1,6 +1,5 @@
 """`snugfit-bench live`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,6 @@ import click
 
 from bench.commands import inputs, job_lists, options
 from bench.plane import live as runs
-from bench.plane.binpack import binpack_profile
 from bench.plane.control_plane import control_plane
 from bench.plane.dra.mig import Mig, admitted_by_profile, mig_trace
 from bench.plane.dra.render import Dra
@@ -92,7 +90,7 @@ def live(
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
     jobs = job_lists.chosen([pods] if pods else [], job_options)
-    if dra_allocate and policy in (runs.STOCK, RIVAL):
+    if dra_allocate and policy in runs.WITHOUT_SNUGFIT:
         raise click.UsageError(
             f"--dra-allocate needs snugfit, and --policy {policy} runs without it"
         )
@@ -122,17 +120,15 @@ def live(
 
     async def run() -> runs.Live:
         async with control_plane(rendering.feature_gates) as plane:
-            profile = binpack_profile() if policy == RIVAL else None
-            own = replace(settings, policy=runs.STOCK) if policy == RIVAL else settings
             with options.progress(policy, len(arrivals)) as advance:
                 return await runs.live(
-                    plane, trace, arrivals, own, rendering, advance, profile, dra_allocate
+                    plane, trace, arrivals, settings, rendering, advance, dra_allocate
                 )
 
     result = options.run(run())
     if placements:
         write_placements(placements, result.outcomes)
-    summary = result.summary | {"policy": policy}
+    summary = result.summary
     if dialect == "dra":
         summary["dra_allocate"] = dra_allocate
     if mig_nodes:

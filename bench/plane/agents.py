@@ -49,6 +49,7 @@ class Agent(ABC):
 
 class HamiAgent(Agent):
     _PENDING = "hami.io/vgpu-devices-to-allocate"
+    _PHASE = "hami.io/bind-phase"
 
     async def admit(self, pod: Json) -> Devices:
         given = []
@@ -65,10 +66,7 @@ class HamiAgent(Agent):
         _, namespace, name = registered["hami.io/mutex.lock"].split(",")
         path = f"/api/v1/namespaces/{namespace}/pods/{name}"
         stated = (await self._api.call("GET", path))["metadata"].get("annotations", {})
-        if (stated.get("hami.io/vgpu-node"), stated.get("hami.io/bind-phase")) != (
-            node,
-            "allocating",
-        ):
+        if stated.get("hami.io/vgpu-node") != node or stated.get(self._PHASE) != "allocating":
             raise AgentError(f"{name} holds the lock of {node}, but is not being allocated there")
 
         containers = stated[self._PENDING].split(";")
@@ -78,9 +76,7 @@ class HamiAgent(Agent):
             raise AgentError(f"{name} has {len(ids)} GPUs for a container that asks for {count}")
         containers[first] = ""
         phase = "allocating" if any(containers) else "success"
-        await self._annotate(
-            path, {self._PENDING: ";".join(containers), "hami.io/bind-phase": phase}
-        )
+        await self._annotate(path, {self._PENDING: ";".join(containers), self._PHASE: phase})
         if phase == "success":
             await self._annotate(f"{NODES}/{node}", {"hami.io/mutex.lock": None})
         register = json.loads(registered["hami.io/node-nvidia-register"])

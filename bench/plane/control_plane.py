@@ -2,7 +2,7 @@
 
 import secrets
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -49,20 +49,16 @@ class ControlPlane:
             "listen-peer-urls": peer,
             "unsafe-no-fsync": "true",
         }
-        await self._start("etcd", flags, partial(answers, f"{etcd}/health"))
+        await self._start("etcd", self._command("etcd", flags), f"{etcd}/health")
 
         key = self.write("accounts.key", _signing_key())
-        tokens = "".join(
-            f"{t},admin,admin,system:masters\n" for t in (self.token, self.spare_token)
-        )
+        tokens = (f"{t},admin,admin,system:masters\n" for t in (self.token, self.spare_token))
         flags = {
             "etcd-servers": etcd,
             "cert-dir": self.folder,
-            "secure-port": self.port,
-            "bind-address": "127.0.0.1",
             "advertise-address": "127.0.0.1",
             "endpoint-reconciler-type": "none",
-            "token-auth-file": self.write("tokens.csv", tokens),
+            "token-auth-file": self.write("tokens.csv", "".join(tokens)),
             "authorization-mode": "RBAC",
             "service-account-key-file": key,
             "service-account-signing-key-file": key,
@@ -70,12 +66,10 @@ class ControlPlane:
             "service-cluster-ip-range": "10.96.0.0/24",
             "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
         }
-        if (
-            "DRADeviceTaints" in self.feature_gates
-        ):  # kube-scheduler then waits for DeviceTaintRules.
+        # With this gate, kube-scheduler waits for DeviceTaintRules.
+        if "DRADeviceTaints" in self.feature_gates:
             flags["runtime-config"] = "resource.k8s.io/v1alpha3=true"
-        ready = partial(answers, f"https://127.0.0.1:{self.port}/readyz")
-        self.apiserver = await self._start("kube-apiserver", flags, ready)
+        self.apiserver = await self._start_component("kube-apiserver", flags, self.port)
         self.kubeconfig = self.write_kubeconfig({"token": self.token})
 
     def write_kubeconfig(self, user: Json, server: str = "") -> Path:
@@ -98,7 +92,7 @@ class ControlPlane:
         flags: Sequence[object] = (),
         kubeconfig: Path | None = None,
     ) -> Extender:
-        """A snugfit server, not started yet."""
+        """Returns a snugfit server that has not been started yet."""
         address = f"127.0.0.1:{free_port()}"
         command = [
             *(*PYTHON_MODULE, "extender", "serve", "--listen", address),
@@ -113,67 +107,67 @@ class ControlPlane:
         return extender
 
     async def start_extender(
-        self,
-        config: Json | None = None,
-        flags: Sequence[object] = (),
-        kubeconfig: Path | None = None,
+        self, config: Json | None = None, kubeconfig: Path | None = None
     ) -> Extender:
-        extender = self.extender(config, flags, kubeconfig)
+        extender = self.extender(config, kubeconfig=kubeconfig)
         await extender.start()
         return extender
 
     async def start_scheduler(
         self, profile: Json, leader_election: Json | None = None, kubeconfig: Path | None = None
     ) -> Process:
-        """kube-scheduler, with its client's rate limit lifted."""
+        """Starts kube-scheduler, with its client's rate limit lifted."""
         connection = {"kubeconfig": str(kubeconfig or self.kubeconfig), "qps": 5000, "burst": 5000}
         config = {
             **profile,
             "clientConnection": connection,
             "leaderElection": leader_election or {"leaderElect": False},
         }
-        port = free_port()
-        flags = {
-            "config": self.write("scheduler.yaml", yaml.safe_dump(config)),
-            "bind-address": "127.0.0.1",
-            "secure-port": port,
-        }
-        ready = partial(answers, f"https://127.0.0.1:{port}/readyz")
-        return await self._start("kube-scheduler", flags, ready)
+        flags = {"config": self.write("scheduler.yaml", yaml.safe_dump(config))}
+        return await self._start_component("kube-scheduler", flags, free_port())
 
     async def start_controllers(self, *controllers: str) -> Process:
-        port = free_port()
         flags = {
             "kubeconfig": self.kubeconfig,
             "controllers": ",".join(controllers),
             "leader-elect": "false",
             "kube-api-qps": 200,
-            "bind-address": "127.0.0.1",
-            "secure-port": port,
         }
-        ready = partial(answers, f"https://127.0.0.1:{port}/healthz")
-        return await self._start("kube-controller-manager", flags, ready)
+        return await self._start_component("kube-controller-manager", flags, free_port(), "healthz")
+
+    async def start_module(self, module: str, argument: Path, probe: str = "") -> str:
+        """Runs a server as `python -m MODULE PORT ARGUMENT`, and returns its URL."""
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        await self._start(module, [*PYTHON_MODULE, module, port, argument], url + probe)
+        return url
 
     def write(self, name: str, content: str) -> Path:
-        """A new file, whose name ends in `name`."""
+        """Writes a new file, whose name ends in `name`."""
         path = self.folder / f"{secrets.token_hex(3)}-{name}"
         path.write_text(content)
         return path
 
     def kill(self, keep: int = 0) -> None:
-        """All processes but the first `keep`. Their data is throwaway, so none gets a grace period."""
+        """Kills all processes but the first `keep`. Their data is throwaway, so none may linger."""
         while len(self.processes) > keep:
             self.processes[-1].kill()
             self.processes.pop()
 
-    async def _start(
-        self, program: str, flags: Json, ready: Callable[[], Awaitable[object]]
+    async def _start_component(
+        self, program: str, flags: Json, port: int, probe: str = "readyz"
     ) -> Process:
-        if self.feature_gates and program.startswith("kube-"):
-            gates = ",".join(f"{gate}=true" for gate in self.feature_gates)
-            flags = flags | {"feature-gates": gates}
-        command = [self._bin / program, *(f"--{name}={value}" for name, value in flags.items())]
-        process = Process(command, self.write(f"{program}.log", ""), ready)
+        """Starts one of Kubernetes' own programs, which all take the same flags for these things."""
+        flags = flags | {"bind-address": "127.0.0.1", "secure-port": port}
+        if self.feature_gates:
+            flags["feature-gates"] = ",".join(f"{gate}=true" for gate in self.feature_gates)
+        probe_url = f"https://127.0.0.1:{port}/{probe}"
+        return await self._start(program, self._command(program, flags), probe_url)
+
+    def _command(self, program: str, flags: Json) -> list[object]:
+        return [self._bin / program, *(f"--{name}={value}" for name, value in flags.items())]
+
+    async def _start(self, name: str, command: Sequence[object], probe_url: str) -> Process:
+        process = Process(command, self.write(f"{name}.log", ""), partial(answers, probe_url))
         self.processes.append(process)
         await process.start()
         return process
@@ -199,7 +193,7 @@ async def control_plane(feature_gates: Sequence[str] = ()) -> AsyncIterator[Cont
 
 
 async def metric(extender: Extender, name: str) -> float:
-    """Summed over its labels. 0 while the extender is down."""
+    """Returns the metric summed over its labels, or 0 while the extender is down."""
     with suppress(aiohttp.ClientError):
         async with aiohttp.request("GET", f"{extender.url}/metrics") as reply:
             families = text_string_to_metric_families(await reply.text())
@@ -208,7 +202,7 @@ async def metric(extender: Extender, name: str) -> float:
 
 
 def stock_profile() -> Json:
-    """kube-scheduler as it comes, but looking at every node, as it does for snugfit."""
+    """Returns kube-scheduler's defaults, but it looks at every node, as it does for snugfit."""
     ours = scheduler_config()
     kept = {key: ours[key] for key in ("apiVersion", "kind", "percentageOfNodesToScore")}
     return kept | {"profiles": [{"schedulerName": SCHEDULER}]}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bench.plane.agents import AgentError, Devices, TightestDevice
+from bench.plane.binpack import binpack_profile
 from bench.plane.control_plane import ControlPlane, Extender, stock_profile
 from bench.plane.dra.audit import ClaimAudit, left_allocated
 from bench.plane.dra.render import CLAIMS, Dra, claimed_gpus, delete_claim
@@ -24,6 +25,7 @@ from bench.plane.render import Rendering
 from bench.sim.audit import audit
 from bench.sim.outcome import Outcomes, Seat, figures
 from bench.sim.replay import Settings
+from bench.sim.scheduler import RIVAL
 from bench.traces.trace import Arrival, Trace
 from extender.errors import UserError
 from extender.kube.api import Api
@@ -32,6 +34,9 @@ from extender.scheduler_config import scheduler_config
 
 STOCK = "stock"
 """In place of a policy: kube-scheduler with no extender."""
+WITHOUT_SNUGFIT = {STOCK: stock_profile, RIVAL: binpack_profile}
+"""Under these policies kube-scheduler runs alone, with this configuration."""
+
 _IN_FLIGHT = 16
 """Pods created and not yet decided. Few, so that the learned mix sees next to nothing ahead."""
 _IN_FLIGHT_ALLOCATING = 32
@@ -75,6 +80,19 @@ class _Kubelets:
         return True
 
 
+async def start_policy(
+    plane: ControlPlane, settings: Settings, dra_allocate: bool = False
+) -> Extender | None:
+    """Starts kube-scheduler, and returns the snugfit beside it if the policy needs one."""
+    if profile := WITHOUT_SNUGFIT.get(settings.policy):
+        await plane.start_scheduler(profile())
+        return None
+    config = {"policy": settings.policy, "seed": settings.seed, "cpu_weight": settings.cpu_weight}
+    extender = await plane.start_extender(config | {"dra_allocate": dra_allocate})
+    await plane.start_scheduler(scheduler_config(extender.url))
+    return extender
+
+
 async def live(
     plane: ControlPlane,
     trace: Trace,
@@ -82,11 +100,9 @@ async def live(
     settings: Settings,
     rendering: Rendering,
     advance: Callable[[], None],
-    profile: Json | None = None,
     dra_allocate: bool = False,
 ) -> Live:
-    """`profile` is kube-scheduler's configuration when it runs alone. The control plane must have
-    the rendering's feature gates."""
+    """The control plane must have the rendering's feature gates."""
     if any(node.topology for node in trace.nodes):
         raise UserError("live does not report NUMA zones to the control plane; use replay")
     api = plane.api
@@ -95,18 +111,8 @@ async def live(
     dra = rendering if isinstance(rendering, Dra) else None
     slices = await dra.publish(api, trace.nodes) if dra else []
     books = ClaimAudit(slices)
-    kubelets, extender = _Kubelets(api, trace, rendering, settings.policy == STOCK), None
-    if settings.policy == STOCK:
-        await plane.start_scheduler(profile or stock_profile())
-    else:
-        config = {
-            "policy": settings.policy,
-            "seed": settings.seed,
-            "cpu_weight": settings.cpu_weight,
-            **({"dra_allocate": True} if dra_allocate else {}),
-        }
-        extender = await plane.start_extender(config)
-        await plane.start_scheduler(scheduler_config(extender.url))
+    extender = await start_policy(plane, settings, dra_allocate)
+    kubelets = _Kubelets(api, trace, rendering, stock=extender is None)
 
     started = time.perf_counter()
     following = asyncio.create_task(books.follow(api))
@@ -125,12 +131,10 @@ async def live(
     books.see_all(claims.values())
     violations = kubelets.violations + books.violations + left_allocated(claims.values(), bound)
     for raw in bound:
-        name = raw["metadata"]["name"]
-        devices = rendering.devices(raw) or claimed_gpus(
-            claims.get(name, {}), raw["spec"]["nodeName"]
-        )
+        name, node = raw["metadata"]["name"], raw["spec"]["nodeName"]
+        devices = rendering.devices(raw) or claimed_gpus(claims.get(name, {}), node)
         given = (devices,) if devices else kubelets.given.get(name, ())
-        seats[name] = Seat(raw["spec"]["nodeName"], given if rendering.indexed else ())
+        seats[name] = Seat(node, given if rendering.indexed else ())
     outcomes = [(pod, seats.get(name)) for name, pod in pods.items()]
     summary = {
         "trace": trace.name,
@@ -199,7 +203,7 @@ async def _stream(
 
 
 def _main_reason(message: str) -> str:
-    """The reason on the most nodes, from "0/9 nodes are available: 2 this, 7 that. ..."."""
+    """Returns the reason on the most nodes, from "0/9 nodes are available: 2 this, 7 that. ..."."""
     listed = re.split(r"\.(?: |$)", message.partition("available: ")[2])[0]
     counted = re.findall(r"(\d+) (.+?)(?=, \d+ |$)", listed)
     return str(max(counted, key=lambda pair: int(pair[0]))[1]) if counted else message

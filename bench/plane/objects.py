@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 async def for_each(items: Iterable[T], action: Callable[[T], Awaitable[object]]) -> None:
-    """Sixteen at a time."""
+    """Applies the action to all items, sixteen at a time."""
     queue = iter(items)
 
     async def work() -> None:
@@ -29,7 +29,7 @@ async def create_all(api: Api, path: str, objects: Iterable[Json]) -> None:
 
 
 async def delete_pod(api: Api, name: str) -> None:
-    """At once: with no kubelet, a grace period would never end."""
+    """Deletes the pod at once: with no kubelet, a grace period would never end."""
     await api.call("DELETE", f"{PODS}/{name}", query={"gracePeriodSeconds": 0})
 
 
@@ -53,18 +53,18 @@ async def current_version(api: Api) -> str:
     return str(listed["metadata"]["resourceVersion"])
 
 
-async def follow(api: Api, version: str, selector: str = "") -> AsyncIterator[Json]:
-    """Each pod as it is added or changed after `version`."""
-    async for kind, pod in changes(api, version, selector):
+async def follow(api: Api, version: str) -> AsyncIterator[Json]:
+    """Yields each pod as it is added or changed after `version`."""
+    async for kind, pod in changes(api, version):
         if kind != "DELETED":
             yield pod
 
 
-async def changes(api: Api, version: str, selector: str = "") -> AsyncIterator[tuple[str, Json]]:
+async def changes(api: Api, version: str) -> AsyncIterator[tuple[str, Json]]:
     """Yields each pod that is ADDED, MODIFIED or DELETED after `version`, with that word."""
     while True:
         try:
-            async for kind, pod in api.watch(PODS, {"fieldSelector": selector}, version, 300):
+            async for kind, pod in api.watch(PODS, {}, version, 300):
                 version = pod["metadata"]["resourceVersion"]
                 if kind != "BOOKMARK":
                     yield kind, pod
@@ -75,7 +75,7 @@ async def changes(api: Api, version: str, selector: str = "") -> AsyncIterator[t
 
 
 def refusal_message(pod: Json) -> str:
-    """Why the scheduler found no node, if it has said so."""
+    """Returns why the scheduler found no node, if it has said so."""
     for condition in pod["status"].get("conditions", ()):
         if condition.get("reason") == "Unschedulable":
             return str(condition["message"])

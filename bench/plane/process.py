@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -38,6 +39,8 @@ class Process:
         self.command = [str(word) for word in command]
         self.log = log
         self.ready = ready
+        self.start_seconds = 0.0
+        """The latest `start` took this long."""
         self._child: subprocess.Popen[bytes] | None = None
 
     @property
@@ -51,7 +54,7 @@ class Process:
 
     @property
     def cpu_seconds(self) -> float:
-        """User and system time so far, or 0 where there is no /proc."""
+        """Returns the user and system time so far, or 0 where there is no /proc."""
         if not (stat := Path(f"/proc/{self.pid}/stat")).exists():
             return 0
         user, system = stat.read_text().rpartition(")")[2].split()[11:13]
@@ -65,16 +68,16 @@ class Process:
 
     async def start(self) -> None:
         self.spawn()
+        started = time.monotonic()
         await self.until_ready()
+        self.start_seconds = time.monotonic() - started
 
     async def until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline and not self.exited:
-            try:
+            with suppress(ApiError, aiohttp.ClientError, OSError):
                 if await self.ready():
                     return
-            except (ApiError, aiohttp.ClientError, OSError):
-                pass
             await asyncio.sleep(0.05)
         last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise UserError(f"{self.log.stem} did not start: {last}")

@@ -23,16 +23,20 @@ _MAX_PODS = 1000
 DEVICE_MIB = 16_000
 """For a dialect that needs memory, in a trace that has none."""
 _HAMI_TENANTS = 20
+_CPU_RATIO = "node.koordinator.sh/cpu-normalization-ratio"
 
 
 class Rendering(ABC):
     agent: ClassVar[type[Agent] | None] = None
     """The stand-in for its node agent, if that does more than read an annotation."""
     indexed: ClassVar[bool] = True
+    index_annotation: ClassVar[str] = ""
+    """A bound pod lists its devices in this annotation, if the dialect has one."""
+    separator: ClassVar[str] = ","
     feature_gates: ClassVar[tuple[str, ...]] = ()
 
     def adapt(self, trace: Trace) -> Trace:
-        """The trace as this dialect can state it. A pod still counts for what it first asked."""
+        """Returns the trace as this dialect can state it. A pod still counts for what it first asked."""
         counted = [one for node in trace.nodes for one in node.counted]
         if len({one.resource for one in counted}) > 1 or any(c.device.part < 1 for c in counted):
             raise UserError(
@@ -74,19 +78,12 @@ class Rendering(ABC):
         }
         metadata: Json = {"name": node.name, "labels": dict(node.labels), "annotations": {}}
         if node.cpu_ratio != 1:
-            metadata["annotations"]["node.koordinator.sh/cpu-normalization-ratio"] = str(
-                node.cpu_ratio
-            )
+            metadata["annotations"][_CPU_RATIO] = str(node.cpu_ratio)
         if node.devices:
             self._offer(node, resources, metadata)
         stated = {name: str(value) for name, value in resources.items()}
-        status = {"capacity": stated, "allocatable": stated}
-        rendered: Json = {
-            "apiVersion": "v1",
-            "kind": "Node",
-            "metadata": metadata,
-            "status": status,
-        }
+        rendered: Json = {"apiVersion": "v1", "kind": "Node", "metadata": metadata}
+        rendered["status"] = {"capacity": stated, "allocatable": stated}
         if node.taints:
             rendered["spec"] = {"taints": [taint._asdict() for taint in node.taints]}
         return rendered
@@ -109,15 +106,16 @@ class Rendering(ABC):
             confine(rendered["spec"], demand.reach)
         return rendered
 
-    @abstractmethod
     def devices(self, pod: Json) -> tuple[int, ...]:
-        """What the node's agent would give a bound pod."""
+        """Returns the devices that the node's agent would give a bound pod, if the pod names them."""
+        value = pod["metadata"].get("annotations", {}).get(self.index_annotation, "")
+        return tuple(int(index) for index in value.split(self.separator) if index)
 
     def _device(self, device: Device) -> Device:
         return device
 
     def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest | None:
-        """None if it cannot be stated."""
+        """Returns the request as this dialect states it, or None if it cannot."""
         return request
 
     @abstractmethod
@@ -128,8 +126,8 @@ class Rendering(ABC):
 
 
 class GpuMilli(Rendering):
-    def devices(self, pod: Json) -> tuple[int, ...]:
-        return indexes(pod, "alibabacloud.com/gpu-index", "-")
+    index_annotation = "alibabacloud.com/gpu-index"
+    separator = "-"
 
     def _offer(self, node: Node, resources: Json, metadata: Json) -> None:
         resources["alibabacloud.com/gpu-count"] = len(node.devices)
@@ -152,10 +150,8 @@ class Cgpu(Rendering):
     """One stem serves all models, which are told apart by node affinity."""
 
     agent = CgpuAgent
+    index_annotation = "GPU_IDX"
     _STEM = "baidu.com/any_cgpu"
-
-    def devices(self, pod: Json) -> tuple[int, ...]:
-        return indexes(pod, "GPU_IDX", ",")
 
     def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest:
         if request.compute_milli:
@@ -181,9 +177,6 @@ class Whole(Rendering):
 
     indexed = False
 
-    def devices(self, pod: Json) -> tuple[int, ...]:
-        return ()
-
     def _request(self, request: GpuRequest, device_memory: int) -> GpuRequest:
         return GpuRequest(request.count)
 
@@ -200,9 +193,7 @@ class Gpushare(Rendering):
     """It counts memory alone, and has no way to ask for several devices."""
 
     agent = GpushareAgent
-
-    def devices(self, pod: Json) -> tuple[int, ...]:
-        return indexes(pod, "ALIYUN_COM_GPU_MEM_IDX", ",")
+    index_annotation = "ALIYUN_COM_GPU_MEM_IDX"
 
     def _device(self, device: Device) -> Device:
         return replace(device, memory=device.memory or DEVICE_MIB)
@@ -278,11 +269,6 @@ def memory_of(request: GpuRequest, device_memory: int) -> int:
     """A pod that names no memory takes as much of it as of the compute."""
     milli = 10 * request.memory_percent or request.compute_milli
     return request.memory or milli * device_memory // WHOLE
-
-
-def indexes(pod: Json, annotation: str, separator: str) -> tuple[int, ...]:
-    value = pod["metadata"].get("annotations", {}).get(annotation, "")
-    return tuple(int(index) for index in value.split(separator) if index)
 
 
 def label_model(node: Node, metadata: Json) -> None:

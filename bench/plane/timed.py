@@ -8,9 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from statistics import median
 
-from bench.plane.binpack import binpack_profile
-from bench.plane.control_plane import ControlPlane, Extender, stock_profile
-from bench.plane.live import STOCK
+from bench.plane.control_plane import ControlPlane, Extender
+from bench.plane.live import WITHOUT_SNUGFIT, start_policy
 from bench.plane.objects import (
     NODES,
     PODS,
@@ -27,14 +26,12 @@ from bench.sim.jobs import job_figures
 from bench.sim.outcome import Seat
 from bench.sim.records import PodRecord, PodRun, records_of
 from bench.sim.replay import Settings
-from bench.sim.scheduler import RIVAL
 from bench.traces.jobs import JobStream, Setup
 from bench.traces.trace import Trace
 from extender.errors import UserError
 from extender.kube.api import Api
 from extender.objects.gang import GANG, SIZE, WITHIN, Membership
 from extender.parsing.fields import Json
-from extender.scheduler_config import scheduler_config
 
 _WHOLE = RENDERINGS["whole"]
 _PATIENCE_SECONDS = 120
@@ -48,12 +45,7 @@ class _Run:
     """Creates and ends pods on time. Where and when they ran, it takes from the API server."""
 
     def __init__(
-        self,
-        api: Api,
-        trace: Trace,
-        stream: JobStream,
-        seconds: float,
-        tasks: asyncio.TaskGroup,
+        self, api: Api, trace: Trace, stream: JobStream, seconds: float, tasks: asyncio.TaskGroup
     ) -> None:
         self.records = records_of(stream.pods)
         self.audit = Audit(trace.nodes)
@@ -82,14 +74,14 @@ class _Run:
                         await self._whole[gang].wait()
             advance()
 
-    async def show_ages(self, extender: Extender | None, startup_seconds: float) -> None:
+    async def show_ages(self, extender: Extender | None) -> None:
         """Backdate the running pods to a moment just ahead, and wait for it.
 
         snugfit has seen these pods bound just now, so it believes their ages only after a restart.
         """
         if extender:
             extender.kill()
-        zero = time.time() + 1 + startup_seconds
+        zero = time.time() + 1 + (extender.start_seconds if extender else 0)
 
         async def backdate(record: PodRecord) -> None:
             started = datetime.fromtimestamp(round(zero - record.pod.age / self.compression), UTC)
@@ -172,36 +164,25 @@ async def live_jobs(
     advance: Callable[[], None],
 ) -> tuple[Json, list[PodRecord]]:
     """The arrivals take `seconds` of real time. The figures are in the trace's time."""
-    if setup.gangs and settings.policy in (RIVAL, STOCK):
+    if setup.gangs and settings.policy in WITHOUT_SNUGFIT:
         raise UserError(
             f"live runs {settings.policy} as kube-scheduler alone, which has no rule for gangs; "
             "use replay or compare"
         )
     await create_all(plane.api, NODES, map(_WHOLE.node, trace.nodes))
-    extender, startup_seconds = None, 0.0
-    if settings.policy in (RIVAL, STOCK):
-        profile = binpack_profile() if settings.policy == RIVAL else stock_profile()
-    else:
-        config = {
-            "policy": settings.policy,
-            "seed": settings.seed,
-            "cpu_weight": settings.cpu_weight,
-        }
-        asked = time.perf_counter()
-        extender = await plane.start_extender(config)
-        profile, startup_seconds = scheduler_config(extender.url), time.perf_counter() - asked
-    await plane.start_scheduler(profile)
+    extender = await start_policy(plane, settings)
 
     try:
         async with asyncio.TaskGroup() as tasks:
             run = _Run(plane.api, trace, stream, seconds, tasks)
             await run.place_steady_state(advance)
-            await run.show_ages(extender, startup_seconds)
+            await run.show_ages(extender)
             started = time.perf_counter()
             await run.play(advance)
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
-    delays = [v.started - v.created for v in run.records[stream.initial :] if v.seat]
+    bound = [record for record in run.records[stream.initial :] if record.seat]
+    delays_ms = [1000 * (record.started - record.created) / run.compression for record in bound]
     run.audit.check_gangs(run.records, stream.end, _PARTIAL_SECONDS * run.compression)
     summary = {
         "trace": trace.name,
@@ -209,9 +190,7 @@ async def live_jobs(
         "seed": settings.seed,
         **job_figures(run.records, stream, setup),
         "compression": round(run.compression, 3),
-        "median_bind_real_ms": round(1000 * median(delays) / run.compression, 1)
-        if delays
-        else None,
+        "median_bind_real_ms": round(median(delays_ms), 1) if delays_ms else None,
         "seconds": round(time.perf_counter() - started, 3),
         "violations": run.audit.violations,
     }

@@ -4,24 +4,12 @@ Run as `python -m bench.speed.idle_extender PORT KUBECONFIG`.
 """
 
 import sys
-from functools import partial
 from pathlib import Path
 
 import orjson
 from aiohttp import web
 
-from bench.plane.control_plane import ControlPlane
-from bench.plane.process import PYTHON_MODULE, Process, answers, free_port
 from extender.kube.api import Api, pod_path
-
-
-async def start_idle_extender(plane: ControlPlane) -> str:
-    """Returns its URL."""
-    url = f"http://127.0.0.1:{(port := free_port())}"
-    command = [*PYTHON_MODULE, "bench.speed.idle_extender", port, plane.kubeconfig]
-    plane.processes.append(Process(command, plane.write("idle.log", ""), partial(answers, url)))
-    await plane.processes[-1].start()
-    return url
 
 
 async def _app(kubeconfig: Path) -> web.Application:

@@ -16,7 +16,7 @@ _RENDERING = RENDERINGS["gpu-milli"]
 _WARM, _TURNS, _TURN = 20, 6, 100
 
 
-def ranking(seed: int, nodes: int = 500) -> Json:
+def ranking(seed: int, nodes: int) -> Json:
     """Returns CPU milliseconds for each pod, and their ratios. The set-ups take turns."""
     warm_up(Config().policy)
     setups = {

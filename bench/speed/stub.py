@@ -6,24 +6,21 @@ Run as `python -m bench.speed.stub PORT FOLDER`. The folder holds the pages of e
 import asyncio
 import sys
 from collections.abc import Iterable
-from functools import partial
 from itertools import islice
 from pathlib import Path
+from tempfile import mkdtemp
 
 import orjson
 from aiohttp import web
 
 from bench.plane.control_plane import ControlPlane
-from bench.plane.process import PYTHON_MODULE, Process, answers, free_port
 from extender.kube.api import PAGE
 from extender.parsing.fields import Json
 
 
 async def start_stub(plane: ControlPlane, **lists: Iterable[Json]) -> str:
     """Returns its URL. `lists` are by plural name."""
-    port = free_port()
-    folder = plane.folder / f"lists-{port}"
-    folder.mkdir()
+    folder = Path(mkdtemp(prefix="lists-", dir=plane.folder))
     for plural, objects in lists.items():
         queue, number, more = iter(objects), 0, True
         while more:
@@ -33,12 +30,7 @@ async def start_stub(plane: ControlPlane, **lists: Iterable[Json]) -> str:
             page = orjson.dumps({"metadata": metadata, "items": items})
             (folder / f"{plural}-{number}").write_bytes(page)
             number += 1
-    url = f"http://127.0.0.1:{port}"
-    command = [*PYTHON_MODULE, "bench.speed.stub", port, folder]
-    stub = Process(command, plane.write("stub.log", ""), partial(answers, f"{url}/api/v1/nodes"))
-    plane.processes.append(stub)
-    await stub.start()
-    return url
+    return await plane.start_module("bench.speed.stub", folder, "/api/v1/nodes")
 
 
 def _serve(port: int, folder: Path) -> None:

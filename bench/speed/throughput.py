@@ -14,7 +14,6 @@ from statistics import median
 from bench.plane.control_plane import ControlPlane, control_plane, stock_profile
 from bench.plane.objects import NODES, PODS, create_all, current_version, follow, refusal_message
 from bench.plane.render import RENDERINGS
-from bench.speed.idle_extender import start_idle_extender
 from bench.traces.stream import stream
 from bench.traces.trace import Arrival, Trace
 from extender.parsing.fields import Json
@@ -34,12 +33,7 @@ TURN_PODS = 100
 
 
 async def throughput(
-    trace: Trace,
-    seed: int,
-    pods: int,
-    rounds: int,
-    setups: Sequence[str] = SETUPS,
-    turn: int = TURN_PODS,
+    trace: Trace, seed: int, pods: int, rounds: int, setups: Sequence[str], turn: int
 ) -> Json:
     arrivals = stream(trace, seed, 50)[:pods]
     pairs: dict[str, list[tuple[_Run, _Run]]] = {setup: [] for setup in setups}
@@ -151,5 +145,7 @@ async def _profile(plane: ControlPlane, setup: str) -> Json:
     if setup == "stock":
         return stock_profile()
     if setup == "idle_extender":
-        return scheduler_config(await start_idle_extender(plane))
-    return scheduler_config((await plane.start_extender(_CONFIGS[setup])).url)
+        url = await plane.start_module("bench.speed.idle_extender", plane.kubeconfig)
+    else:
+        url = (await plane.start_extender(_CONFIGS[setup])).url
+    return scheduler_config(url)

@@ -30,7 +30,7 @@ CLAIMS = f"/apis/{_VERSION}/namespaces/default/resourceclaims"
 
 
 class Dra(Rendering):
-    """Each GPU pod has one claim, which has the pod's name."""
+    """Each GPU pod has one claim, which has the pod's name. See `claimed_gpus` for its devices."""
 
     feature_gates = ("DRAConsumableCapacity",)
 
@@ -57,10 +57,6 @@ class Dra(Rendering):
         exactly, count = self._exactly(pod), pod.demand.gpu_count
         requests = [{"name": f"gpu-{number}", "exactly": exactly} for number in range(count)]
         return _object("ResourceClaim", name, {"devices": {"requests": requests}})
-
-    def devices(self, pod: Json) -> tuple[int, ...]:
-        """A pod does not say. See `claimed_gpus`."""
-        return ()
 
     def _contents(self, node: Node) -> list[Json]:
         """Returns what each of the node's slices lists."""
