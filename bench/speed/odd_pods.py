@@ -12,7 +12,7 @@ import orjson
 from bench.plane.render import RENDERINGS
 from bench.traces.trace import gpu_node, gpu_pod
 from extender.config import Config
-from extender.dialects.dialect import MAX_IDS, MAX_MODELS, MAX_NAME
+from extender.dialects.lists import MAX_IDS, MAX_MODELS, MAX_NAME
 from extender.kube.api import Api
 from extender.parsing.fields import Json
 from extender.parsing.requests import MAX_CONTAINERS, MAX_RESOURCES

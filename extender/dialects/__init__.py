@@ -1,6 +1,6 @@
 """GPU dialects. Each file owns one vendor's names, in both directions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import zip_longest
@@ -14,10 +14,11 @@ from extender.dialects.counted import (
     is_accelerator,
     read_counted,
 )
-from extender.dialects.dialect import GPUS, Dialect, NodeFacts, PodFacts, check_count, with_preset
+from extender.dialects.dialect import GPUS, Dialect, NodeFacts, PodFacts, check_count
 from extender.dialects.gpu_milli import GpuMilli
 from extender.dialects.gpushare import Gpushare
 from extender.dialects.hami import Hami
+from extender.dialects.lists import IndexList
 from extender.dialects.names import ResourceNames
 from extender.dialects.whole import WholeGpus
 from extender.errors import Invalid
@@ -32,16 +33,12 @@ DIALECTS: tuple[Dialect, ...] = (Hami(), GpuMilli(), Cgpu(), Gpushare(), WholeGp
 ANNOTATIONS = (GPUS, *(name for dialect in DIALECTS for name in dialect.annotations))
 
 
-def with_devices(node: Node, view: NodeFacts) -> Node:
-    return read_devices(node, view)[0]
-
-
 def read_devices(node: Node, view: NodeFacts) -> tuple[Node, list[str]]:
     """Returns the node with its devices, and the contradictions among its labels.
 
     Several dialects on one node are several names for the same devices.
     """
-    spoken = _spoken(lambda dialect: dialect.devices(view))
+    spoken = _spoken(DIALECTS, lambda dialect: dialect.devices(view))
     if only_counts := all(isinstance(dialect, WholeGpus) for dialect in spoken):
         spoken = {}
     devices = tuple(reduce(_merge, filter(None, names)) for names in zip_longest(*spoken.values()))
@@ -53,12 +50,10 @@ def read_devices(node: Node, view: NodeFacts) -> tuple[Node, list[str]]:
 
 
 def read_demand(pod: PodFacts) -> GpuDemand | None:
-    gpu = _only(list(_spoken(lambda dialect: dialect.demand(pod)).values())) or accelerator_demand(
-        pod
-    )
+    gpu = _one_demand(pod, DIALECTS)
     if gpu is None:
         return None
-    gpu = with_preset(gpu, pod, GPUS, ",")
+    gpu = IndexList(GPUS).preset(gpu, pod)
     if gpu.preset and not gpu.indexed:
         raise Invalid(f"{GPUS} cannot be honoured: the kubelet picks {gpu.resource} devices itself")
     return gpu
@@ -75,8 +70,7 @@ def read_bound_demand(pod: PodFacts, node: Node) -> GpuDemand | None:
 
     total = {n: v for n, v in pod.requests.total.items() if is_heeded(stem(n))}
     view = replace(pod, requests=replace(pod.requests, total=total))
-    demands = _spoken(lambda d: d.demand(view) if any(map(d.owns, offered)) else None)
-    return _only(list(demands.values())) or accelerator_demand(view)
+    return _one_demand(view, [dialect for dialect in DIALECTS if any(map(dialect.owns, offered))])
 
 
 def other_resources(
@@ -90,20 +84,21 @@ def other_resources(
     )
 
 
-def _only(demands: list[GpuDemand]) -> GpuDemand | None:
+def _one_demand(pod: PodFacts, dialects: Sequence[Dialect]) -> GpuDemand | None:
+    demands = list(_spoken(dialects, lambda dialect: dialect.demand(pod)).values())
     if len(demands) > 1:
         first, second, *_ = (demand.resource for demand in demands)
         raise Invalid(f"a pod may use one GPU dialect, not {first} and {second}")
-    return demands[0] if demands else None
+    return demands[0] if demands else accelerator_demand(pod)
 
 
 def serving(gpu: GpuDemand, node: Node) -> Dialect:
     return next(dialect for dialect in DIALECTS if dialect.serves(gpu, node))
 
 
-def _spoken(read: Callable[[Dialect], T | None]) -> dict[Dialect, T]:
+def _spoken(dialects: Sequence[Dialect], read: Callable[[Dialect], T | None]) -> dict[Dialect, T]:
     found: dict[Dialect, T] = {}
-    for dialect in DIALECTS:
+    for dialect in dialects:
         if not any(other.supplants is type(dialect) for other in found) and (said := read(dialect)):
             found[dialect] = said
     return found

@@ -3,17 +3,8 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from extender.dialects.dialect import (
-    Dialect,
-    Grants,
-    Handover,
-    NodeFacts,
-    PodFacts,
-    join_indexes,
-    read_assigned,
-    repeated,
-    with_preset,
-)
+from extender.dialects.dialect import Dialect, Grants, Handover, NodeFacts, PodFacts, repeated
+from extender.dialects.lists import IndexList, join_indexes
 from extender.dialects.whole import MODEL_LABELS, whole_demand
 from extender.errors import Invalid
 from policies.capacity.room import Room
@@ -46,15 +37,11 @@ class Cgpu(Dialect):
             return []
         if not resource.endswith(SUFFIX):
             model = resource.removeprefix(WHOLE_PREFIX).strip("_")
-            return repeated(
-                Device(frozenset({Offer(resource, model)})), offered[resource], resource
-            )
+            return repeated(_device(resource, model), offered[resource], resource)
         model = resource.rpartition("/")[2].removesuffix(SUFFIX).strip("_")
         count = offered.get(resource + CORE, offered.get(resource, 0)) // 100
         memory = offered.get(resource + MEMORY, 0) // max(count, 1)
-        return [Device(frozenset({Offer(resource, model)}), memory=memory)] * min(
-            count, HIGHEST_INDEX + 1
-        )
+        return [_device(resource, model, memory)] * min(count, HIGHEST_INDEX + 1)
 
     def demand(self, pod: PodFacts) -> GpuDemand | None:
         total = pod.requests.total
@@ -73,7 +60,7 @@ class Cgpu(Dialect):
         request = GpuRequest(count, -(-10 * core // count), -(-memory // count), by_kind=True)
         gpu = GpuDemand(resource, (request,))
         for name in self.annotations:
-            gpu = with_preset(gpu, pod, name, ",", HIGHEST_INDEX)
+            gpu = IndexList(name).preset(gpu, pod, HIGHEST_INDEX)
         return gpu
 
     def owns(self, resource: str) -> bool:
@@ -111,9 +98,13 @@ class Cgpu(Dialect):
         }
 
 
+def _device(resource: str, model: str, memory: int = 0) -> Device:
+    return Device(frozenset({Offer(resource, model)}), memory=memory)
+
+
 def _grants(annotations: Mapping[str, str], name: str, gpu: GpuDemand) -> Grants:
     """The totals are divided among the listed devices, however many the pod asked for."""
-    indexes = read_assigned(annotations, name, ",")
+    indexes = IndexList(name).assigned(annotations)
     (request,) = gpu.requests
     compute = -(-request.compute_milli * request.count // len(indexes))
     memory = -(-request.memory * request.count // len(indexes))
@@ -123,16 +114,15 @@ def _grants(annotations: Mapping[str, str], name: str, gpu: GpuDemand) -> Grants
 
 
 def idle_report(room: Room, tenants: Iterable[Tenant]) -> dict[str, object] | None:
-    """PaddleFlow's view of a cGPU node: its bitmap of shared devices, and free wholes and halves."""
+    """Returns PaddleFlow's view of a node: a bitmap of shared devices, and free wholes and halves."""
     if not any(o.resource.endswith(SUFFIX) for device in room.node.devices for o in device.offers):
         return None
     bitmap = 0
     for tenant in tenants:
         shares = [share for grant in tenant.placement.grants for share in grant]
         if sum(share.compute_milli for share in shares) // (WHOLE // 2) == len(shares):
-            bitmap += sum(
-                1 << 2 * share.device for share in shares if share.device <= HIGHEST_INDEX
-            )
+            devices = (share.device for share in shares if share.device <= HIGHEST_INDEX)
+            bitmap += sum(1 << 2 * device for device in devices)
     wholes = sum(not device.tenants for device in room.devices)
     shared = (d for d in room.devices if d.tenants and not d.marks & MEMORY_ONLY)
     halves = sum(max(device.compute_milli, 0) // (WHOLE // 2) for device in shared)

@@ -29,10 +29,8 @@ _FOUR_SLICES = re.compile(r"\bA30\b|RTX-PRO-6000")
 
 def is_accelerator(resource: str, configured: Collection[str]) -> bool:
     """Whether it is a counted resource that no other dialect owns."""
-    nvidia = resource.startswith(_MIG) or resource == NVIDIA + _SHARED
-    return (
-        nvidia or resource in ACCELERATORS or resource in configured
-    ) and resource not in MODEL_LABELS
+    known = resource.startswith(_MIG) or resource == NVIDIA + _SHARED or resource in ACCELERATORS
+    return (known or resource in configured) and resource not in MODEL_LABELS
 
 
 def accelerator_demand(pod: PodFacts) -> GpuDemand | None:
@@ -52,9 +50,8 @@ def read_counted(node: NodeFacts, with_gpus: bool) -> tuple[tuple[Counted, ...],
         is_gpu = with_gpus and resource in MODEL_LABELS
         if capacity and (is_gpu or is_accelerator(resource, node.names.accelerators)):
             stem = resource.removesuffix(_SHARED)
-            model = node.labels.get(
-                MODEL_LABELS.get(stem, f"{stem}.product"), "" if is_gpu else resource
-            )
+            model_label = MODEL_LABELS.get(stem, f"{stem}.product")
+            model = node.labels.get(model_label, "" if is_gpu else resource)
             replicas, sliced = _sharing(node, resource, capacity)
             part = _card_part(stem, model, node.labels)
             found.append(Counted(resource, model, units, replicas, part, sliced, capacity - units))

@@ -3,20 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from extender.dialects.dialect import (
-    MAX_MODELS,
-    Dialect,
-    Grants,
-    NodeFacts,
-    PodFacts,
-    equal_shares,
-    join_indexes,
-    read_assigned,
-    read_names,
-    repeated,
-    split_names,
-    with_preset,
-)
+from extender.dialects.dialect import Dialect, Grants, NodeFacts, PodFacts, repeated
+from extender.dialects.lists import MAX_MODELS, IndexList, read_names, split_names
 from extender.errors import Invalid
 from extender.parsing.fields import integer
 from policies.model.demand import WHOLE, GpuDemand, GpuRequest, Selector
@@ -27,6 +15,7 @@ COUNT = "alibabacloud.com/gpu-count"
 MILLI = "alibabacloud.com/gpu-milli"
 MODEL = "alibabacloud.com/gpu-card-model"
 INDEX = "alibabacloud.com/gpu-index"
+_INDEXES = IndexList(INDEX, "-")
 _POSITIVE = re.compile(r"\+?0*[1-9]")
 
 
@@ -34,6 +23,7 @@ class GpuMilli(Dialect):
     """Reads a share from a pod's annotations, and writes back the indexes of its devices."""
 
     annotations = (COUNT, MILLI, MODEL, INDEX)
+    resources = (MILLI,)
 
     def devices(self, node: NodeFacts) -> list[Device]:
         count = node.allocatable.get(COUNT, node.allocatable.get(MILLI, 0) // WHOLE)
@@ -53,26 +43,16 @@ class GpuMilli(Dialect):
             if count == 0:
                 raise Invalid(f"{MILLI} asks for a share, but {COUNT} is 0")
         milli = integer(stated.get(MILLI, str(WHOLE)), MILLI, 1, WHOLE)
-        gpu = GpuDemand(
-            MILLI,
-            (GpuRequest(count or 1, milli),),
-            Selector(read_names(pod, MODEL, "|", MAX_MODELS)),
-        )
-        return with_preset(gpu, pod, INDEX, "-")
-
-    def owns(self, resource: str) -> bool:
-        return resource == MILLI
-
-    def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return gpu.resource == MILLI
+        models = Selector(read_names(pod, MODEL, "|", MAX_MODELS))
+        return _INDEXES.preset(GpuDemand(MILLI, (GpuRequest(count or 1, milli),), models), pod)
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
-        return equal_shares(read_assigned(annotations, INDEX, "-"), gpu, INDEX)
+        return _INDEXES.equal_shares(annotations, gpu)
 
     def write(
         self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
-        return {INDEX: join_indexes(placement.devices, "-")}
+        return _INDEXES.written(placement.devices)
 
 
 def _states_a_gpu(stated: Mapping[str, str], name: str) -> bool:

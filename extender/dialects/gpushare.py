@@ -2,18 +2,8 @@
 
 from collections.abc import Mapping
 
-from extender.dialects.dialect import (
-    Dialect,
-    Grants,
-    Handover,
-    NodeFacts,
-    PodFacts,
-    equal_shares,
-    join_indexes,
-    read_assigned,
-    repeated,
-    with_preset,
-)
+from extender.dialects.dialect import Dialect, Grants, Handover, NodeFacts, PodFacts, repeated
+from extender.dialects.lists import IndexList
 from extender.errors import Invalid
 from policies.model.demand import GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
@@ -24,13 +14,14 @@ MEMORY = "aliyun.com/gpu-mem"
 MODEL = "aliyun.accelerator/nvidia_name"
 ROUTE_PREFIX = "/gpushare-scheduler"
 _PREFIX = "ALIYUN_COM_GPU_MEM_"
-INDEX = f"{_PREFIX}IDX"
+_INDEXES = IndexList(f"{_PREFIX}IDX")
 
 
 class Gpushare(Dialect):
     """Reads a pod's GPU memory, and writes the annotations by which the agent finds the pod."""
 
-    annotations = (INDEX,)
+    annotations = (_INDEXES.name,)
+    resources = (MEMORY,)
     # Told only an amount, the agent picks the pod of that size with the oldest ASSUME_TIME.
     handover = Handover.IN_ORDER
 
@@ -51,22 +42,15 @@ class Gpushare(Dialect):
         # containers add up to that amount. If it finds none, it can only hand out a node's sole GPU.
         roles = [c.role for c in pod.requests.containers if c.requests.get(MEMORY)]
         gpu = GpuDemand(MEMORY, (GpuRequest(1, 0, memory),), one_gpu_nodes=roles != ["app"])
-        return with_preset(gpu, pod, INDEX, ",")
-
-    def owns(self, resource: str) -> bool:
-        return resource == MEMORY
-
-    def serves(self, gpu: GpuDemand, node: Node) -> bool:
-        return gpu.resource == MEMORY
+        return _INDEXES.preset(gpu, pod)
 
     def read(self, annotations: Mapping[str, str], gpu: GpuDemand, node: Node) -> Grants:
-        return equal_shares(read_assigned(annotations, INDEX, ","), gpu, INDEX)
+        return _INDEXES.equal_shares(annotations, gpu)
 
     def write(
         self, pod: PodFacts, gpu: GpuDemand, placement: Placement, node: Node, now: float
     ) -> dict[str, str]:
-        return {
-            INDEX: join_indexes(placement.devices),
+        return _INDEXES.written(placement.devices) | {
             f"{_PREFIX}POD": str(pod.requests.total[MEMORY]),
             f"{_PREFIX}DEV": str(node.devices[placement.devices[0]].memory),
             f"{_PREFIX}ASSIGNED": "false",

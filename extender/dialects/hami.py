@@ -6,18 +6,8 @@ from datetime import UTC, datetime
 
 import orjson
 
-from extender.dialects.dialect import (
-    MAX_IDS,
-    MAX_MODELS,
-    Dialect,
-    Grants,
-    Handover,
-    NodeFacts,
-    PodFacts,
-    check_count,
-    read_names,
-    split_names,
-)
+from extender.dialects.dialect import Dialect, Grants, Handover, NodeFacts, PodFacts, check_count
+from extender.dialects.lists import MAX_IDS, MAX_MODELS, read_names, split_names
 from extender.dialects.names import HamiConfig
 from extender.dialects.whole import MODEL_LABELS, NVIDIA, WholeGpus
 from extender.errors import Invalid
@@ -54,6 +44,7 @@ class Hami(Dialect):
     """A pod that asks for nothing but `nvidia.com/gpu` is a whole-GPU pod, and fits plain nodes too."""
 
     annotations = (*TYPES, *IDS, NUMA_BIND, ALLOCATED)
+    resources = (RESOURCE,)
     supplants = WholeGpus
     handover = Handover.LOCKED
 
@@ -76,12 +67,9 @@ class Hami(Dialect):
         stated, containers, config = pod.annotations, pod.requests.containers, pod.names.hami
         total, gpus = pod.requests.total, config.gpus
         sizes = [name for name in (config.memory, config.percent, config.cores) if name in total]
-        renamed = gpus != NVIDIA
-        if renamed and not (sizes or gpus in total):
-            return None
-        if not (sizes or renamed) and not any(
-            stated.get(name) for name in (*TYPES, *IDS, NUMA_BIND)
-        ):
+        # The usual name also stands for a whole GPU, so it takes an annotation to mean HAMi by it.
+        annotated = any(stated.get(name) for name in (*TYPES, *IDS, NUMA_BIND))
+        if not (sizes or (annotated if gpus == NVIDIA else gpus in total)):
             return None
         for container in () if pod.bound else containers:
             size = next((name for name in sizes if container.requests.get(name)), "")
@@ -93,12 +81,8 @@ class Hami(Dialect):
         check_count(sum(request.count for request in requests), gpus)
         models = _selector(pod, *TYPES, MAX_MODELS, loose=True)
         ids = _selector(pod, *IDS, MAX_IDS, loose=False)
-        return (
-            GpuDemand(RESOURCE, requests, models, ids, one_zone=bind in _TRUE) if requests else None
-        )
-
-    def owns(self, resource: str) -> bool:
-        return resource == RESOURCE
+        one_zone = bind in _TRUE
+        return GpuDemand(RESOURCE, requests, models, ids, one_zone=one_zone) if requests else None
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         return gpu.resource == RESOURCE or (gpu.resource == NVIDIA and node.indexes_all)
@@ -172,7 +156,7 @@ class NodeLock:
 
     @classmethod
     def read(cls, value: str) -> "NodeLock":
-        """One that cannot be read is as good as expired. Old releases name no pod."""
+        """A lock that cannot be read is as good as expired. Old releases name no pod."""
         time, *pod = value.split(",", 2)
         try:
             return cls(datetime.fromisoformat(time).timestamp(), *pod)
@@ -200,7 +184,7 @@ def _register(value: str) -> list[Json]:
 
 
 def _field(entry: Json, key: str, low: int, high: int) -> int:
-    """Zero is left out."""
+    """HAMi leaves out a field whose value is zero."""
     value = entry.get(key, 0)
     return integer(str(value) if type(value) in (int, str) else "", key, low, high)
 

@@ -15,6 +15,8 @@ MODEL_LABELS = {NVIDIA: "nvidia.com/gpu.product", "amd.com/gpu": "amd.com/gpu.pr
 class WholeGpus(Dialect):
     """Reads a count of GPUs. It writes nothing, since the kubelet picks the devices."""
 
+    resources = tuple(MODEL_LABELS)
+
     def devices(self, node: NodeFacts) -> list[Device]:
         """Returns the devices of a node on which another agent hands out the same GPUs."""
         devices = []
@@ -32,9 +34,6 @@ class WholeGpus(Dialect):
         # kube-scheduler enforces the selector. Knowing it tells the mix which models are scarce.
         model = pod.node_selector.get(MODEL_LABELS[resources[0]])
         return whole_demand(pod, resources[0], Selector(frozenset([model] if model else [])))
-
-    def owns(self, resource: str) -> bool:
-        return resource in MODEL_LABELS
 
     def serves(self, gpu: GpuDemand, node: Node) -> bool:
         return gpu.apart or not gpu.indexed

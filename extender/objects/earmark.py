@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from extender.dialects.dialect import join_indexes, read_indexes
+from extender.dialects.lists import join_indexes, read_indexes
 from extender.parsing.fields import embedded, number, text
 from policies.model.node import MAX_DEVICES, MAX_ZONE_ID
 

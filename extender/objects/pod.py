@@ -9,7 +9,8 @@ from functools import lru_cache
 import orjson
 
 from extender import dialects
-from extender.dialects.dialect import PodFacts, read_indexes
+from extender.dialects.dialect import PodFacts
+from extender.dialects.lists import read_indexes
 from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.objects.affinity import Label, affinity_labels

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from extender import dialects
 from extender.dialects import hami
-from extender.dialects.dialect import GPUS, Grants, join_indexes
+from extender.dialects.dialect import GPUS, Grants
+from extender.dialects.lists import join_indexes
 from extender.errors import Invalid
 from extender.objects.pod import ZONES, Needs, Pod, extras_of
 from extender.state.usage import Usage
