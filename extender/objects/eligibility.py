@@ -9,8 +9,8 @@ from extender.errors import Invalid
 from extender.objects.affinity import REQUIRED
 from extender.objects.node import read_taint
 from extender.parsing.fields import Json, mapping, objects, text
-from extender.parsing.selectors import LabelSelector, read_requirements, read_selector
-from policies.model.reach import NAME, Reach, Toleration
+from extender.parsing.selectors import read_requirements, read_selector
+from policies.model.reach import NAME, Reach, Requirement, Toleration
 
 MAX_REACH_BYTES = 8192
 _MOST_REQUIREMENTS = 64
@@ -34,25 +34,16 @@ PORTABLE_VOLUMES = frozenset(
 class Eligibility:
     """The parts of a pod's spec that confine it to some nodes."""
 
-    selector: LabelSelector
-    terms: tuple[tuple[LabelSelector, LabelSelector], ...] | None
-    """Required node affinity: alternatives, each on the node's labels and on its fields."""
+    selector: tuple[Requirement, ...]
+    terms: tuple[tuple[Requirement, ...], ...]
+    """A node must meet one of these terms of required node affinity, besides the selector."""
     tolerations: tuple[Toleration, ...]
     unevaluated: tuple[str, ...]
     """The filters that this pod sets off and that `reach` does not stand for."""
 
     @cached_property
     def reach(self) -> Reach:
-        common = self.selector.requirements or ()
-        terms = [
-            (
-                *common,
-                *(labels.requirements or ()),
-                *(replace(r, key=NAME) for r in fields.requirements or ()),
-            )
-            for labels, fields in self.terms or ()
-        ]
-        return Reach((common,) if self.terms is None else tuple(terms), self.tolerations)
+        return Reach(tuple(self.selector + term for term in self.terms), self.tolerations)
 
 
 def read_reach(spec: Json) -> Reach | None:
@@ -74,23 +65,19 @@ def _cached_reach(written: bytes) -> Reach | None:
 
 def read_eligibility(spec: Json) -> Eligibility:
     required = mapping(mapping(mapping(spec, "affinity"), "nodeAffinity"), REQUIRED)
-    terms = [
-        (read_requirements(term, "matchExpressions"), read_requirements(term, "matchFields"))
-        for term in objects(required, "nodeSelectorTerms")
-    ]
-    tolerations = (
+    # An empty term matches no node.
+    terms = tuple(filter(None, map(_term, objects(required, "nodeSelectorTerms"))))
+    tolerations = tuple(
         Toleration(read_taint(raw), text(raw, "operator") == "Exists")
         for raw in objects(spec, "tolerations")
     )
-    return Eligibility(
-        read_selector({"matchLabels": spec.get("nodeSelector")}),
-        # An empty term matches no node.
-        tuple((LabelSelector(a), LabelSelector(b)) for a, b in terms if a or b)
-        if required
-        else None,
-        tuple(tolerations),
-        _unevaluated(spec),
-    )
+    selector = read_selector({"matchLabels": spec.get("nodeSelector")}).requirements or ()
+    return Eligibility(selector, terms if required else ((),), tolerations, _unevaluated(spec))
+
+
+def _term(raw: Json) -> tuple[Requirement, ...]:
+    on_labels = read_requirements(raw, "matchExpressions")
+    return (*on_labels, *(replace(r, key=NAME) for r in read_requirements(raw, "matchFields")))
 
 
 def _unevaluated(spec: Json) -> tuple[str, ...]:
