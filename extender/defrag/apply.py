@@ -5,13 +5,14 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from extender.config import Config
 from extender.defrag.cluster import ListedCluster, WatchedCluster
 from extender.defrag.lock import Lock
 from extender.defrag.plan import Plan, check, check_eviction, chosen_gpus
 from extender.defrag.presence import Presence
+from extender.defrag.recorder import Recorder
 from extender.errors import UserError
 from extender.kube.api import Api, ApiError, node_path, pod_path
 from extender.objects.earmark import EXPECTED, RESERVED, Earmark
@@ -33,18 +34,6 @@ _RENEWAL_SECONDS = 30
 _POLL_SECONDS = 0.5
 
 
-class Witness(Protocol):
-    """Is told of each step of a move."""
-
-    def evicting(self, pod: Pod) -> None: ...
-
-    def may_have_evicted(self) -> None: ...
-
-    async def evicted(self, pod: Pod, to: str) -> None: ...
-
-    async def replaced(self, old: Pod, new: Pod) -> None: ...
-
-
 class Applier:
     """Makes a plan's moves in turn, and stops at the first that is no longer safe."""
 
@@ -56,11 +45,11 @@ class Applier:
         seconds: float,
         say: Callable[[str], None],
         view: WatchedCluster | None = None,
-        witness: Witness | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         """`seconds` bounds each wait. Without a `view`, the cluster is listed for each move."""
         self.evicted: list[str] = []
-        self._api, self._plan, self._witness = api, plan, witness
+        self._api, self._plan, self._recorder = api, plan, recorder
         self._view = view or ListedCluster(api, config)
         self._seconds, self._say = seconds, say
         self._lock, self._waker = Lock(api), Waker(api)
@@ -102,10 +91,8 @@ class Applier:
         if plan.waiting and plan.waiting.uid in pods and pods[plan.waiting.uid].node:
             return False
         for node, earmarks in store.inventory.earmarked.items():
-            if any(
-                c.until > time.time() and (node, a) not in self._earmarked
-                for a, c in earmarks.items()
-            ):
+            foreign = (mark for key, mark in earmarks.items() if (node, key) not in self._earmarked)
+            if any(mark.until > time.time() for mark in foreign):
                 raise UserError(f"another defragmentation is under way on {node}")
         pins = check(plan, plan.moves[index:], store, snapshot)
 
@@ -138,8 +125,8 @@ class Applier:
             lambda: self._replacement(pod, bound_before),
             f"{pod.full_name} has not gone and been replaced by a bound pod",
         )
-        if self._witness:
-            await self._witness.replaced(pod, new)
+        if self._recorder:
+            await self._recorder.replaced(pod, new)
         await self._unmark(move.to.node, EXPECTED)
         if new.node != move.to.node:
             raise UserError(f"{new.full_name} went to {new.node}, not {move.to.node} as planned")
@@ -176,17 +163,17 @@ class Applier:
             "metadata": {"namespace": pod.namespace, "name": pod.name},
             "deleteOptions": {"preconditions": preconditions},
         }
-        if self._witness:
-            self._witness.evicting(pod)
+        if self._recorder:
+            self._recorder.evicting(pod)
         try:
             await self._api.call("POST", f"{pod_path(pod.namespace, pod.name)}/eviction", eviction)
         except ApiError as error:
-            if self._witness and not error.definite:
-                self._witness.may_have_evicted()
+            if self._recorder and not error.definite:
+                self._recorder.may_have_evicted()
             raise UserError(f"evicting {pod.full_name} failed: {error}") from None
         self.evicted.append(pod.full_name)
-        if self._witness:
-            await self._witness.evicted(pod, to)
+        if self._recorder:
+            await self._recorder.evicted(pod, to)
 
     async def _replacement(self, old: Pod, bound_before: set[str]) -> Pod | None:
         family = await self._view.family(old)
@@ -229,9 +216,9 @@ class Applier:
         return int(time.time() + 2 * self._seconds + 60)
 
     async def _earmark(
-        self, annotation: str, uid: str, where: Placement, gpus: tuple[int, ...], question: str = ""
+        self, annotation: str, uid: str, where: Placement, gpus: list[int], question: str = ""
     ) -> None:
-        written = {annotation: str(Earmark(uid, gpus, where.zones, self._expiry()))}
+        written = {annotation: str(Earmark(uid, tuple(gpus), where.zones, self._expiry()))}
         self._earmarked.add((where.node, annotation))
         await self._annotate(where.node, written | ({QUESTION: question} if question else {}))
 

@@ -81,9 +81,8 @@ class Controllers:
         wanted = text(mapping(controller, "status"), "updateRevision")
         if wanted and pod.labels.get("controller-revision-hash", wanted) != wanted:
             yield "its StatefulSet has a newer template, so its replacement could differ"
-        if text(spec, "podManagementPolicy") != "Parallel" and (
-            ordinal > self._first_unready(workload)
-        ):
+        is_ordered = text(spec, "podManagementPolicy") != "Parallel"
+        if is_ordered and ordinal > self._first_unready(workload):
             why = "an earlier pod of its StatefulSet is not ready, so it would not be recreated"
             hint = f" (if the set is Parallel, {how_to_read('sts', 'statefulsets')})"
             yield why if controller else why + hint

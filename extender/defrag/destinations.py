@@ -1,9 +1,10 @@
 """Where a pod may go: what kube-scheduler's filters allow, and what a move must not make worse."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
@@ -74,17 +75,16 @@ class Destinations:
         # A pod whose devices or zones snugfit picks can still gain by a move within its node.
         demand, node = pod.needs.demand, self._cluster.nodes[pod.node]
         within = demand.zones.numa_binding or bool(demand.gpu and node.indexes(demand.gpu))
-        if not within and (reaches := self._volumes.reaches(pod, self._spec(pod))):
-            reached = map(self._cluster.labels.reached, reaches)
-            if np.all([*reached], axis=0).sum() <= 1:
-                return "its volume is local, or is ReadWriteOnce and shared with another pod"
+        reaches = None if within else self._volumes.reaches(pod, self._spec(pod))
+        if reaches and self._within(reaches).sum() <= 1:
+            return "its volume is local, or is ReadWriteOnce and shared with another pod"
         alike = self._hardware.nodes_for(tenant)
         if alike is not None and len(alike) == (not within and pod.node in alike):
             return "no other node has only GPUs of the same model and at least the same size"
         return ""
 
     def unevaluated(self, pod: Pod) -> tuple[str, ...]:
-        """kube-scheduler's filters that may keep the pod from a node, unknown to the planner."""
+        """Returns kube-scheduler's filters that bear on the pod, and that the planner cannot judge."""
         spec = self._spec(pod)
         evaluated = set() if has_other_volumes(spec) else {"VolumeBinding"}
         if self._has_readable_terms(pod):
@@ -113,9 +113,7 @@ class Destinations:
         view, reach = self._views.of(pod), pod.needs.demand.reach
         if reach not in self._avoided:
             avoided = view.last_resort | ~self._cluster.labels.available
-            self._avoided[reach] = frozenset(
-                self._cluster.names[r] for r in np.flatnonzero(avoided)
-            )
+            self._avoided[reach] = frozenset(compress(self._cluster.names, avoided))
         closed = self._avoided[reach]
         if not pod.node:
             closed = self._closed_to_waiting(pod, closed)
@@ -144,10 +142,6 @@ class Destinations:
             if pod.node in spare:
                 spare[pod.node].subtract(dict(_requested(pod)))
         return spare
-
-    def likeness(self, pod: Pod) -> Hashable:
-        """Returns None unless `allowed_by_others` has a say about this pod."""
-        return self.neighbours.likeness(pod.uid, self._cluster)
 
     def allowed_by_others(self, key: str, cluster: Cluster) -> Bools:
         """Says for each row whether the other pods, as they sit in `cluster`, let this one go there.
@@ -208,15 +202,11 @@ class Destinations:
     def _nodes_within(
         self, reaches: frozenset[Reach], closed: frozenset[str], *limits: frozenset[str] | None
     ) -> frozenset[str]:
-        names = self._cluster.names
-        reached = frozenset(names[row] for row in np.flatnonzero(self._within(reaches)).tolist())
+        reached = frozenset(compress(self._cluster.names, self._within(reaches)))
         return reached.intersection(*(only for only in limits if only is not None)) - closed
 
 
 def _requested(pod: Pod) -> Amounts:
-    counted = (
-        (name, value)
-        for name, value in pod.needs.requests.total.items()
-        if name not in (CPU, MEMORY, *UNADVERTISED, *pod.needs.names.hami.unadvertised)
-    )
-    return (("pods", 1), *counted)
+    uncounted = {CPU, MEMORY, *UNADVERTISED, *pod.needs.names.hami.unadvertised}
+    total = pod.needs.requests.total
+    return (("pods", 1), *((name, total[name]) for name in total if name not in uncounted))

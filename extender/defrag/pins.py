@@ -97,9 +97,8 @@ class Pins:
             yield "no controller would recreate it"
         if not (workload := self.workloads.get(pod.uid)):
             raise Invalid("its owner or its status cannot be read")
-        if pod.priority >= _CRITICAL_PRIORITY or text(spec, "priorityClassName").startswith(
-            "system-"
-        ):
+        has_system_class = text(spec, "priorityClassName").startswith("system-")
+        if has_system_class or pod.priority >= _CRITICAL_PRIORITY:
             yield "it is system-critical"
         if pod.terminating:
             yield "it is terminating"

@@ -3,15 +3,16 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
 
 from extender.defrag.pins import Pins
 from extender.defrag.routing import DEFAULT_SCHEDULER, rollout_schedulers
-from extender.defrag.rules import Movability, Restraints, lowest_priority
+from extender.defrag.rules import NO_RESTRAINTS, Movability, Restraints, lowest_priority
 from extender.errors import UserError
 from extender.objects.pod import Pod, read_any_pod
 from extender.objects.workloads import Workload
 from extender.parsing.fields import Json
+from extender.reports.cards import named_devices
 from extender.reports.shapes import describe_shape
 from extender.state.indexes.gangs import GangMembers
 from extender.state.snapshot import Snapshot
@@ -20,29 +21,30 @@ from policies.analysis.report import Analyser
 from policies.model.placement import Placement, Tenant
 from policies.planning.emptying import empty_one
 from policies.planning.for_gang import make_room_for_gang
-from policies.planning.for_pod import make_room
+from policies.planning.for_pod import Solution, make_room
 from policies.planning.move_trial import Move, MoveTrial, Rules
 from policies.planning.recover import recover
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """The moves to make, in their order, and what they are for."""
+
     moves: list[Move]
-    waiting: Pod | None
-    seat: Placement | None
-    """The waiting pod's, if the plan gives it one."""
     workloads: Mapping[str, Workload]
-    """By moved pod."""
+    """It has the workload of each moved pod, by the pod's UID."""
     schedulers: Collection[str]
     report: Json
+    waiting: Pod | None = None
+    seated: Sequence[tuple[Pod, Placement]] = ()
+    """If the plan makes room, this has the waiting pod and then the rest of its gang."""
     emptied: str = ""
-    """The node that the moves are to empty, if that is their purpose."""
-    mates: Sequence[tuple[Pod, Placement]] = ()
-    """The other members of the waiting pod's gang, with their seats."""
+    """The moves are to empty this node, if that is their purpose."""
 
     @property
-    def seated(self) -> list[tuple[Pod, Placement]]:
-        return [(self.waiting, self.seat), *self.mates] if self.waiting and self.seat else []
+    def seat(self) -> Placement | None:
+        """This is the waiting pod's seat, if the plan gives it one."""
+        return self.seated[0][1] if self.seated else None
 
 
 def default_schedulers(store: Store, snapshot: Snapshot, waiting: Pod | None) -> set[str]:
@@ -57,10 +59,8 @@ def default_schedulers(store: Store, snapshot: Snapshot, waiting: Pod | None) ->
     return {ours if ours in named | rollout_schedulers(snapshot) else DEFAULT_SCHEDULER}
 
 
-def chosen_gpus(store: Store, pod: Pod, placement: Placement) -> tuple[int, ...]:
-    """Returns the placement's device indexes, or none where the kubelet picks the devices."""
-    gpu = pod.needs.demand.gpu
-    return placement.devices if gpu and store.cluster.nodes[placement.node].indexes(gpu) else ()
+def chosen_gpus(store: Store, pod: Pod, placement: Placement) -> list[int]:
+    return named_devices(store.cluster.nodes[placement.node], pod.needs.demand, placement)
 
 
 def make_plan(
@@ -69,7 +69,7 @@ def make_plan(
     waiting: Pod | None,
     schedulers: Collection[str],
     max_moves: int,
-    restraints: Restraints | None = None,
+    restraints: Restraints = NO_RESTRAINTS,
 ) -> Plan:
     if waiting and waiting.needs.invalid:
         raise UserError(f"{waiting.full_name}: {waiting.needs.invalid}")
@@ -84,9 +84,9 @@ def make_plan(
     if waiting and not found.seats and may_gather and movability.spread.of:
         rules = movability.rules(waiting, members, may_gather=True)
         found = _search(store, rules, waiting, max_moves)
-    moves, seats, exhaustive = found
-    seat = seats.get(waiting.uid) if waiting else None
-    mates = [(p, seats[p.uid]) for p in members if waiting and seat and p.uid != waiting.uid]
+    moves = found.moves
+    wanting = [waiting, *(pod for pod in members if pod.uid != waiting.uid)] if waiting else []
+    seated = [(pod, found.seats[pod.uid]) for pod in wanting if found.seats]
 
     after = MoveTrial(store.engine, rules)
     judge = Analyser(after.cluster, store.engine.mix.counts, by_pool=True)
@@ -104,8 +104,8 @@ def make_plan(
                 "pod": move.tenant.name,
                 "from": move.tenant.placement.node,
                 "to": move.to.node,
-                "from_gpus": list(chosen_gpus(store, pods[move.key], move.tenant.placement)),
-                "to_gpus": list(chosen_gpus(store, pods[move.key], move.to)),
+                "from_gpus": chosen_gpus(store, pods[move.key], move.tenant.placement),
+                "to_gpus": chosen_gpus(store, pods[move.key], move.to),
                 "shape": describe_shape(move.tenant.demand),
                 "worsens": [preference._asdict() for preference in worsened[move.key]],
             }
@@ -114,22 +114,16 @@ def make_plan(
         "for": waiting
         and {
             "pod": waiting.full_name,
-            "node": seat and seat.node,
-            "exhaustive": exhaustive,
-            "not_evaluated": tuple(
-                dict.fromkeys(f for p in (waiting, *members) for f in destinations.unevaluated(p))
-            ),
+            "node": seated[0][1].node if seated else None,
+            "exhaustive": found.exhaustive,
+            "not_evaluated": tuple(dict.fromkeys(chain(*map(destinations.unevaluated, wanting)))),
             "gang": gang and gang.name,
-            "members": [{"pod": pod.full_name, "node": where.node} for pod, where in mates],
+            "members": [{"pod": pod.full_name, "node": where.node} for pod, where in seated[1:]],
         },
         "max_moves": max_moves,
         "fragmentation": {"before": asdict(before), "after": asdict(judge.fragmentation())},
         "staying": movability.pinned,
-        "budgets": {
-            name: allowed
-            for name, allowed in rules.allowances.items()
-            if name in store.budgets.by_name
-        },
+        "budgets": {k: n for k, n in rules.allowances.items() if k in store.budgets.by_name},
         "gathered": {
             str(movability.spread.of[move.key]): move.to.node
             for move in moves
@@ -142,28 +136,18 @@ def make_plan(
         },
     }
     workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
-    return Plan(moves, waiting, seat, workloads, schedulers, report, mates=mates)
+    return Plan(moves, workloads, schedulers, report, waiting, seated)
 
 
-class _Found(NamedTuple):
-    moves: list[Move]
-    seats: Mapping[str, Placement]
-    """The seats of the waiting pod and its gang, by UID. It is empty if no plan gives them any."""
-    exhaustive: bool
-
-
-def _search(store: Store, rules: Rules, waiting: Pod | None, max_moves: int) -> _Found:
+def _search(store: Store, rules: Rules, waiting: Pod | None, max_moves: int) -> Solution:
     gang, members = _gang_of(store, waiting)
     if gang:
         view = store.views.of_gang(gang, members)
-        found = make_room_for_gang(view.engine, rules, view.describe(), max_moves)
-        return _Found(found.moves, found.seats, False)
+        return make_room_for_gang(view.engine, rules, view.describe(), max_moves)
     engine = store.views.of(waiting).engine
     if not waiting:
-        return _Found(recover(engine, rules, max_moves), {}, True)
-    room = make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
-    seats = {waiting.uid: room.placement} if room.placement else {}
-    return _Found(room.moves, seats, room.exhaustive)
+        return Solution(recover(engine, rules, max_moves), {})
+    return make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
 
 
 def _gang_of(store: Store, waiting: Pod | None) -> tuple[GangMembers | None, list[Pod]]:
@@ -196,7 +180,7 @@ def plan_emptying(
     if not (moves := empty_one(engine, rules, names, use, partial(is_daemon, store), max_moves)):
         return None
     workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
-    return Plan(moves, None, None, workloads, schedulers, {}, moves[0].tenant.placement.node)
+    return Plan(moves, workloads, schedulers, {}, emptied=moves[0].tenant.placement.node)
 
 
 def is_daemon(store: Store, key: str) -> bool:
@@ -208,13 +192,11 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
 
     Returns what the pods were judged by.
     """
-    waiting = plan.waiting and store.ledger.pods.get(plan.waiting.uid)
-    if plan.waiting and not waiting:
-        raise UserError(f"{plan.waiting.full_name} is gone")
-    movability = Movability(store, snapshot, plan.schedulers, Restraints(certain=True))
-    if gone := [pod.full_name for pod, _ in plan.mates if pod.uid not in store.ledger.pods]:
-        raise UserError(f"{gone[0]} is gone")
     members = [pod for pod, _ in plan.seated]
+    if gone := next((pod for pod in members if pod.uid not in store.ledger.pods), None):
+        raise UserError(f"{gone.full_name} is gone")
+    waiting = plan.waiting and store.ledger.pods[plan.waiting.uid]
+    movability = Movability(store, snapshot, plan.schedulers, Restraints(certain=True))
     # A service that began on one node is on two halfway through the moves that take it to another.
     rules = movability.rules(waiting, members, may_gather=True)
     # The rules come first, because they ask other views, and that ends this view's engine.

@@ -16,7 +16,7 @@ _COMPONENT = "snugfit-defrag"
 
 
 class Recorder:
-    """The Applier's witness for one plan."""
+    """The Applier tells it of each step of one plan's moves."""
 
     def __init__(self, api: Api, history: History, evictions: Counter, purpose: str) -> None:
         """`purpose` ends a sentence, as "to empty gpu-7" does."""

@@ -27,6 +27,9 @@ class Restraints(NamedTuple):
     """The plan is to be carried out, so it may assume nothing about objects that were not read."""
 
 
+NO_RESTRAINTS = Restraints()
+
+
 class Movability:
     """Turns one snapshot into the planner's rules, and remembers which pods stay put and why."""
 
@@ -35,20 +38,15 @@ class Movability:
         store: Store,
         snapshot: Snapshot,
         schedulers: Collection[str],
-        restraints: Restraints | None = None,
+        restraints: Restraints = NO_RESTRAINTS,
     ) -> None:
         """A pod moves only if one of `schedulers` gets its replacement, and so can direct it."""
         self.pinned: dict[str, list[str]] = {}
         """By reason: the pods that stay put under the latest `rules`."""
-        self._store, self._restraints = store, restraints or Restraints()
+        self._store, self._restraints = store, restraints
+        ours = store.config.scheduler_name
         try:
-            self.pins = Pins(
-                store.budgets,
-                store.config.scheduler_name,
-                snapshot,
-                schedulers,
-                self._restraints.certain,
-            )
+            self.pins = Pins(store.budgets, ours, snapshot, schedulers, restraints.certain)
             self.destinations = Destinations(
                 store.ledger, store.views, store.claims, snapshot, self.pins.raw
             )
@@ -97,7 +95,7 @@ class Movability:
 
     def _mobility(self, pod: Pod, budgets: tuple[str, ...], apart: bool) -> Mobility:
         nodes = self.destinations.nodes(pod, self._restraints.barred(pod) if pod.node else ())
-        likeness = self.destinations.likeness(pod)
+        likeness = self.destinations.neighbours.likeness(pod.uid, self._store.cluster)
         if apart and pod.uid in self.spread.of:
             likeness = likeness, self.spread.node_of_the_rest(pod.uid, self._store.cluster)
         return Mobility(nodes, self.destinations.extras(pod), budgets, likeness)

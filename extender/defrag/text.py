@@ -21,7 +21,7 @@ def plan_text(report: Json) -> str:
     staying = sorted(report["staying"].items(), key=lambda entry: -len(entry[1]))
     return paragraphs(
         columns(("MOVE", "FROM", "TO", "SHAPE"), moves),
-        (_worsened(move) for move in report["moves"] if move.get("worsens")),
+        (_worsened(move) for move in report["moves"] if move["worsens"]),
         (f"{line}." for line in gathered(report)),
         _outcome(report),
         _assumed(report),
@@ -36,7 +36,7 @@ def no_plan(report: Json, alone: bool = False) -> str:
     budgets = [why for why in report["staying"] if "budget" in why]
     budgets += [f"the disruption budget {k} allows {n}" for k, n in report["budgets"].items()]
     line = f"No plan of up to {report['max_moves']} moves lets {wanted['pod']} fit"
-    line += " with its gang" * bool(wanted.get("gang"))
+    line += " with its gang" * bool(wanted["gang"])
     protected = [
         f"{len(pods)} pod(s) stay put, such as {pods[0]}: {why}"
         for why, pods in report["staying"].items()
@@ -75,18 +75,15 @@ def _outcome(report: Json) -> Iterator[str]:
     elif wanted:
         when = f"after {len(moves)} move(s)" if moves else "already"
         yield f"{wanted['pod']} fits on {wanted['node']} {when}."
-        for mate in wanted.get("members", ()):
+        for mate in wanted["members"]:
             yield f"{mate['pod']}, of the same gang, fits on {mate['node']}."
     elif not moves:
         yield "No move would recover any GPU worth a restart."
     if wanted and wanted["not_evaluated"]:
         yield f"Not evaluated for it: {', '.join(wanted['not_evaluated'])}."
     before, after = (_fragmented(report["fragmentation"][when]) for when in ("before", "after"))
-    yield (
-        f"Fragmented GPUs: {before} before, {after} after."
-        if moves
-        else f"Fragmented GPUs: {before}."
-    )
+    change = f"{before} before, {after} after" if moves else before
+    yield f"Fragmented GPUs: {change}."
 
 
 def _fragmented(figures: Json) -> str:

@@ -1,36 +1,27 @@
 """Few moves that let a whole gang fit: the fewest for each member in turn, in a few domains."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from policies.capacity.table import idle_by_row
 from policies.engine import Engine
-from policies.model.placement import Placement, Tenant
-from policies.planning.for_pod import make_room
+from policies.model.placement import Tenant
+from policies.planning.for_pod import Solution, make_room
 from policies.planning.gang import Gang, Member, domain_rows, finish, plan_gang
-from policies.planning.move_trial import Move, MoveTrial, Rules
+from policies.planning.move_trial import MoveTrial, Rules
 
 _MOST_DOMAINS = 8
-"""Those with most idle GPU."""
+"""Only this many domains are tried: those with the most idle GPU."""
 
 
-@dataclass(frozen=True, slots=True)
-class GangSolution:
-    moves: list[Move]
-    seats: dict[str, Placement]
-    """Every member's, or none if no plan was found."""
-
-
-def make_room_for_gang(engine: Engine, rules: Rules, gang: Gang, max_moves: int) -> GangSolution:
+def make_room_for_gang(engine: Engine, rules: Rules, gang: Gang, max_moves: int) -> Solution:
     """The rules must list every member."""
     if not (plan := finish(plan_gang(engine, gang))).unseated:
-        return GangSolution([], plan.seats)
-    members = sorted(
-        gang.members, key=lambda m: (m.demand.gpu_milli, m.demand.cpu_milli), reverse=True
-    )
-    best = GangSolution([], {})
+        return Solution([], plan.seats)
+    members = sorted(gang.members, key=lambda m: (-m.demand.gpu_milli, -m.demand.cpu_milli))
+    best = Solution([], {})
     for nodes in _domains(engine, gang):
         for sparing in (True, False):
             most = len(best.moves) - 1 if best.seats else max_moves
@@ -52,7 +43,7 @@ def _domains(engine: Engine, gang: Gang) -> Iterator[frozenset[str]]:
 
 def _within(
     trial: MoveTrial, members: list[Member], nodes: frozenset[str], most: int, sparing: bool
-) -> GangSolution | None:
+) -> Solution | None:
     """With `sparing`, displaced pods keep off the nodes that later members are likely to need."""
     cluster = trial.cluster
     for number, member in enumerate(members):
@@ -68,7 +59,7 @@ def _within(
         others = {key: replace(m, nodes=left[m.nodes]) for key, m in rules.mobility.items()}
         rules = replace(rules, mobility={**others, member.key: own})
         room = make_room(trial.engine, rules, member.key, member.demand, most - len(trial.evicted))
-        if room.placement is None or not all(map(trial.play, room.moves)):
+        if not (seat := room.seats.get(member.key)) or not all(map(trial.play, room.moves)):
             return None
-        trial.seat(member.key, Tenant(member.key, member.demand, room.placement), room.placement)
-    return GangSolution(trial.moves(), {member.key: trial.seats[member.key] for member in members})
+        trial.seat(member.key, Tenant(member.key, member.demand, seat), seat)
+    return Solution(trial.moves(), {member.key: trial.seats[member.key] for member in members})

@@ -24,22 +24,24 @@ _NODES_PER_CHECK = 500
 
 @dataclass(frozen=True, slots=True)
 class Solution:
+    """The moves that make room, in their order, and the seats that the waiting pods then get."""
+
     moves: list[Move]
-    placement: Placement | None
-    """The waiting pod's. None if no plan was found."""
-    exhaustive: bool = True
-    """False if a search ran out of work."""
+    seats: dict[str, Placement]
+    """It has a seat for every waiting pod, by its key. It is empty if no plan was found."""
+    exhaustive: bool = False
+    """No search ran out of work. It is never set for a gang, for which only a few plans are tried."""
 
 
 def make_room(engine: Engine, rules: Rules, key: str, demand: Demand, max_moves: int) -> Solution:
     """The rules must list `key`, which is not a tenant."""
-    trial, best, exhaustive = MoveTrial(engine, rules), Solution([], None), True
+    trial, best, exhaustive = MoveTrial(engine, rules), Solution([], {}), True
     for chains in (False, True):
         search = _Search(trial, key, demand, chains)
-        most = len(best.moves) - 1 if best.placement else min(max_moves, len(rules.mobility) - 1)
+        most = len(best.moves) - 1 if best.seats else min(max_moves, len(rules.mobility) - 1)
         best = next(filter(None, map(search.within, range(most + 1))), best)
         exhaustive &= search.work > 0
-    return Solution(best.moves, best.placement, exhaustive)
+    return Solution(best.moves, best.seats, exhaustive)
 
 
 class _Search:
@@ -85,7 +87,7 @@ class _Search:
     def _openings(
         self, key: str, demand: Demand, spare: int, more: bool
     ) -> Iterator[tuple[Keys, str]]:
-        """Tenants to displace, and their node. First of all: nobody, anywhere."""
+        """Yields tenants to displace, with their node. The first try displaces nobody, anywhere."""
         trial = self._trial
         if more or not spare:
             yield (), ""
@@ -143,7 +145,7 @@ class _Search:
         return self._has_seat[alike]
 
     def _seats(self, demand: Demand, rows: Ints) -> list[Placement]:
-        """The policy's best few. On a lone node, its other devices too."""
+        """Returns the policy's best few seats. If only one node fits, its other devices count too."""
         self.work -= 2 + len(rows) // _NODES_PER_CHECK
         ranking = self._trial.engine.rank(demand, rows)
         seats = [ranking.placement(index) for index in ranking.best_first()[:_SEATS_TRIED]]
@@ -153,7 +155,7 @@ class _Search:
         return list(dict.fromkeys(seats))[:_SEATS_TRIED]
 
     def _ordered(self) -> Solution | None:
-        """The moves in an order in which each finds its room free. A swap has none."""
+        """Puts the moves in an order in which each finds its room free. A swap has no such order."""
         trial = self._trial
         pending, seat = trial.moves()[::-1], trial.seats[self._key]
         with trial.rewound():
@@ -161,8 +163,8 @@ class _Search:
                 pending.remove(move)
             self.work -= len(trial.seats) + len(pending)
             # Where the others have gone can bear on the pod's own spread or affinity.
-            affinity_allows = trial.cluster.rows([seat.node])[0] in trial.rows(self._key)
-            return Solution(trial.moves(), seat) if affinity_allows and not pending else None
+            allowed = trial.cluster.rows([seat.node])[0] in trial.rows(self._key)
+            return Solution(trial.moves(), {self._key: seat}) if allowed and not pending else None
 
 
 def _size(demand: Demand) -> tuple[int, int, int]:

@@ -123,4 +123,4 @@ def test_the_planner_spends_no_work_on_swapping_alike_pods():
     demands = dict.fromkeys(["waiting", *scheduler.cluster.nodes], whole.demand)
     rules = moves.move_rules(scheduler, demands, {})
     room = make_room(scheduler.engine, rules, "waiting", whole.demand, 8)
-    assert (room.placement, room.exhaustive) == (None, True)
+    assert (room.seats, room.exhaustive) == ({}, True)

@@ -93,10 +93,10 @@ def test_a_plan_for_a_pod_can_be_played_and_is_one_move_if_one_will_do(present, 
     engine = filled(SMALL, present)
     rules = anyone(engine, "waiting")
     room = make_room(engine, rules, "waiting", wanted, 2)
-    if room.placement:
+    if room.seats:
         assert played(engine, rules, room.moves).fit(wanted).passing.any()
         assert bool(room.moves) != engine.fit(wanted).passing.any()
-    if not room.placement or len(room.moves) > 1:
+    if not room.seats or len(room.moves) > 1:
         for key, tenant in list(engine.cluster.all_tenants()):
             twin = engine.copy()
             twin.cluster.remove(key)
@@ -116,7 +116,7 @@ def test_a_displaced_pod_may_displace_another():
     rules = anyone(engine, "waiting")
     room = make_room(engine, rules, "waiting", demand(gpus=4), 5)
     assert [(move.key, move.to.node) for move in room.moves] == [("one", "c"), ("two", "b")]
-    assert make_room(engine, rules, "waiting", demand(gpus=4), 1).placement is None
+    assert make_room(engine, rules, "waiting", demand(gpus=4), 1).seats == {}
 
 
 @given(st.lists(pods, min_size=4, max_size=12), st.integers(0, 4))

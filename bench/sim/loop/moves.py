@@ -90,19 +90,17 @@ class Mover:
         if first.pod.gang:
             engine, gang = scheduler.as_gang(job, sim.now)
             found = make_room_for_gang(engine, rules, gang, most)
-            moves, seats = found.moves, found.seats
         else:
             engine = scheduler.view(first.key, first.pod, sim.now).engine
-            room = make_room(engine, rules, first.key, first.pod.demand, most)
-            moves, seats = room.moves, {first.key: room.placement} if room.placement else {}
-        for move in moves:
+            found = make_room(engine, rules, first.key, first.pod.demand, most)
+        for move in found.moves:
             sim.move(sim.running[move.key], move.to)
             self._made.append(sim.now)
             self._movable.remove(move.key)
             sim.at(sim.now + REST_SECONDS, Stage.CONTROL, 0, partial(self._movable.add, move.key))
-        if seats:
-            sim.start(job, seats)
-        return bool(seats)
+        if found.seats:
+            sim.start(job, found.seats)
+        return bool(found.seats)
 
 
 def move_rules(scheduler: Scheduler, pods: Mapping[str, Demand], left: Mapping[str, str]) -> Rules:
