@@ -11,7 +11,7 @@ from extender.config import load_config
 from extender.errors import UserError
 from extender.server import run
 from extender.server.address import Address, is_loopback
-from extender.server.tls import mutual_tls, server_tls
+from extender.server.tls import server_tls
 from extender.server.webhook import WebhookPort
 
 
@@ -67,7 +67,7 @@ def serve(
     config = load_config(config_file, policy)
     tls = None
     if tls_cert and tls_key and tls_client_ca:
-        tls = mutual_tls(tls_cert, tls_key, tls_client_ca)
+        tls = server_tls(tls_cert, tls_key, tls_client_ca)
     elif tls_cert or tls_key or tls_client_ca:
         raise UserError("mutual TLS needs all of --tls-cert, --tls-key and --tls-client-ca")
     elif not (insecure or is_loopback(listen.host)):

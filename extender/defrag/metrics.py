@@ -3,14 +3,9 @@
 from collections.abc import Callable
 
 from aiohttp import web
-from prometheus_client import (
-    CONTENT_TYPE_PLAIN_0_0_4,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    ProcessCollector,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+
+from extender.observability.probes import probe_routes
 
 FOR_POD, FOR_NODE = "waiting_pod", "empty_node"
 _RESULTS = ("applied", "failed", "reported", "over_budget", "none")
@@ -44,19 +39,9 @@ class Metrics:
         ProcessCollector(namespace="snugfit_defrag", registry=registry)
 
     def app(self) -> web.Application:
-        async def healthz(_: web.Request) -> web.Response:
-            return web.Response(text="ok\n")
-
-        async def readyz(_: web.Request) -> web.Response:
-            not_ready_reason = self._not_ready_reason()
-            return web.Response(
-                status=503 if not_ready_reason else 200, text=f"{not_ready_reason or 'ok'}\n"
-            )
-
-        async def metrics(_: web.Request) -> web.Response:
-            headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-            return web.Response(body=generate_latest(self._registry), headers=headers)
+        async def scrape() -> bytes:
+            return generate_latest(self._registry)
 
         app = web.Application()
-        app.add_routes(web.get(f"/{get.__name__}", get) for get in (healthz, readyz, metrics))
+        app.add_routes(probe_routes(self._not_ready_reason, scrape))
         return app

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from extender.parsing.fields import Json
 from extender.reports.problems import CODES
 
+_Family = type[GaugeMetricFamily | CounterMetricFamily]
 _BY_MODEL = {
     "total": ("snugfit_gpus", "GPUs."),
     "allocated": ("snugfit_gpus_allocated", "GPUs that are bound or held."),
@@ -29,7 +30,7 @@ class ClusterMetrics(Collector):
             return
         models = totals["models"]
         for part, (name, meaning) in _BY_MODEL.items():
-            yield _gauge(name, meaning, "model", {m: gpus[part] for m, gpus in models.items()})
+            yield labelled(name, meaning, "model", {m: gpus[part] for m, gpus in models.items()})
         idle = GaugeMetricFamily(
             "snugfit_gpus_idle", "Idle GPUs, by fragmentation class.", labels=["model", "class"]
         )
@@ -49,15 +50,22 @@ class ClusterMetrics(Collector):
             "GPUs that their agent reports as broken.",
             totals["unhealthy_gpus"],
         )
-        yield _gauge("snugfit_zones", "NUMA zones.", "state", totals["zones"])
+        yield labelled("snugfit_zones", "NUMA zones.", "state", totals["zones"])
         cores = totals["normalized_cpu_cores"]
-        yield _gauge("snugfit_normalized_cpu_cores", "Cores times their ratio.", "kind", cores)
+        yield labelled("snugfit_normalized_cpu_cores", "Cores times their ratio.", "kind", cores)
         problems = dict.fromkeys(CODES, 0) | totals["problems"]
-        yield _gauge("snugfit_problems", "What `snugfit status` flags.", "code", problems)
+        yield labelled("snugfit_problems", "What `snugfit status` flags.", "code", problems)
 
 
-def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
-    family = GaugeMetricFamily(name, meaning, labels=[label])
+def labelled(
+    name: str,
+    meaning: str,
+    label: str,
+    values: Mapping[str, float],
+    kind: _Family = GaugeMetricFamily,
+) -> Metric:
+    """Returns a metric with one series for each value of one label."""
+    family = kind(name, meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family

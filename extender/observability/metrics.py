@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from extender.containment import ERRORS
-from extender.observability.cluster_metrics import ClusterMetrics
+from extender.observability.cluster_metrics import ClusterMetrics, labelled
 from extender.reports.gangs import STATES
 from extender.state.ledger import Stage
 from extender.state.store import Store
@@ -71,9 +71,8 @@ class Metrics(Collector):
         self._refusals.labels(refusal.code).inc()
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily(
-            "snugfit_ready", "1 if it answers verbs.", not self._not_ready_reason()
-        )
+        ready = not self._not_ready_reason()
+        yield GaugeMetricFamily("snugfit_ready", "1 if it answers verbs.", ready)
         yield GaugeMetricFamily("snugfit_nodes", "Known nodes.", len(self._ledger.cluster.nodes))
         yield GaugeMetricFamily("snugfit_pods", "Known pods.", len(self._ledger.pods))
         yield GaugeMetricFamily(
@@ -81,34 +80,22 @@ class Metrics(Collector):
         )
         kept = len(self._store.kept.by_pod)
         yield GaugeMetricFamily("snugfit_reserved_nodes", "Nodes kept for starving pods.", kept)
-        gangs = GaugeMetricFamily("snugfit_gangs", "Gangs that have not started.", labels=["state"])
-        for state in STATES:
-            gangs.add_metric([state], self.gangs[state])
-        yield gangs
+        gangs = {state: self.gangs[state] for state in STATES}
+        yield labelled("snugfit_gangs", "Gangs that have not started.", "state", gangs)
         yield CounterMetricFamily("snugfit_errors", "Unexpected errors.", ERRORS.total())
         yield CounterMetricFamily("snugfit_retries", "Pods woken.", self._waker.woken)
 
+        broken = bool(self._store.ratios.broken)
         yield GaugeMetricFamily(
-            "snugfit_ratio_model_broken",
-            "1 if the ConfigMap is unreadable.",
-            bool(self._store.ratios.broken),
+            "snugfit_ratio_model_broken", "1 if the ConfigMap is unreadable.", broken
         )
-
-        holds = GaugeMetricFamily("snugfit_holds", "Holds, by stage.", labels=["stage"])
         stages = Tally(hold.stage for hold in list(self._ledger.holds.values()))
-        for stage in Stage:
-            holds.add_metric([stage.value], stages[stage])
-        yield holds
-
-        by = ["resource"]
-        age = GaugeMetricFamily(
-            "snugfit_watch_age_seconds", "Since known to be current.", labels=by
-        )
-        lists = CounterMetricFamily("snugfit_lists", "Full lists.", labels=by)
-        repairs = CounterMetricFamily("snugfit_drift_repairs", "Objects repaired.", labels=by)
-        for mirror in self._sync.mirrors:
-            if mirror.age is not None:
-                age.add_metric([mirror.feed.label], mirror.age)
-            lists.add_metric([mirror.feed.label], mirror.lists)
-            repairs.add_metric([mirror.feed.label], mirror.repairs)
-        yield from (age, lists, repairs)
+        holds = {stage.value: stages[stage] for stage in Stage}
+        yield labelled("snugfit_holds", "Holds, by stage.", "stage", holds)
+        mirrors, counter = self._sync.mirrors, CounterMetricFamily
+        ages = {m.feed.label: age for m in mirrors if (age := m.age) is not None}
+        yield labelled("snugfit_watch_age_seconds", "Since known to be current.", "resource", ages)
+        lists = {mirror.feed.label: mirror.lists for mirror in mirrors}
+        yield labelled("snugfit_lists", "Full lists.", "resource", lists, counter)
+        repairs = {mirror.feed.label: mirror.repairs for mirror in mirrors}
+        yield labelled("snugfit_drift_repairs", "Objects repaired.", "resource", repairs, counter)

@@ -33,17 +33,14 @@ class Picture:
 
 class Overview:
     def __init__(self, store: Store) -> None:
-        self.surveyor = Surveyor(store)
+        self._surveyor = Surveyor(store)
         self._store = store
-        self._picture = Reused(self._survey)
-
-    async def picture(self) -> Picture:
-        return await self._picture.get()
+        self.picture = Reused(self._survey).get
 
     async def node(self, name: str) -> Json | None:
         """Returns what `status` says of the node, with each device's kind and unit of memory."""
         await self.picture()  # It counts the pods that the node is judged by.
-        for survey in self.surveyor.nodes([name]):
+        for survey in self._surveyor.nodes([name]):
             report, node = node_status(self._store, survey), survey.room.node
             for entry, card in zip(report["devices"], survey.cards, strict=True):
                 entry["kinds"] = _kinds(node, card)
@@ -53,7 +50,7 @@ class Overview:
 
     async def _survey(self) -> Picture:
         totals, nodes = Totals(), []
-        for some in self.surveyor.slices():
+        for some in self._surveyor.slices():
             for survey in some:
                 totals.add(survey)
                 nodes.append(orjson.Fragment(orjson.dumps(_tile(survey))))
@@ -66,7 +63,7 @@ def _tile(survey: NodeSurvey) -> Json:
     return {
         "name": node.name,
         "models": sorted({device.model for device in node.devices}),
-        "devices": list(map(tuple, survey.devices)),
+        "devices": [tuple(card.parts) for card in survey.cards],
         "pool": survey.pool,
         "unavailable": node.unavailable,
         "indexed": not node.counted,

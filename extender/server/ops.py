@@ -8,14 +8,16 @@ from importlib.resources import files
 import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import generate_latest
 
+from extender.observability.probes import probe_routes
 from extender.observability.queue import queue_json
 from extender.observability.reuse import Reused
 from extender.reports.gangs import gang_state
 from extender.server.service import Service
 
 _PAGE = files("extender.observability") / "page"
+_ASSETS = [file.name for file in _PAGE.iterdir() if file.name.endswith((".css", ".js"))]
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -29,23 +31,13 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
     queue = Reused(partial(queue_json, store.indexes, store.reasons, store.kept))
     unbound = store.indexes.counts.unbound
 
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(_: web.Request) -> web.Response:
-        not_ready_reason = service.not_ready_reason()
-        return web.Response(
-            status=503 if not_ready_reason else 200, text=f"{not_ready_reason or 'ok'}\n"
-        )
-
-    async def metrics(_: web.Request) -> web.Response:
+    async def scrape() -> bytes:
         # A replica with a doubtful view says nothing about the cluster, so that its peer's counts.
         totals = None if service.not_ready_reason() else (await service.overview.picture()).totals
         service.metrics.cluster.totals = totals
         waiting = store.indexes.gangs.waiting()
         service.metrics.gangs = Counter(gang_state(store.indexes.gangs, gang) for gang in waiting)
-        body = await asyncio.to_thread(generate_latest, service.metrics.registry)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return await asyncio.to_thread(generate_latest, service.metrics.registry)
 
     def need_ready() -> None:
         if not_ready_reason := service.not_ready_reason():
@@ -80,20 +72,14 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
         return _json(service.decisions.as_json(unbound))
 
     return [
-        web.get("/healthz", healthz),
-        web.get("/readyz", readyz),
-        web.get("/metrics", metrics),
+        *probe_routes(service.not_ready_reason, scrape),
         web.get("/api/v1/cluster", cluster),
         web.get("/api/v1/nodes/{name}", node),
         web.get("/api/v1/decisions", decisions),
         web.get("/api/v1/waiting", waiting),
         web.get("/api/v1/waiting/{namespace}/{name}", advice),
         web.get("/", _asset("index.html")),
-        *(
-            web.get(f"/{file.name}", _asset(file.name))
-            for file in _PAGE.iterdir()
-            if file.name.endswith((".css", ".js"))
-        ),
+        *(web.get(f"/{name}", _asset(name)) for name in _ASSETS),
     ]
 
 

@@ -9,17 +9,9 @@ from extender.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def mutual_tls(certificate: Path, key: Path, client_ca: Path) -> ssl.SSLContext:
-    """Returns a context that lets in only the clients that `client_ca` signed."""
-    return _reloading(certificate, key, client_ca)
-
-
-def server_tls(certificate: Path, key: Path) -> ssl.SSLContext:
-    """Returns a context that lets in any client."""
-    return _reloading(certificate, key)
-
-
-def _reloading(*files: Path) -> ssl.SSLContext:
+def server_tls(certificate: Path, key: Path, client_ca: Path | None = None) -> ssl.SSLContext:
+    """Returns a context that lets in only the clients that `client_ca` signed, or else any client."""
+    files = [path for path in (certificate, key, client_ca) if path]
     try:
         seen = [path.read_bytes() for path in files]
         listening = current = _load(*files)
