@@ -57,13 +57,9 @@ def explain(store: Store, pod: Pod, unevaluated: Sequence[str] = ()) -> Json:
     )
     reason = store.reasons.first(pod, view)
     causes = [message for _, message in store.reasons.obstacles(pod)]
-    members = None if pod.node else gangs.of(pod)
-    gang = (
-        gang_report(gangs, store.reasons, members)
-        if members and pod.uid in members.unbound
-        else None
-    )
-    if gang:
+    members, gang = None if pod.node else gangs.of(pod), None
+    if members and pod.uid in members.unbound:
+        gang = gang_report(gangs, store.reasons, members)
         causes.append(f"It is a member of the gang {gang['gang']}. {gang['detail']}")
     if reason.code != FITS and not any(reason.message in cause for cause in causes):
         causes.append(reason.message)
@@ -139,9 +135,8 @@ def _miss(room: Room, demand: Demand) -> Json:
 def _ranking(ranking: Ranking, claimed: Mapping[str, list[str]]) -> list[Json]:
     scores = ranking.scores().tolist() if len(ranking) else []
     nodes = ranking.fit.cluster.nodes
-    timed, others = (
-        np.broadcast_to(c, len(ranking)) for c in (ranking.time_costs, ranking.other_costs)
-    )
+    timed = np.broadcast_to(ranking.time_costs, len(ranking))
+    others = np.broadcast_to(ranking.other_costs, len(ranking))
     return [
         {
             "node": placement.node,

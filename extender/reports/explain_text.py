@@ -3,15 +3,8 @@
 from collections.abc import Iterator
 
 from extender.parsing.fields import Json
-from extender.reports.text import (
-    columns,
-    free_gpus,
-    free_title,
-    free_zones,
-    gibibytes,
-    listed,
-    paragraphs,
-)
+from extender.reports.room_text import free_gpus, free_title, free_zones, gibibytes
+from extender.reports.text import listed, paragraphs, titled
 from policies.constraints.host import cores
 
 _PER_REASON = 3
@@ -30,29 +23,7 @@ def explain_text(report: Json, everything: bool) -> str:
         report["causes"],
         [f"{report['pod']} asks for {report['shape']}.", verdict, *report["notes"]],
         *(_group(group, None if everything else _PER_REASON) for group in report["refused"]),
-        columns(
-            (
-                "BEST NODES",
-                "SCORE",
-                "GPU COST",
-                "CPU COST",
-                "TIME COST",
-                "OTHER COST",
-                "GPUS",
-                "ZONES",
-            ),
-            [
-                (
-                    *(entry["node"], entry["score"]),
-                    *(f"{entry[f'{name}_cost']:.2f}" for name in ("gpu", "cpu", "time", "other")),
-                    *(
-                        listed(entry.get("claimed_devices") or entry["devices"]),
-                        listed(entry["zones"]),
-                    ),
-                )
-                for entry in ranking[: None if everything else _RANKED]
-            ],
-        ),
+        _ranked(ranking[: None if everything else _RANKED]),
         [
             f"kube-scheduler's filters not evaluated here: {'; '.join(report['not_evaluated'])}.",
             *[f"This pod depends on {', '.join(used)}."] * bool(used),
@@ -60,21 +31,27 @@ def explain_text(report: Json, everything: bool) -> str:
     )
 
 
+def _ranked(entries: list[Json]) -> Iterator[str]:
+    table = {"BEST NODES": [e["node"] for e in entries], "SCORE": [e["score"] for e in entries]}
+    for name in ("gpu", "cpu", "time", "other"):
+        table[f"{name.upper()} COST"] = [f"{e[f'{name}_cost']:.2f}" for e in entries]
+    table["GPUS"] = [listed(e["claimed_devices"] or e["devices"]) for e in entries]
+    table["ZONES"] = [listed(e["zones"]) for e in entries]
+    return titled(table)
+
+
 def _group(group: Json, most: int | None) -> Iterator[str]:
     nodes = group["nodes"]
     yield f"Refused by {len(nodes)}: {group['message']} [{group['code']}]"
-    rows = [
-        (
-            *(node["node"], cores(node["free_cpu_milli"]), gibibytes(node["free_memory_bytes"])),
-            *(
-                free_zones(node["zones"]),
-                free_gpus(node),
-                listed(node["lacks"], ", "),
-            ),
-        )
-        for node in nodes[:most]
-    ]
-    header = ("NODE", "CPU FREE", "MEMORY FREE", "CPU BY ZONE", free_title(nodes), "LACKS")
-    yield from (f"  {line}" for line in columns(header, rows))
-    if len(rows) < len(nodes):
-        yield f"  ... and {len(nodes) - len(rows)} more (--all lists them)"
+    shown = nodes[:most]
+    table = {
+        "NODE": [node["node"] for node in shown],
+        "CPU FREE": [cores(node["free_cpu_milli"]) for node in shown],
+        "MEMORY FREE": [gibibytes(node["free_memory_bytes"]) for node in shown],
+        "CPU BY ZONE": [free_zones(node["zones"]) for node in shown],
+        free_title(nodes): [free_gpus(node) for node in shown],
+        "LACKS": [listed(node["lacks"], ", ") for node in shown],
+    }
+    yield from (f"  {line}" for line in titled(table))
+    if len(shown) < len(nodes):
+        yield f"  ... and {len(nodes) - len(shown)} more (--all lists them)"

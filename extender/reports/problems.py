@@ -27,10 +27,9 @@ CODES = (
 
 def problems_of(ledger: Ledger, inventory: Inventory, claims: Claims, room: Room) -> list[Problem]:
     node = room.node
+    unreadable = (node.unreadable, node.unreadable_gpus, node.unreadable_zones)
     details = {
-        "unreadable_node": filter(
-            None, (node.unreadable, node.unreadable_gpus, node.unreadable_zones)
-        ),
+        "unreadable_node": filter(None, unreadable),
         "ignored_setting": inventory.warnings.get(node.name, ()),
         "unhealthy_devices": _unhealthy(room),
         "failing_node": _failing(ledger, node.name),

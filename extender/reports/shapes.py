@@ -12,7 +12,7 @@ _LONGEST = 60
 
 
 def describe_shape(demand: Demand) -> str:
-    """Such as "4 CPU, 16 GiB, 2 × 500m GPU (T4), NUMA-bound"."""
+    """Returns words such as "4 CPU, 16 GiB, 2 × 500m GPU (T4), NUMA-bound"."""
     parts = [f"{cores(demand.cpu_milli)} CPU"]
     if demand.memory_bytes:
         parts.append(f"{demand.memory_bytes / (1 << 30):.4g} GiB")
@@ -20,9 +20,8 @@ def describe_shape(demand: Demand) -> str:
         models = f" ({'|'.join(sorted(gpu.models.include))})" if gpu.models.include else ""
         requests = " + ".join(map(_request, gpu.requests))
         if gpu.resource == CLAIMED:
-            parts.append(
-                f"{_claimed(gpu.requests)} by DRA{models if len(models) <= _LONGEST else ''}"
-            )
+            short_models = models if len(models) <= _LONGEST else ""
+            parts.append(f"{_claimed(gpu.requests)} by DRA{short_models}")
         else:
             parts.append(f"{gpu.peak_count} {gpu.resource}" if gpu.apart else requests + models)
     if demand.zones.numa_binding:
@@ -32,18 +31,15 @@ def describe_shape(demand: Demand) -> str:
 
 def describe_reach(reach: Reach | None) -> str:
     """Returns a pod's node selector and required affinity as kubectl spells them, cut short."""
-    written = " or ".join(
-        ",".join(map(_requirement, term)) for term in (reach.terms if reach else ())
-    )
+    terms = reach.terms if reach else ()
+    written = " or ".join(",".join(map(_requirement, term)) for term in terms)
     return written if len(written) <= _LONGEST else f"{written[: _LONGEST - 3]}..."
 
 
 def _requirement(rule: Requirement) -> str:
-    values = "|".join(rule.values)
-    signs = {"In": "=", "NotIn": "!=", "Gt": ">", "Lt": "<"}
-    return (
-        f"{'!' * (rule.operator == 'DoesNotExist')}{rule.key}{signs.get(rule.operator, '')}{values}"
-    )
+    negation = "!" if rule.operator == "DoesNotExist" else ""
+    sign = {"In": "=", "NotIn": "!=", "Gt": ">", "Lt": "<"}.get(rule.operator, "")
+    return f"{negation}{rule.key}{sign}{'|'.join(rule.values)}"
 
 
 def _claimed(requests: Iterable[GpuRequest]) -> str:

@@ -1,19 +1,11 @@
 """`status` for a terminal: totals first, then as many nodes as a person can read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from extender.parsing.fields import Json
-from extender.reports.text import (
-    columns,
-    duration,
-    free_gpus,
-    free_title,
-    free_zones,
-    gibibytes,
-    listed,
-    paragraphs,
-)
+from extender.reports.room_text import free_gpus, free_title, free_zones, gibibytes
+from extender.reports.text import columns, duration, listed, paragraphs, titled
 from policies.analysis.classes import CLASSES
 from policies.constraints.host import cores
 
@@ -33,47 +25,17 @@ def status_text(report: Json, everything: bool) -> str:
             ("WAITING", "SUCH AS", "BECAUSE"),
             [(r["pods"], r["pod"], r["reason"]) for r in report["waiting"]["reasons"][:most]],
         ),
-        columns(
-            ("RESERVED NODE", "FOR", "WAITED"),
-            [
-                (r["node"], r["pod"], duration(r["waited_seconds"]))
-                for r in report["reservations"][:most]
-            ],
-        ),
-        columns(
-            ("GANG", "STATE", "BOUND", "WAITED", "DETAIL"),
-            [
-                (
-                    g["gang"],
-                    g["state"],
-                    f"{g['bound']}/{g['size']}",
-                    duration(g["waited_seconds"]),
-                    g["detail"],
-                )
-                for g in report["gangs"][:most]
-            ],
-        ),
+        _reserved(report["reservations"][:most]),
+        _gangs(report["gangs"][:most]),
         *_totals(report["totals"]),
         _shapes(report["shapes"]),
         _stacked(report["stacked_replicas"]),
         _nodes(shown),
-        [
-            f"These are the worst {len(shown)} of {len(nodes)} nodes: problems first, then the most"
-            " stranded GPU, then the most fragmented."
-            if shown
-            else "No node has a problem, or GPU that is stranded or fragmented."
-        ]
-        * cut,
+        [_why_these(shown, nodes)] if cut else [],
         _tenants(shown)
         if everything or len(nodes) <= _DETAILED
         else ["Use --node NAME for a node's tenants, or --all for everything."],
-        columns(
-            ("PROBLEM", "NODE", "DETAIL"),
-            [
-                (p["code"], p["node"] or "-", f"{p['subject']}: {p['detail']}")
-                for p in problems[:most]
-            ],
-        ),
+        _problems(problems[:most]),
         [f"... and {len(problems) - _LISTED} more problems."] * (problems[:most] != problems),
     )
 
@@ -93,16 +55,43 @@ def _waiting(waiting: Json) -> Iterator[str]:
         )
 
 
+def _reserved(reservations: list[Json]) -> Iterator[str]:
+    rows = [(r["node"], r["pod"], duration(r["waited_seconds"])) for r in reservations]
+    return columns(("RESERVED NODE", "FOR", "WAITED"), rows)
+
+
+def _gangs(gangs: list[Json]) -> Iterator[str]:
+    table = {
+        "GANG": [gang["gang"] for gang in gangs],
+        "STATE": [gang["state"] for gang in gangs],
+        "BOUND": [f"{gang['bound']}/{gang['size']}" for gang in gangs],
+        "WAITED": [duration(gang["waited_seconds"]) for gang in gangs],
+        "DETAIL": [gang["detail"] for gang in gangs],
+    }
+    return titled(table)
+
+
+def _why_these(shown: list[Json], nodes: list[Json]) -> str:
+    if not shown:
+        return "No node has a problem, or GPU that is stranded or fragmented."
+    order = "problems first, then the most stranded GPU, then the most fragmented"
+    return f"These are the worst {len(shown)} of {len(nodes)} nodes: {order}."
+
+
+def _problems(problems: list[Json]) -> Iterator[str]:
+    rows = [(p["code"], p["node"] or "-", f"{p['subject']}: {p['detail']}") for p in problems]
+    return columns(("PROBLEM", "NODE", "DETAIL"), rows)
+
+
 def _shapes(shapes: list[Json]) -> Iterator[str]:
-    return _used_columns(
-        {
-            "COMMON SHAPE": [shape["shape"] for shape in shapes],
-            "FROM": [shape["pool"] or "-" for shape in shapes],
-            "SEEN": [shape["pods"] for shape in shapes],
-            "MORE WOULD FIT": [shape["more_fit"] for shape in shapes],
-            "SELECTOR": [shape["selector"] or "-" for shape in shapes],
-        }
-    )
+    table = {
+        "COMMON SHAPE": [shape["shape"] for shape in shapes],
+        "FROM": [shape["pool"] or "-" for shape in shapes],
+        "SEEN": [shape["pods"] for shape in shapes],
+        "MORE WOULD FIT": [shape["more_fit"] for shape in shapes],
+        "SELECTOR": [shape["selector"] or "-" for shape in shapes],
+    }
+    return _used_columns(table)
 
 
 def _stacked(stacked: list[Json]) -> Iterator[str]:
@@ -116,8 +105,7 @@ def _stacked(stacked: list[Json]) -> Iterator[str]:
 
 
 def _used_columns(table: dict[str, list[Any]]) -> Iterator[str]:
-    used = {title: cells for title, cells in table.items() if set(cells) != {"-"}}
-    return columns(list(used), zip(*used.values(), strict=True))
+    return titled({title: cells for title, cells in table.items() if set(cells) != {"-"}})
 
 
 def _totals(totals: Json) -> Iterator[Iterator[str] | list[str]]:
@@ -130,22 +118,16 @@ def _totals(totals: Json) -> Iterator[Iterator[str] | list[str]]:
     ]
     parts: tuple[str, ...] = ("total", "allocated", "usable", "stranded", "fragmented")
     parts = (*parts, *["unavailable"] * any(gpus["unavailable"] for gpus in models.values()))
-    if pools := totals["pools"] if totals["pools"].keys() - {"no GPUs"} != models.keys() else {}:
-        yield columns(
-            ("POOL", "NODES", *map(str.upper, parts)),
-            [(name, p["nodes"], *(f"{p[part]:g}" for part in parts)) for name, p in pools.items()],
-        )
-    yield columns(
-        ("GPU MODEL", *map(str.upper, parts)),
-        [(model, *(f"{gpus[part]:g}" for part in parts)) for model, gpus in models.items()],
-    )
-    yield columns(
-        ("IDLE BY CLASS", *CLASSES),
-        [
-            (model, *(f"{n:.1f}" for n in gpus["classes"].values()))
-            for model, gpus in models.items()
-        ],
-    )
+    if totals["pools"].keys() - {"no GPUs"} != models.keys():
+        yield _gpus("POOL", totals["pools"], ("nodes", *parts))
+    yield _gpus("GPU MODEL", models, parts)
+    idle = {name: [f"{gpus['classes'][name]:.1f}" for gpus in models.values()] for name in CLASSES}
+    yield titled({"IDLE BY CLASS": models, **idle})
+
+
+def _gpus(title: str, groups: Json, parts: Sequence[str]) -> Iterator[str]:
+    figures = {part.upper(): [f"{own[part]:g}" for own in groups.values()] for part in parts}
+    return titled({title: groups, **figures})
 
 
 def _nodes(nodes: list[Json]) -> Iterator[str]:
@@ -176,11 +158,9 @@ def _cgpu(report: Json | None) -> str:
 
 
 def _tenants(nodes: list[Json]) -> Iterator[str]:
-    return columns(
-        ("TENANT", "NODE", "GPUS", "ZONES", "SHAPE"),
-        [
-            (t["name"], node["name"], listed(t["devices"]), listed(t["zones"]), t["shape"])
-            for node in nodes
-            for t in node["tenants"]
-        ],
-    )
+    rows = [
+        (t["name"], node["name"], listed(t["devices"]), listed(t["zones"]), t["shape"])
+        for node in nodes
+        for t in node["tenants"]
+    ]
+    return columns(("TENANT", "NODE", "GPUS", "ZONES", "SHAPE"), rows)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from extender.parsing.fields import Json
 from extender.reports.cards import Card, Parts, cards_of
@@ -25,20 +25,20 @@ _SLICE = 8
 
 @dataclass(frozen=True, slots=True)
 class NodeSurvey:
+    """One node's cards, how its idle GPU divides into classes, and what is wrong with it."""
+
     room: Room
-    devices: list[Parts]
+    pool: str
+    cards: Sequence[Card]
     classes: dict[str, float]
+    classes_by_model: Mapping[str, dict[str, float]]
     problems: list[Problem]
-    cards: Sequence[Card] = ()
-    """In step with `devices`."""
-    pool: str = ""
-    classes_by_model: Mapping[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def waste(self) -> tuple[float, float]:
-        """Its stranded and its fragmented milli, by which nodes are ranked."""
+        """Nodes are ranked by this pair: the stranded milli, and the fragmented."""
         fragmented = sum(self.classes.values()) - self.classes["q3_satisfied"]
-        return round(sum(parts.stranded for parts in self.devices), 3), round(fragmented, 3)
+        return round(sum(card.parts.stranded for card in self.cards), 3), round(fragmented, 3)
 
 
 class Surveyor:
@@ -50,7 +50,7 @@ class Surveyor:
         self._learned: object = None
 
     def slices(self) -> Iterator[list[NodeSurvey]]:
-        """All nodes by name. The cluster may change between two slices, and some are empty."""
+        """Yields all nodes by name. The cluster may change between two slices, and some are empty."""
         for _ in self._count():
             yield []
         names = sorted(self._store.cluster.nodes)
@@ -58,24 +58,20 @@ class Surveyor:
             yield self.nodes(names[start : start + _SLICE])
 
     def nodes(self, names: Sequence[str]) -> list[NodeSurvey]:
-        """Those of `names` that exist."""
+        """Surveys those of `names` that exist."""
         if self._counts is None:
             list(self._count())
         cluster, counts = self._store.cluster, self._counts or Counter()
         self._store.engine.pools.update()
         if self._learned != cluster.kinds.version:
             self._learned = cluster.kinds.version
-            self._classify = classifier(
-                usual_gpu_pods(counts, cluster.kinds), cluster.kinds, by_pool=True
-            )
+            usual = usual_gpu_pods(counts, cluster.kinds)
+            self._classify = classifier(usual, cluster.kinds, by_pool=True)
             self._pool_name = PoolNames(dict.fromkeys(d.reach for d in counts if d.reach))
             self._stranding = Stranding(counts, cluster.kinds)
         names = [name for name in names if name in cluster.nodes]
         rows = cluster.rows(names)
-        arrays = (
-            *self._stranding(cluster.table, rows, cluster),
-            self._classify(cluster.table, rows),
-        )
+        arrays = (*self._stranding(cluster, rows), self._classify(cluster.table, rows))
         return [
             self._node(cluster.room(name), *figures)
             for name, *figures in zip(names, *(array.tolist() for array in arrays), strict=True)
@@ -92,15 +88,9 @@ class Surveyor:
         cards = list(cards_of(room, idle, usable))
         by_class = dict(zip(CLASSES, classes, strict=True))
         by_model = {model: _classes(own, by_class) for model, own in _by_model(cards).items()}
-        return NodeSurvey(
-            room,
-            [card.parts for card in cards],
-            {name: sum(own[name] for own in by_model.values()) for name in CLASSES},
-            problems_of(self._store.ledger, self._store.inventory, self._store.claims, room),
-            cards,
-            self._pool_name(room.node),
-            by_model,
-        )
+        summed = {name: sum(own[name] for own in by_model.values()) for name in CLASSES}
+        problems = problems_of(self._store.ledger, self._store.inventory, self._store.claims, room)
+        return NodeSurvey(room, self._pool_name(room.node), cards, summed, by_model, problems)
 
 
 class Totals:
@@ -123,10 +113,8 @@ class Totals:
         self.nodes += 1
         self.cpu["capacity"] += (node.physical_cpu_milli or node.cpu_milli) * node.cpu_ratio / 1000
         self.cpu["headroom"] += room.cpu_headroom_milli * node.cpu_ratio / 1000
-        for problem in survey.problems:
-            self.problems[problem.code] += 1
-        for zone in room.zones.zones if room.zones else ():
-            self.zones[zone.state] += 1
+        self.problems.update(problem.code for problem in survey.problems)
+        self.zones.update(zone.state for zone in (room.zones.zones if room.zones else ()))
 
         self.unhealthy_gpus += unhealthy_gpus(room)
         for model, cards in _by_model(survey.cards).items():
@@ -135,12 +123,10 @@ class Totals:
         pool["nodes"] += 1
 
     def as_json(self) -> Json:
-        """GPU is in devices."""
+        """Returns the totals, with GPU counted in devices and not in milli."""
 
         def gpus(sums: defaultdict[str, float]) -> Json:
-            devices = {
-                name: round(milli / WHOLE, 3) for name, milli in sums.items() if name != "nodes"
-            }
+            devices = {name: round(sums[name] / WHOLE, 3) for name in sums if name != "nodes"}
             classes = {name: devices.pop(name) for name in CLASSES}
             fragmented = round(sum(classes.values()) - classes["q3_satisfied"], 3)
             return devices | {"fragmented": fragmented, "classes": classes}
@@ -165,10 +151,9 @@ def _entry(groups: dict[str, defaultdict[str, float]], name: str) -> defaultdict
 
 
 def _add(sums: defaultdict[str, float], cards: Sequence[Card], classes: dict[str, float]) -> None:
-    own = Parts(*(sum(card.parts[part] for card in cards) for part in range(3)))
     sums["total"] += sum(card.size_milli for card in cards)
-    for name, milli in own._asdict().items():
-        sums[name] += milli
+    for name in Parts._fields:
+        sums[name] += sum(getattr(card.parts, name) for card in cards)
     sums["unavailable"] += sum(card.unavailable_milli for card in cards)
     for name, milli in classes.items():
         sums[name] += milli

@@ -23,18 +23,17 @@ class Stranding:
         self._shapes = shapes(self._usual, kinds)
         self._open = np.array([not kind.closed for kind in kinds], np.bool_)
 
-    def __call__(
-        self, table: Table, rows: Ints, cluster: Cluster | None = None
-    ) -> tuple[Ints, Bools]:
+    def __call__(self, cluster: Cluster, rows: Ints) -> tuple[Ints, Bools]:
         """Returns each device's idle milli, and whether that is usable, by row and index.
 
-        Given the table's cluster, the filter itself judges the nodes that have zones. It knows each
-        container and each resource, of which a shape has only the outline.
+        The filter itself judges the nodes that have zones. It knows each container and each
+        resource, of which a shape has only the outline.
         """
+        table = cluster.table
         fitting = pod_counts(table, rows, self._shapes) > 0
         zoned = table.nodes["zone_count"][rows] > 0
-        for number, demand in enumerate(self._usual if cluster and zoned.any() else ()):
-            if cluster and (demand.zones.numa_binding or demand.zones.pinned):
+        for number, demand in enumerate(self._usual if zoned.any() else ()):
+            if demand.zones.numa_binding or demand.zones.pinned:
                 fitting[zoned, number] = constraints.check(cluster, demand, rows[zoned])[0].passing
         return _usable(table.nodes, table.devices, rows, fitting, *self._shapes, self._open)
 

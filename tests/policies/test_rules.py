@@ -55,7 +55,7 @@ def answers(engine, demand):
         "filter": bool(engine.fit(demand).passing[0]),
         "count": bool(pod_counts(table, rows, shape)[0, 0]),
         "look-ahead": bool(use[0]),
-        "status": bool(Stranding(Counter([demand]), cluster.kinds)(table, rows)[1].any()),
+        "status": bool(Stranding(Counter([demand]), cluster.kinds)(cluster, rows)[1].any()),
         "explain": not shortfalls(cluster.room("n"), demand),
         "victims": Clearing(cluster, "n", demand, list(cluster.tenants("n"))).fewest() == (),
     }
