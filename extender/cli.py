@@ -14,7 +14,7 @@ from extender.commands.status import status
 @click.group(
     cls=Commands,
     commands=[serve, print_scheduler_config, status, explain, defrag, record],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
     epilog=example("snugfit status"),
 )
 @click.version_option(package_name="snugfit")

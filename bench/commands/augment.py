@@ -13,8 +13,6 @@ from extender.objects.reporters.koordinator import HIGHEST_RATIO, LOWEST_RATIO
 from extender.parsing.saving import replacing
 from policies.model.node import MAX_ZONES
 
-_PERCENT = options.Number(0, 100)
-
 
 @click.command(
     epilog=example(
@@ -33,10 +31,8 @@ _PERCENT = options.Number(0, 100)
     help="The folder for the new nodes.csv and pods.csv.",
 )
 @click.option("--zones", type=click.IntRange(1, MAX_ZONES), help="NUMA zones on every node.")
-@click.option("--binding", type=_PERCENT, default=0, metavar="PCT", help="Pods to bind to a zone.")
-@click.option(
-    "--exclusive", type=_PERCENT, default=0, metavar="PCT", help="Pods to make exclusive."
-)
+@options.percentage("--binding", default=0, help="Pods to bind to a zone.")
+@options.percentage("--exclusive", default=0, help="Pods to make exclusive.")
 @click.option(
     "--ratio",
     "ratios",
@@ -53,9 +49,7 @@ _PERCENT = options.Number(0, 100)
 @click.option(
     "--pools", type=click.IntRange(1), metavar="N", help="Deal the nodes into pools at random."
 )
-@click.option(
-    "--confined", type=_PERCENT, default=0, metavar="PCT", help="GPU pods to confine to one pool."
-)
+@options.percentage("--confined", default=0, help="GPU pods to confine to one pool.")
 @click.option(
     "--as-models", is_flag=True, help="State the same pools by model and gpu_spec, to compare."
 )
@@ -81,10 +75,8 @@ def augment(
         raise click.UsageError("--binding and --exclusive need --zones")
     if binding + exclusive > 100:
         raise click.UsageError("--binding and --exclusive add up to more than 100")
-    if {(out / name).resolve() for name in ("nodes.csv", "pods.csv")} & {
-        nodes.resolve(),
-        pods.resolve(),
-    }:
+    out_nodes, out_pods = out / "nodes.csv", out / "pods.csv"
+    if {out_nodes.resolve(), out_pods.resolve()} & {nodes.resolve(), pods.resolve()}:
         raise click.UsageError("--out would overwrite an input; choose another folder")
     # With the bare seed, a replay's shuffle would put the pods that are picked here first.
     rng = random.Random(f"augment {seed}")
@@ -110,8 +102,8 @@ def augment(
         else:
             for_nodes["pool"], for_pods["pool"] = cut
     out.mkdir(parents=True, exist_ok=True)
-    with replacing(out / "nodes.csv") as new_nodes:
+    with replacing(out_nodes) as new_nodes:
         add.write(nodes, openb.NODE_COLUMNS, new_nodes, for_nodes)
-        with replacing(out / "pods.csv") as new_pods:
+        with replacing(out_pods) as new_pods:
             add.write(pods, openb.POD_COLUMNS, new_pods, for_pods)
-    click.echo(f"Wrote {out / 'nodes.csv'} and {out / 'pods.csv'}")
+    click.echo(f"Wrote {out_nodes} and {out_pods}")

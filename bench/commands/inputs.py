@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from bench.sim.churn import with_lifetimes
 from bench.traces import dump, openb
 from bench.traces.trace import POOL, Trace
 from extender.commands.options import FILE
 from extender.config import load_config
+from extender.errors import UserError
 from extender.parsing.fields import shown
 
 nodes = click.option("--nodes", type=FILE, help="The node list: CSV, or a kubectl dump.")
@@ -64,7 +65,12 @@ def one_trace(
 
 
 def timed(trace: Trace, lender: Path | None) -> Trace:
-    return with_lifetimes(trace, openb.read_pods(lender) if lender else ())
+    """A trace that records no lifetimes takes them from the pod list `lender`."""
+    spare = openb.read_pods(lender) if lender else []
+    for pods in (trace.pods, spare):
+        if lifetimes := [pod.lifetime for pod in pods if pod.lifetime]:
+            return replace(trace, lifetimes=lifetimes)
+    raise UserError(f"{trace.name}: no creation_time and deletion_time; give --lifetimes FILE")
 
 
 def digest(*paths: Path, accelerators: Sequence[str] = ()) -> str:
@@ -80,6 +86,5 @@ def _is_dump(path: Path) -> bool:
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         start = file.read(256).lstrip()
-    return path.suffix.lower() in (".json", ".yaml", ".yml") or start.startswith(
-        ("{", "apiVersion:")
-    )
+    has_its_suffix = path.suffix.lower() in (".json", ".yaml", ".yml")
+    return has_its_suffix or start.startswith(("{", "apiVersion:"))

@@ -1,14 +1,13 @@
 """The options with which `replay`, `compare` and `live` run a job list."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from bench.commands.options import Number
+from bench.commands.options import Number, percentage
 from bench.sim.loop.moves import Moves
 from bench.traces.jobs import (
     ARRIVALS_PER_GPU,
@@ -21,7 +20,7 @@ from bench.traces.jobs import (
 )
 from bench.traces.stream import MAX_ARRIVALS
 from bench.traces.trace import Trace
-from extender.commands.options import FILE
+from extender.commands.options import FILE, refuse_flags
 
 _Decorator = Callable[[Any], Any]
 _MOVES = Moves(0)
@@ -101,10 +100,8 @@ def setup_options(fleet: int = Setup().fleet) -> _Decorator:
 
 
 move_options = _together(
-    click.option(
+    percentage(
         "--movable",
-        type=Number(0, 100),
-        metavar="PCT",
         help="With --setup fixed: this share of the pods may be moved, to make room for a job.",
     ),
     click.option(
@@ -114,11 +111,9 @@ move_options = _together(
         metavar="SECONDS",
         help="How long a job waits before room is made for it.",
     ),
-    click.option(
+    percentage(
         "--move-budget",
-        type=Number(0, 100),
         default=_MOVES.budget_pct,
-        metavar="PCT",
         help="The moves so far stay below this share of the arrivals so far.",
     ),
     click.option(
@@ -134,23 +129,23 @@ def chosen(pods: Sequence[Path], given: Mapping[str, Any]) -> JobLists | None:
     """Returns None for a run of pod lists. `given` has the values of the options for job lists."""
     listed = [path for path in pods if is_job_list(path)]
     if not (paths := list(dict.fromkeys([*given["job_list"], *listed]))):
-        _refuse(given, "needs a job list: CSV with the columns gpus and seconds")
+        refuse_flags(given, "needs a job list: CSV with the columns gpus and seconds")
         return None
     if other := next((path for path in pods if path not in listed), None):
         raise click.UsageError(f"{other} is no job list, so it needs a run of its own")
-    _refuse(_FOR_POD_LISTS, "does not go with a job list")
+    refuse_flags(_FOR_POD_LISTS, "does not go with a job list")
     fleet, moves = given["fleet"], None
     arrivals = given["arrivals"] or ARRIVALS_PER_GPU * NODE_GPUS * fleet
     if given["setup"] != "fixed":
-        _refuse(["movable"], "needs --setup fixed")
+        refuse_flags(["movable"], "needs --setup fixed")
     if given.get("movable") is None:
-        _refuse(["after", "move_budget", "moves_per_plan"], "needs --movable")
+        refuse_flags(["after", "move_budget", "moves_per_plan"], "needs --movable")
     else:
         moves = Moves(
             given["movable"], given["after"], given["move_budget"], given["moves_per_plan"]
         )
     if not given["gangs"]:
-        _refuse(["rack_nodes"], "needs --gangs")
+        refuse_flags(["rack_nodes"], "needs --gangs")
     setup = Setup(
         given["setup"],
         fleet,
@@ -160,11 +155,3 @@ def chosen(pods: Sequence[Path], given: Mapping[str, Any]) -> JobLists | None:
         given["rack_nodes"] or 0,
     )
     return JobLists(paths, setup, moves)
-
-
-def _refuse(names: Iterable[str], reason: str) -> None:
-    context = click.get_current_context()
-    typed = {n for n in names if context.get_parameter_source(n) is ParameterSource.COMMANDLINE}
-    for option in context.command.params:
-        if option.name in typed:
-            raise click.UsageError(f"{option.opts[0]} {reason}")

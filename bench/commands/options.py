@@ -31,6 +31,7 @@ class Number(click.FloatRange):
         return number
 
 
+percentage = partial(click.option, type=Number(0, 100), metavar="PCT")
 seed = click.option("--seed", type=click.IntRange(0, 1 << 32), default=42)
 load = click.option(
     "--load",
@@ -101,9 +102,8 @@ def needs_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"this needs {error.name}: install snugfit with its [bench] extra"
-        ) from None
+        advice = "install snugfit with its [bench] extra"
+        raise UserError(f"this needs {error.name}: {advice}") from None
 
 
 def report(summary: Json, as_json: bool) -> None:

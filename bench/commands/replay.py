@@ -130,9 +130,8 @@ def replay(
     if methods:
         pct = inflate_pct or DEFAULT_INFLATION_PCT
         summary["deschedule"] = deschedule(result, trace, methods, max_moves, seed, pct)
-        summary["violations"] += [
-            v for m in summary["deschedule"].values() for v in m["violations"]
-        ]
+        for figures in summary["deschedule"].values():
+            summary["violations"] += figures["violations"]
     options.report(summary, as_json)
 
 

@@ -24,15 +24,6 @@ _WARM_UP = 0.2
 _SIZES = ("cpu-only", "share", "1-3 GPUs", "large")
 
 
-def with_lifetimes(trace: Trace, lender: Sequence[Arrival] = ()) -> Trace:
-    """A trace that records no lifetimes takes them from `lender`."""
-    lifetimes = [pod.lifetime for pod in trace.pods if pod.lifetime]
-    lifetimes = lifetimes or [pod.lifetime for pod in lender if pod.lifetime]
-    if not lifetimes:
-        raise UserError(f"{trace.name}: no creation_time and deletion_time; give --lifetimes FILE")
-    return replace(trace, lifetimes=lifetimes)
-
-
 def churn(trace: Trace, settings: Settings) -> Replay:
     """Pods arrive at the rate that offers the load. With no load, they keep the trace's own times."""
     if settings.load_pct is not None:
@@ -79,11 +70,10 @@ def _run(trace: Trace, settings: Settings, pods: list[Arrival], start: float, en
         for record in records:
             if record.created >= start:
                 waits[_size(record.pod)].append(record.wait(end))
+        capacity = trace.capacity_milli * (end - start)
         return {
             "load_pct": settings.load_pct,
-            "allocated_pct": share_pct(
-                WHOLE * used.gpu_seconds, trace.capacity_milli * (end - start)
-            ),
+            "allocated_pct": share_pct(WHOLE * used.gpu_seconds, capacity),
             "pods": len(records),
             "still_waiting": sum(not record.runs for record in records),
             "measured_seconds": round(end - start, 3),

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import click
-from click.core import ParameterSource
 
 from extender.commands import options
 from extender.config import Config, load_config
@@ -38,7 +37,7 @@ _NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
 )
 @click.option("--for", "name", metavar="POD", help="Find the fewest moves that let this pod fit.")
 @options.namespace
-@click.option("--max-moves", type=click.IntRange(0, 1000), default=10, show_default=True)
+@click.option("--max-moves", type=click.IntRange(0, 1000), default=10)
 @click.option("--apply", is_flag=True, help="Evict the pods. Without it, nothing is changed.")
 @click.option(
     "--anyway", is_flag=True, help="Apply although a constraint of POD could not be evaluated."
@@ -47,7 +46,6 @@ _NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
     "--timeout",
     type=click.IntRange(1, 86_400),
     default=120,
-    show_default=True,
     help="Seconds to wait for each replacement.",
 )
 @click.option(
@@ -61,7 +59,6 @@ _NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
     "--after",
     type=click.IntRange(0, 1 << 31),
     default=300,
-    show_default=True,
     metavar="SECONDS",
     help="With --watch: how long a pod waits, or a node is lightly used, before anything moves.",
 )
@@ -69,7 +66,6 @@ _NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
     "--moves-per-hour",
     type=click.IntRange(1),
     default=10,
-    show_default=True,
     metavar="N",
     help="With --watch: the most evictions in any hour.",
 )
@@ -77,13 +73,12 @@ _NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
     "--empty-below",
     type=click.IntRange(0, 100),
     default=0,
+    show_default=False,
     metavar="PERCENT",
     help="With --watch: also empty nodes that are used less than this, for an autoscaler to remove.",
 )
-@click.option(
+@options.address(
     "--ops-listen",
-    type=Address.parse,
-    metavar="HOST:PORT",
     help="With --watch: serve /metrics, /healthz and /readyz. With no HOST, on IPv4 and IPv6.",
 )
 @options.cluster
@@ -108,7 +103,10 @@ def defrag(
     ops_listen: Address | None,
 ) -> None:
     """Plan moves that gather scattered GPUs, for one waiting pod or for the cluster."""
-    _check_flags(watch)
+    if watch:
+        options.refuse_flags(_NOT_WITH_WATCH, "does not go with --watch")
+    else:
+        options.refuse_flags(_ONLY_WITH_WATCH, "needs --watch")
     if apply and snapshot:
         raise click.UsageError("--apply needs a cluster, not --snapshot")
     config = load_config(config_file)
@@ -153,15 +151,6 @@ def defrag(
     options.run_until_signalled(_apply(api, config, plan, timeout, as_json))
 
 
-def _check_flags(watch: bool) -> None:
-    context = click.get_current_context()
-    for option in context.command.params:
-        given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
-        if given and option.name in (_NOT_WITH_WATCH if watch else _ONLY_WITH_WATCH):
-            problem = "does not go with" if watch else "needs"
-            raise click.UsageError(f"{option.opts[-1]} {problem} --watch")
-
-
 async def _watch(api: Api, config: Config, settings: Settings, ops_listen: Address | None) -> None:
     with suppress(asyncio.CancelledError):  # A signal is how a watch is meant to end.
         async with api, AsyncExitStack() as stack:
@@ -180,7 +169,5 @@ async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bo
         try:
             await applier.run()
         except (UserError, ApiError, Invalid, asyncio.CancelledError) as error:
-            done = f"{len(applier.evicted)} of {len(plan.moves)}"
-            raise UserError(
-                f"stopped after {done} evictions: {str(error) or 'interrupted'}"
-            ) from None
+            done = f"{len(applier.evicted)} of {len(plan.moves)} evictions"
+            raise UserError(f"stopped after {done}: {str(error) or 'interrupted'}") from None

@@ -4,17 +4,20 @@ import asyncio
 import errno
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Container, Coroutine
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import orjson
+from click.core import ParameterSource
 
 from extender.errors import UserError
 from extender.kube.api import ApiError
 from extender.reports.text import printable
+from extender.server.address import Address
 from policies.scoring import POLICIES
 
 T = TypeVar("T")
@@ -38,11 +41,21 @@ context = click.option("--context", help="The kubeconfig's context. [default: it
 namespace = click.option("-n", "--namespace", help="The pod's namespace. [default: any]")
 everything = click.option("--all", "everything", is_flag=True, help="Leave nothing out.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+address = partial(click.option, type=Address.parse, metavar="HOST:PORT")
 
 
 def cluster(command: _F) -> _F:
-    """The options that say which cluster to look at."""
+    """Adds the options that say which cluster to look at."""
     return kubeconfig(context(snapshot(config(command))))
+
+
+def refuse_flags(names: Container[str], reason: str) -> None:
+    """Raises a usage error if the user has typed one of these options, even with its default."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        typed = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+        if typed and option.name in names:
+            raise click.UsageError(f"{option.opts[-1]} {reason}")
 
 
 class Commands(click.Group):

@@ -8,8 +8,8 @@ from extender.scheduler_config import DEFAULT_URL, scheduler_config
 
 
 @click.command("scheduler-config", epilog=options.example("snugfit scheduler-config > config.yaml"))
-@click.option("--url", default=DEFAULT_URL, show_default=True, help="Where snugfit listens.")
-@click.option("--name", default="snugfit", show_default=True, help="The pods' schedulerName.")
+@click.option("--url", default=DEFAULT_URL, help="Where snugfit listens.")
+@click.option("--name", default="snugfit", help="The pods' schedulerName.")
 @click.option("--tls-ca", metavar="PATH", help="The authority that signed snugfit's certificate.")
 @click.option("--tls-cert", metavar="PATH", help="The scheduler's client certificate.")
 @click.option("--tls-key", metavar="PATH", help="Its private key.")

@@ -17,21 +17,11 @@ from extender.server.webhook import WebhookPort
 
 @click.command(epilog=options.example("snugfit serve --kubeconfig ~/.kube/config"))
 @options.kubeconfig
-@click.option(
-    "--listen",
-    type=Address.parse,
-    default="127.0.0.1:8888",
-    show_default=True,
-    metavar="HOST:PORT",
-    help="Where kube-scheduler calls.",
-)
-@click.option(
+@options.address("--listen", default="127.0.0.1:8888", help="Where kube-scheduler calls.")
+@options.address(
     "--ops-listen",
-    type=Address.parse,
-    metavar="HOST:PORT",
     help="A second port, for probes and Prometheus. It shows the page only to 127.0.0.1 and ::1, "
-    "unless the config has expose_page. "
-    "With no HOST, it takes IPv4 and IPv6.",
+    "unless the config has expose_page. With no HOST, it takes IPv4 and IPv6.",
 )
 @options.config
 @click.option("--policy", type=options.POLICY, help="Overrides the config file.")
@@ -41,10 +31,8 @@ from extender.server.webhook import WebhookPort
 @click.option(
     "--insecure", is_flag=True, help="Let anyone who can reach --listen bind pods, without TLS."
 )
-@click.option(
+@options.address(
     "--webhook-listen",
-    type=Address.parse,
-    metavar="HOST:PORT",
     help="A port for the admission webhook that sends new pods to this scheduler.",
 )
 @click.option("--webhook-cert", type=options.FILE, help="The certificate for --webhook-listen.")
