@@ -44,15 +44,14 @@ def plots(runs: Sequence[Json]) -> dict[str, str]:
     )
     drawn = {}
     for name, draw in drawings.items():
+        out = io.StringIO()
         with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
             figure = Figure(figsize=(8.6, 4.2), layout="constrained")
             axes = figure.subplots()
             draw(axes, by_policy)
             axes.spines[["top", "right"]].set_visible(False)
             figure.legend(loc="outside right center", frameon=False)
-            figure.savefig(
-                out := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None}
-            )
+            figure.savefig(out, format="svg", metadata={"Date": None, "Creator": None})
         drawn[name] = out.getvalue()[out.getvalue().index("<svg") :]
     return drawn
 

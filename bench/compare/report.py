@@ -40,9 +40,8 @@ def _classes() -> str:
         f"<li><strong>{label}</strong> (<code>{name}</code>): {meaning}</li>"
         for name, (label, meaning) in CLASS_WORDS.items()
     )
-    return (
-        f"<p>Idle GPU is classed by what a typical pod would find on its node.</p><ul>{terms}</ul>"
-    )
+    opening = "Idle GPU is classed by what a typical pod would find on its node."
+    return f"<p>{opening}</p><ul>{terms}</ul>"
 
 
 def write_report(folder: Path, runs: Sequence[Json]) -> None:
@@ -52,12 +51,11 @@ def write_report(folder: Path, runs: Sequence[Json]) -> None:
     opening += [f"<p>{escape(line)}</p>" for line in conditions(runs)]
     classes = [_classes()] * ("classes" in drawn)
     sections = ("".join(opening), overall.html(), *drawn.values(), *classes, by_trace.html())
+    page = _PAGE.format(sections="\n".join(f"<section>{s}</section>" for s in sections))
     files = {
         "results.json": orjson.dumps({"format": FORMAT, "runs": runs}).decode(),
         "results.md": f"{summary(runs)}\n{by_trace.markdown()}",
-        "report.html": _PAGE.format(
-            sections="\n".join(f"<section>{s}</section>" for s in sections)
-        ),
+        "report.html": page,
         **{f"{name}.svg": svg for name, svg in drawn.items()},
     }
     save_files(folder, files)

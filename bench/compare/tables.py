@@ -62,29 +62,19 @@ def tables(runs: Sequence[Json]) -> list[Table]:
     columns = _DEPARTURES if "wait_seconds" in runs[0] else _FILL
     by_policy, by_trace = grouped(runs, "policy"), grouped(runs, "trace")
     seeds = len(grouped(runs, "seed"))
-    overall = Table(
-        f"Means over {len(by_trace)} trace(s) and {seeds} seed(s)",
-        ["policy", *columns],
-        [
-            [policy, *(_mean(measured(some, *path)) for path in columns.values())]
-            for policy, some in by_policy.items()
-        ],
-    )
-    each = Table(
-        "GPU allocated (%) by trace",
-        ["trace", *by_policy],
-        [
-            [
-                trace,
-                *(
-                    _mean(measured(own, "allocated_pct"))
-                    for own in grouped(some, "policy").values()
-                ),
-            ]
-            for trace, some in by_trace.items()
-        ],
-    )
-    return [overall, each]
+    overall = [
+        [policy, *(_mean(measured(some, *path)) for path in columns.values())]
+        for policy, some in by_policy.items()
+    ]
+    each = [
+        [name, *(_mean(measured(own, "allocated_pct")) for own in grouped(some, "policy").values())]
+        for name, some in by_trace.items()
+    ]
+    title = f"Means over {len(by_trace)} trace(s) and {seeds} seed(s)"
+    return [
+        Table(title, ["policy", *columns], overall),
+        Table("GPU allocated (%) by trace", ["trace", *by_policy], each),
+    ]
 
 
 def with_rows(runs: Sequence[Json]) -> list[Json]:
@@ -114,10 +104,8 @@ def _job_tables(runs: Sequence[Json]) -> list[Table]:
             cells, spans = [trace, label], [trace, label]
             for field in fields.values():
                 values, rival = measured(own, field), measured(rows.get(RIVAL, []), field)
-                cells.append(_mean(values))
-                cells.append(
-                    f"{fmean(values) / fmean(rival):.3f}" if values and any(rival) else "-"
-                )
+                ratio = f"{fmean(values) / fmean(rival):.3f}" if values and any(rival) else "-"
+                cells += [_mean(values), ratio]
                 spans.append(f"{min(values):.2f} to {max(values):.2f}" if values else "-")
             means.append([*cells, _mean([run.get("moved_pct", 0) for run in own])])
             ranges.append(spans)

@@ -52,8 +52,7 @@ def _by_jobs(runs: Sequence[Json]) -> str:
         scale = -NODE_GPUS * 3600 / (fmean(run["measured_seconds"] for run in runs) or 1)
         busy = _by_seed(runs, "row", "busy_node_hours", scale)
         return _winner(busy, "fewer GPUs in busy nodes than")
-    field = "mean_wait_seconds"
-    return _winner(_by_seed(runs, "row", field, -1), "s less of mean wait than")
+    return _winner(_by_seed(runs, "row", "mean_wait_seconds", -1), "s less of mean wait than")
 
 
 def _by_seed(runs: Sequence[Json], key: str, field: str, scale: float) -> dict[str, list[float]]:
@@ -75,9 +74,7 @@ def _winner(scores: dict[str, list[float]], lead: str) -> str:
     margins = {name: margin(scores[best], scores[name]) for name in rivals}
     leads = ", and ".join(f"{found['mean']:,.1f} {lead} {name}" for name, found in margins.items())
     if margins[others[0]]["within_noise"]:
-        return (
-            f"No clear winner: {best}'s lead over {others[0]} is within the noise. It has {leads}."
-        )
-    return f"{best} wins, with {leads}." + " One seed cannot show the noise." * (
-        len(scores[best]) < 2
-    )
+        lead_over = f"{best}'s lead over {others[0]}"
+        return f"No clear winner: {lead_over} is within the noise. It has {leads}."
+    caveat = " One seed cannot show the noise." if len(scores[best]) < 2 else ""
+    return f"{best} wins, with {leads}.{caveat}"

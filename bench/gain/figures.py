@@ -150,10 +150,8 @@ def _defrag(history: History, config: Config) -> Json:
     store = fill(Store(config), history.latest)
     schedulers = {pod.scheduler for pod in store.ledger.pods.values()}
     plan = make_plan(store, history.latest, None, schedulers, _MOST_MOVES)
-    before, after = (
-        plan.report["fragmentation"][when]["fragmented_milli"] / WHOLE
-        for when in ("before", "after")
-    )
+    before = plan.report["fragmentation"]["before"]["fragmented_milli"] / WHOLE
+    after = plan.report["fragmentation"]["after"]["fragmented_milli"] / WHOLE
     return {
         "max_moves": _MOST_MOVES,
         "moves": len(plan.moves),

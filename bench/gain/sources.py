@@ -94,9 +94,8 @@ class _Reader:
 
     def read(self, event: Event) -> None:
         before, self.now = self.now, max(self.now, event.time)
-        if self.start is not None and (
-            event.kind == "Start" or self.now - before > _SILENCE_SECONDS
-        ):
+        after_a_gap = event.kind == "Start" or self.now - before > _SILENCE_SECONDS
+        if after_a_gap and self.start is not None:
             self.unwatched += self.now - before
         if event.kind == "Start":
             self._missed_from = before

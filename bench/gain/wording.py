@@ -85,19 +85,19 @@ def tables(report: Json) -> list[Table]:
 
         return row(f"{name} ({_figure(report['pool_gpus'][name])} GPUs)", cell)
 
+    def allocated(own: Json) -> str:
+        return f"{_figure(own['allocated_gpus'])} ({_percent(own['allocated_pct'])})"
+
+    def large_not_placed(own: Json) -> str:
+        return _figure(own["large_pods"]["not_placed"]) if own["large_pods"]["pods"] else "-"
+
     rows = [
-        row(
-            "GPUs allocated" + ", on average" * (not dump),
-            lambda f: f"{_figure(f['allocated_gpus'])} ({_percent(f['allocated_pct'])})",
-        ),
+        row("GPUs allocated" + ", on average" * (not dump), allocated),
         spread("allocated_gpus"),
         row(busy, lambda f: _figure(f["busy_node_hours"])),
         spread("busy_node_hours"),
         row("GPU pods not placed", lambda f: _figure(f["gpu_pods_not_placed"])),
-        row(
-            "  of them, pods of 4+ GPUs",
-            lambda f: _figure(f["large_pods"]["not_placed"]) if f["large_pods"]["pods"] else "-",
-        ),
+        row("  of them, pods of 4+ GPUs", large_not_placed),
     ]
     if not dump:
         rows += [wait("mean", "mean_wait_seconds"), wait("95th percentile", "p95_wait_seconds")]
@@ -112,18 +112,14 @@ def tables(report: Json) -> list[Table]:
 
 def findings(report: Json) -> Iterator[str]:
     if money := report["money"]:
-        worth = [
-            f"{abs(amount):,.0f} a month {up if amount > 0 else down}"
-            for amount, up, down in (
-                (money["more_work_per_month"], "gained in work done", "lost in work done"),
-                (
-                    money["freed_nodes_per_month"],
-                    "saved if idle nodes are released",
-                    "more if you pay only for busy nodes",
-                ),
-            )
-            if amount
-        ]
+        worth = []
+        if work := money["more_work_per_month"]:
+            verb = "gained" if work > 0 else "lost"
+            worth.append(f"{abs(work):,.0f} a month {verb} in work done")
+        if (nodes := money["freed_nodes_per_month"]) > 0:
+            worth.append(f"{nodes:,.0f} a month saved if idle nodes are released")
+        elif nodes < 0:
+            worth.append(f"{-nodes:,.0f} a month more if you pay only for busy nodes")
         yield (
             f"At {money['price_per_gpu_hour']:g} per GPU-hour, against tuned stock: "
             f"{'; '.join(worth) or 'no difference beyond the noise'}."

@@ -177,9 +177,8 @@ async def _stream(
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     raw = await anext(events)
             except TimeoutError:
-                raise UserError(
-                    f"the scheduler has decided nothing about {min(undecided)}"
-                ) from None
+                oldest = min(undecided)
+                raise UserError(f"the scheduler has decided nothing about {oldest}") from None
             name, node = raw["metadata"]["name"], raw["spec"].get("nodeName")
             refusal = refusal_message(raw)
             if name not in undecided or not (node or (refusal and _COMES_BACK not in refusal)):

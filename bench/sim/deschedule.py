@@ -58,9 +58,8 @@ def _by_fragmentation(judge: Analyser, cluster: Cluster, again: bool) -> Iterato
 
 def _by_similarity(_: Analyser, cluster: Cluster) -> Iterator[str]:
     """Yields, from each node with GPU but no CPU left, the pod least like the room it would leave."""
-    idle = dict(
-        zip(cluster.nodes, idle_by_row(cluster.table, cluster.rows()).tolist(), strict=True)
-    )
+    by_row = idle_by_row(cluster.table, cluster.rows())
+    idle = dict(zip(cluster.nodes, by_row.tolist(), strict=True))
     for name in sorted(idle, key=lambda name: (-idle[name], name)):
         room = cluster.room(name)
         has_gpu = any(device.compute_milli > _IDLE_DEVICE_MILLI for device in room.devices)

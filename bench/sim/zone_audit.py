@@ -51,9 +51,8 @@ def _shared_faults(
             faults.append(f"zones {zones} are overfull")
     taken = {zone for pod, seat in bound if pod.demand.zones.exclusive for zone in seat.zones}
     others = [pod for pod, _ in seated if not pod.demand.zones.exclusive]
-    if taken and _short(
-        others, [size for zone, size in sizes.items() if zone not in taken], own=False
-    ):
+    rest = [size for zone, size in sizes.items() if zone not in taken]
+    if taken and _short(others, rest, own=False):
         faults.append("the other pods do not fit beside the exclusive zones")
     return faults
 

@@ -24,9 +24,8 @@ async def _app(kubeconfig: Path) -> web.Application:
             reply = [{"Host": name, "Score": 0} for name in body["NodeNames"]]
         elif request.path == "/bind":
             binding = {"metadata": {"name": body["PodName"]}, "target": {"name": body["Node"]}}
-            await api.call(
-                "POST", f"{pod_path(body['PodNamespace'], body['PodName'])}/binding", binding
-            )
+            path = pod_path(body["PodNamespace"], body["PodName"])
+            await api.call("POST", f"{path}/binding", binding)
         return web.Response(body=orjson.dumps(reply), content_type="application/json")
 
     app = web.Application()

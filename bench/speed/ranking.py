@@ -51,12 +51,11 @@ class _Setup:
         cluster, pods = [], []
         for number in range(nodes):
             cpu = 12_000 * gpus + (0 if alike else self._rng.randrange(16_000))
-            cluster.append(
-                _RENDERING.node(gpu_node(name := f"n{number}", cpu, 131_072 * gpus, gpus, ""))
-            )
+            node = gpu_node(f"n{number}", cpu, 131_072 * gpus, gpus, "")
+            cluster.append(_RENDERING.node(node))
             for index in range(0 if alike else gpus * 7 // 8):
                 pods.append(raw := self._pod())
-                raw["spec"]["nodeName"] = name
+                raw["spec"]["nodeName"] = node.name
                 raw["metadata"]["annotations"]["alibabacloud.com/gpu-index"] = str(index)
         for number in range(nominated):
             pods.append(self._pod() | {"status": {"nominatedNodeName": f"n{number % nodes}"}})
@@ -81,7 +80,5 @@ class _Setup:
     def _arrival(self) -> Arrival:
         if self._alike:
             return gpu_pod("", 4000, 8192, 1, 500)
-        rng = self._rng
-        return gpu_pod(
-            "", rng.randrange(500, 8000), rng.randrange(1024, 32_768), 1, rng.randrange(50, 900)
-        )
+        cpu_milli, memory_mib = self._rng.randrange(500, 8000), self._rng.randrange(1024, 32_768)
+        return gpu_pod("", cpu_milli, memory_mib, 1, self._rng.randrange(50, 900))

@@ -34,22 +34,18 @@ def realistic_pod(number: int, nodes: int) -> Json:
     rng = random.Random(app)
     sizes = (rng.randrange(100, 3000, 10), rng.randrange(128, 16_384, 64))
     gpus = int(seat < _GPU_PODS_PER_NODE)
-    name = f"app-{app}-{number:x}"
+    workload = f"app-{app}"
+    name = f"{workload}-{number:x}"
     pod = _RENDERING.pod(name, gpu_pod(name, *sizes, gpus, rng.randrange(100, 1001, 50)))
     metadata, spec = pod["metadata"], pod["spec"]
     if gpus:
         metadata["annotations"]["alibabacloud.com/gpu-index"] = str(seat)
-    owner = {
-        "apiVersion": "apps/v1",
-        "kind": "ReplicaSet",
-        "name": f"app-{app}",
-        "uid": f"{app:036}",
-    }
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": workload, "uid": f"{app:036}"}
     metadata |= {
         "uid": f"{number:036}",
         "resourceVersion": str(10**8 + number),
         "creationTimestamp": _TIME,
-        "labels": {"app": f"app-{app}", "team": f"team-{app % 40}", "hash": f"{app:010}"},
+        "labels": {"app": workload, "team": f"team-{app % 40}", "hash": f"{app:010}"},
         "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
     }
     (container,) = spec["containers"]

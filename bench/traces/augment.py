@@ -49,9 +49,8 @@ def gpu_memory_requests(pods: Sequence[Arrival], device_mib: int, rng: random.Ra
     requests = []
     for pod in pods:
         milli = pod.demand.gpu.largest.compute_milli if pod.demand.gpu else 0
-        wanted = (
-            milli / WHOLE * device_mib * rng.lognormvariate(0, _MEMORY_SPREAD * (milli < WHOLE))
-        )
+        straying = rng.lognormvariate(0, _MEMORY_SPREAD * (milli < WHOLE))
+        wanted = milli / WHOLE * device_mib * straying
         steps = max(round(wanted / _MEMORY_STEP_MIB), 1) if milli else 0
         requests.append(min(steps * _MEMORY_STEP_MIB, device_mib))
     return requests

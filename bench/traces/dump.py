@@ -21,7 +21,7 @@ from extender.state.snapshot import fill, read_dump, read_snapshot
 from extender.state.store import Store
 from policies.capacity.labels import LabelIndex
 from policies.compiled.kernel import Floats
-from policies.model.demand import WHOLE, Demand, GpuDemand
+from policies.model.demand import WHOLE, Demand, GpuDemand, GpuRequest
 from policies.model.node import Node, Topology
 from policies.model.reach import Reach
 
@@ -72,20 +72,15 @@ class Worth:
         self._units = cache(self._units_and_gpus)
 
     def milli(self, gpu: GpuDemand, reach: Reach) -> int:
-        # A share that names no compute counts for its part of an average device's memory.
-        milli = sum(
-            r.count
-            * (
-                r.compute_milli
-                or 10 * r.memory_percent
-                or round(WHOLE * r.memory / self._device_memory)
-            )
-            for r in gpu.requests
-            if not r.transient
-        )
+        milli = sum(r.count * self._share(r) for r in gpu.requests if not r.transient)
         if gpu.indexed or not milli:
             return milli
         return max(round(milli * self._part(gpu.resource, reach)), 1)
+
+    def _share(self, request: GpuRequest) -> int:
+        """A share that names no compute counts for its part of an average device's memory."""
+        by_memory = round(WHOLE * request.memory / self._device_memory)
+        return request.compute_milli or 10 * request.memory_percent or by_memory
 
     def _part(self, resource: str, reach: Reach) -> float:
         """Returns the mean size of the units that the pod can reach, or else of all of them."""
@@ -96,9 +91,8 @@ class Worth:
                 return float(gpus / units)
         # No node offers it, but the name of a MIG profile still gives its size.
         one = {resource: 1}
-        (counted,), _ = read_counted(
-            NodeFacts(one, {}, {}, one, ResourceNames((resource,))), with_gpus=True
-        )
+        offering = NodeFacts(one, {}, {}, one, ResourceNames((resource,)))
+        (counted,), _ = read_counted(offering, with_gpus=True)
         return counted.device.part
 
     def _units_and_gpus(self, resource: str) -> Floats:

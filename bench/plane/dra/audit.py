@@ -42,9 +42,8 @@ class ClaimAudit:
                 version = listed["metadata"]["resourceVersion"]
                 async for kind, raw in api.watch(CLAIMS, {}, version, 600):
                     if kind != "BOOKMARK":
-                        self._hold(
-                            raw["metadata"]["name"], [] if kind == "DELETED" else results(raw)
-                        )
+                        given = [] if kind == "DELETED" else results(raw)
+                        self._hold(raw["metadata"]["name"], given)
             await asyncio.sleep(0.2)
 
     def see_all(self, claims: Iterable[Json]) -> None:

@@ -105,12 +105,11 @@ class Dra(Rendering):
 def attributes(node: Node, index: int, profile: str = "") -> Json:
     """Returns the attributes of a GPU, or of a MIG instance of it that does not exist yet."""
     identity = f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{index}.{node.name}')}"
-    own = (
-        {"type": "mig", "parentUUID": identity, "profile": profile}
-        if profile
-        else {"type": "gpu", "uuid": identity}
-    )
-    stated = own | {"productName": node.devices[index].model, "brand": "Nvidia"}
+    stated = {"productName": node.devices[index].model, "brand": "Nvidia"}
+    if profile:
+        stated |= {"type": "mig", "parentUUID": identity, "profile": profile}
+    else:
+        stated |= {"type": "gpu", "uuid": identity}
     return {name: {"string": value} for name, value in stated.items()}
 
 
