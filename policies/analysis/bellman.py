@@ -32,9 +32,8 @@ class Bellman:
             sort = self._sorts.setdefault((device["kind"], device["memory_size"]), len(self._sorts))
             if sort == len(self._shares):
                 accepted = zip(self._records, self._accepts[:, device["kind"]], strict=True)
-                self._shares.append(
-                    [share_milli(s, device) if ok else _REJECTED for s, ok in accepted]
-                )
+                shares = [share_milli(s, device) if ok else _REJECTED for s, ok in accepted]
+                self._shares.append(shares)
             devices.append((idle_milli(device), sort))
 
         # Tiny shares nest thousands deep, so the recursion keeps its own stack.
@@ -67,7 +66,7 @@ class Bellman:
         return value
 
     def _after(self, state: _State, number: int) -> _State | None:
-        """The node once a pod has taken its tightest devices, if it fits."""
+        """Returns the node once a pod has taken its tightest devices, if it fits."""
         _, cpu, wanted = self._pods[number]
         if cpu > state[0]:
             return None

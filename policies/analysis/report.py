@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from policies.analysis.bellman import Bellman
 from policies.analysis.classes import CLASSES, Q1, Q2, Q4, classifier, fragmentation
-from policies.analysis.skyline import Skyline
+from policies.analysis.skyline import skyline_milli
 from policies.capacity.cluster import Cluster
 from policies.capacity.table import idle_by_row
 from policies.model.demand import WHOLE, Demand
@@ -60,9 +60,8 @@ class Analyser:
         """`by_pool` judges as `snugfit status` does. Without it, the measure is the FGD paper's."""
         self.typical = usual_gpu_pods(counts, cluster.kinds) if by_pool else typical_pods(counts)
         self.classify = classifier(self.typical, cluster.kinds, by_pool)
-        self._cluster = cluster
+        self._cluster, self._counts = cluster, counts
         self._bellman = Bellman(self.typical, cluster.kinds)
-        self._skyline = Skyline(counts, cluster.kinds)
 
     def fragmentation(self) -> Fragmentation:
         table, rows = self._cluster.table, self._cluster.available_rows()
@@ -76,12 +75,11 @@ class Analyser:
             dict(zip(CLASSES, classes.round(3).tolist(), strict=True)),
         )
 
-    def allocation(self, arrived_milli: int = 0) -> Allocation:
+    def allocation(self, arrived_milli: int) -> Allocation:
         table, rows = self._cluster.table, self._cluster.rows()
         nodes = table.nodes.take(rows)
-        taken = WHOLE * nodes["device_count"] - idle_by_row(table, rows).clip(
-            max=WHOLE * nodes["device_count"]
-        )
+        size = WHOLE * nodes["device_count"]
+        taken = size - idle_by_row(table, rows).clip(max=size)
         used = (taken > 0) | (nodes["cpu"] < nodes["cpu_size"])
         gpus, taken = nodes["device_count"] * nodes["part"], taken * nodes["part"]
         total = round(gpus.sum())
@@ -97,14 +95,14 @@ class Analyser:
             percent(taken.sum(), WHOLE * total),
         )
 
-    def analyse(self, tag: Tag, arrived_milli: int = 0) -> Analysis:
+    def analyse(self, tag: Tag, arrived_milli: int) -> Analysis:
         table, rows = self._cluster.table, self._cluster.rows()
         return Analysis(
             tag,
             self.allocation(arrived_milli),
             self.fragmentation(),
             round(sum(self._bellman(table, row) for row in rows.tolist()), 3),
-            round(float(self._skyline(table, rows).sum()), 3),
+            round(skyline_milli(self._counts, self._cluster), 3),
         )
 
 

@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 
 from policies.analysis.classes import Q3, classifier
-from policies.capacity.kinds import Kind
-from policies.capacity.table import Table
-from policies.compiled.kernel import Floats, Ints
+from policies.capacity.cluster import Cluster
 from policies.model.demand import Demand, GpuDemand
 from policies.workload.shapes import published_shape
 
 
 def skyline_pods(demands: Iterable[Demand]) -> list[Demand]:
-    """By rising CPU, each GPU pod that wants a smaller share than all before it."""
+    """Returns, by rising CPU, each GPU pod that wants a smaller share than all before it."""
     kept: list[Demand] = []
     candidates = dict.fromkeys(published_shape(demand) for demand in demands if demand.gpu)
     for pod in sorted(candidates, key=lambda d: (d.cpu_milli, _share(d.gpu), d.gpu_count)):
@@ -20,15 +18,11 @@ def skyline_pods(demands: Iterable[Demand]) -> list[Demand]:
     return kept
 
 
-class Skyline:
-    def __init__(self, demands: Iterable[Demand], kinds: Iterable[Kind]) -> None:
-        pods = skyline_pods(demands)
-        self._classify = classifier({pod: 1 / len(pods) for pod in pods}, kinds)
-
-    def __call__(self, table: Table, rows: Ints) -> Floats:
-        classes = self._classify(table, rows)
-        milli: Floats = classes.sum(axis=1) * (classes[:, Q3] == 0)
-        return milli
+def skyline_milli(demands: Iterable[Demand], cluster: Cluster) -> float:
+    pods = skyline_pods(demands)
+    classify = classifier({pod: 1 / len(pods) for pod in pods}, cluster.kinds)
+    classes = classify(cluster.table, cluster.rows())
+    return float((classes.sum(axis=1) * (classes[:, Q3] == 0)).sum())
 
 
 def _share(gpu: GpuDemand | None) -> tuple[int, int]:
