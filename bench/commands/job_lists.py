@@ -134,24 +134,21 @@ def chosen(pods: Sequence[Path], given: Mapping[str, Any]) -> JobLists | None:
     if other := next((path for path in pods if path not in listed), None):
         raise click.UsageError(f"{other} is no job list, so it needs a run of its own")
     refuse_flags(_FOR_POD_LISTS, "does not go with a job list")
-    fleet, moves = given["fleet"], None
-    arrivals = given["arrivals"] or ARRIVALS_PER_GPU * NODE_GPUS * fleet
+    return JobLists(paths, moves=_moves(given), setup=_setup(given))
+
+
+def _moves(given: Mapping[str, Any]) -> Moves | None:
     if given["setup"] != "fixed":
         refuse_flags(["movable"], "needs --setup fixed")
     if given.get("movable") is None:
         refuse_flags(["after", "move_budget", "moves_per_plan"], "needs --movable")
-    else:
-        moves = Moves(
-            given["movable"], given["after"], given["move_budget"], given["moves_per_plan"]
-        )
+        return None
+    return Moves(given["movable"], given["after"], given["move_budget"], given["moves_per_plan"])
+
+
+def _setup(given: Mapping[str, Any]) -> Setup:
     if not given["gangs"]:
         refuse_flags(["rack_nodes"], "needs --gangs")
-    setup = Setup(
-        given["setup"],
-        fleet,
-        arrivals,
-        given["run_times"],
-        given["gangs"],
-        given["rack_nodes"] or 0,
-    )
-    return JobLists(paths, setup, moves)
+    fleet, rack_nodes = given["fleet"], given["rack_nodes"] or 0
+    arrivals = given["arrivals"] or ARRIVALS_PER_GPU * NODE_GPUS * fleet
+    return Setup(given["setup"], fleet, arrivals, given["run_times"], given["gangs"], rack_nodes)

@@ -69,9 +69,8 @@ class Mirror:
                 if str(error) != self.error:
                     log.warning("%s: %s", self.feed.label, error)
                 self.error = str(error)
-                optional = (
-                    0 if self.feed.essential else self.feed.poll_seconds or self._watch_seconds
-                )
+                rest = self.feed.poll_seconds or self._watch_seconds
+                optional = 0 if self.feed.essential else rest
                 await asyncio.sleep(max(pause, optional, min(error.retry_after, 30)))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             except Exception as error:
@@ -82,9 +81,8 @@ class Mirror:
         """Replace what is known. An absent CRD is an empty list."""
         missing = {*self.feed.known(), *self.feed.expected()}
         self._touched, self._outdated, self._version = None, False, ""
-        self._path = await locate(
-            self._api, self.feed.apis, self.feed.plural, self._watch_seconds + 1
-        )
+        seconds = self._watch_seconds + 1
+        self._path = await locate(self._api, self.feed.apis, self.feed.plural, seconds)
         version = ""
         if self._path:
             async for page in self._pages():
@@ -158,7 +156,7 @@ class Mirror:
 
 
 async def locate(api: Api, groups: Iterable[str], plural: str, seconds: float = 10) -> str:
-    """The path of a resource, or nothing if it is not served.
+    """Returns the path of a resource, or nothing if it is not served.
 
     Asks discovery, because without rights to a CRD a list gets 403 even when the CRD is absent.
     """

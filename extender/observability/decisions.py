@@ -44,10 +44,9 @@ class Decisions:
     def filtered(self, pod: Pod, refused: list[tuple[Refusal, Ints]]) -> None:
         """The pod counts as refused unless `held` follows."""
         counted = [(refusal, len(positions)) for refusal, positions in refused]
+        decision = _Decision(time.time(), pod.full_name, pod.needs.demand, "refused", counted)
         self._latest.pop(pod.uid, None)
-        self._latest[pod.uid] = _Decision(
-            time.time(), pod.full_name, pod.needs.demand, "refused", counted
-        )
+        self._latest[pod.uid] = decision
         if len(self._latest) > KEPT:
             self._latest.popitem(last=False)
 

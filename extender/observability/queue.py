@@ -45,11 +45,5 @@ async def queue_json(indexes: Indexes, reasons: Reasons, kept: KeptNodes) -> byt
         entries.append(orjson.Fragment(orjson.dumps(entry)))
         if time.monotonic() < deadline or not number % _PODS_PER_STEP:
             await asyncio.sleep(0)
-    return orjson.dumps(
-        {
-            "pods": entries,
-            "gangs": gangs,
-            "gang_count": len(waiting),
-            "reservations": reservations(kept),
-        }
-    )
+    queue = {"pods": entries, "gangs": gangs, "gang_count": len(waiting)}
+    return orjson.dumps(queue | {"reservations": reservations(kept)})

@@ -126,10 +126,8 @@ def _container(raw: Json, init: bool, statuses: Mapping[str, Json], infeasible: 
         status = statuses.get(name, {})
         if infeasible and mapping(status, "resources"):
             requests = {r: value for r, value in requests.items() if r not in (CPU, MEMORY)}
-        for held in (
-            quantities(mapping(status, "resources"), "requests"),
-            quantities(status, "held"),
-        ):
+        running = quantities(mapping(status, "resources"), "requests")
+        for held in (running, quantities(status, "held")):
             requests |= {r: max(value, requests.get(r, 0)) for r, value in held.items()}
     return Container(name, role, requests, guaranteed)
 

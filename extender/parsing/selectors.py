@@ -22,9 +22,8 @@ class LabelSelector:
 def read_selector(raw: Json | None) -> LabelSelector:
     if raw is None:
         return LabelSelector(None)
-    equal = (
-        Requirement(key, "In", (value,)) for key, value in text_map(raw, "matchLabels").items()
-    )
+    labels = text_map(raw, "matchLabels")
+    equal = (Requirement(key, "In", (value,)) for key, value in labels.items())
     return LabelSelector((*equal, *read_requirements(raw, "matchExpressions")))
 
 

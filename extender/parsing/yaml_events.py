@@ -94,9 +94,8 @@ def _scalar(text: str, tag: str | None, implicit: tuple[bool, bool]) -> object:
     kind = str(tag).removeprefix("tag:yaml.org,2002:")
     if kind in ("str", "timestamp", "value"):  # To Kubernetes a time is a string, even unquoted.
         return text
-    return (
-        _MERGE if kind == "merge" else _SCALARS.construct_document(yaml.ScalarNode(str(tag), text))
-    )
+    node = yaml.ScalarNode(str(tag), text)
+    return _MERGE if kind == "merge" else _SCALARS.construct_document(node)
 
 
 def _error(problem: str, mark: Any) -> yaml.MarkedYAMLError:

@@ -70,12 +70,9 @@ class Writer:
             if isinstance(entry, Event):
                 self._is_news(entry)
             elif entry.names != names:
-                how = (
-                    "replaced, with the key file that was made beside it" if entry.names else "kept"
-                )
-                raise UserError(
-                    f"{path}: it was begun with names {how}; do the same, or choose another file"
-                )
+                replaced = "replaced, with the key file that was made beside it"
+                begun = f"it was begun with names {replaced if entry.names else 'kept'}"
+                raise UserError(f"{path}: {begun}; do the same, or choose another file")
         self._file.truncate(self._size)
         if not self._size:
             self._append(Header(FORMAT, VERSION, names))

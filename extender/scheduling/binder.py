@@ -97,18 +97,15 @@ class Binder:
                 pod = pod or await self._fetch(request)
                 if pod is None or pod.node:
                     return self._already_decided(request, pod)
-                async with self._turns.turn(
-                    pod, request.node, min(time.monotonic() + patience, deadline - 1)
-                ) as busy:
+                give_up_at = min(time.monotonic() + patience, deadline - 1)
+                async with self._turns.turn(pod, request.node, give_up_at) as busy:
                     if not busy:
                         await self._catch_up(request.node)
                     if time.monotonic() > deadline:
                         break
-                    refusal = (
-                        busy
-                        or objection(pod, self._not_ready_reason())
-                        or (None if is_awaited() else _HUNG_UP)
-                    )
+                    refusal = busy or objection(pod, self._not_ready_reason())
+                    if not refusal and not is_awaited():
+                        refusal = _HUNG_UP
                     hold = refusal or self._ledger.confirm(pod, request.node, self._views.of)
                     if isinstance(hold, Refusal):
                         self._ledger.give_up(request.uid)
@@ -139,19 +136,16 @@ class Binder:
 
     async def _catch_up(self, name: str) -> None:
         """A replica that has just become leader may not have seen the last one's Bindings yet."""
-        node = self._ledger.cluster.nodes.get(name)
-        if (
-            node
-            and (node.devices or node.topology)
-            and not (self._ledger.indexes.leadership.sole_binder or self._not_ready_reason())
-        ):
+        node, leadership = self._ledger.cluster.nodes.get(name), self._ledger.indexes.leadership
+        assigns = node and (node.devices or node.topology)
+        if assigns and not (leadership.sole_binder or self._not_ready_reason()):
             query = {"fieldSelector": f"spec.nodeName={name}"}
             listed = await self._api.call("GET", "/api/v1/pods", query=query, seconds=BIND_SECONDS)
             for raw in listed["items"]:
                 self._ledger.expect(read_any_pod(raw, self._names()))
 
     async def _write(self, hold: Hold, request: BindRequest, deadline: float) -> bool:
-        """Whether the pod is now bound as held. Unless it is bound, the hold is back to HELD."""
+        """Says whether the pod is now bound as held. Unless it is bound, the hold is back to HELD."""
         pod = hold.pod
         metadata: Json = {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
         metadata["resourceVersion"] = pod.version
@@ -185,16 +179,14 @@ class Binder:
         node, gpu = self._ledger.cluster.nodes.get(name), pod.needs.demand.gpu
         if node and gpu and (labels := dialects.serving(gpu, node).labels(node)):
             patch = {"metadata": {"uid": pod.uid, "labels": labels}}
-            seconds = 0.5 + 2 * self._api.usual_seconds
+            path, seconds = pod_path(pod.namespace, pod.name), 0.5 + 2 * self._api.usual_seconds
             try:
-                await self._api.call(
-                    "PATCH", pod_path(pod.namespace, pod.name), patch, seconds=seconds
-                )
+                await self._api.call("PATCH", path, patch, seconds=seconds)
             except ApiError as error:
                 log.warning("%s is bound, but was not labelled: %s", pod.full_name, error)
 
     async def _settle(self, hold: Hold, request: BindRequest) -> str:
-        """The node that the pod is bound to, or nothing once the lost write can no longer land."""
+        """Returns the pod's node, or nothing once the lost write can no longer land."""
         pause = 0.05
         while self._ledger.holds.get(request.uid) is hold:
             with suppress(ApiError):

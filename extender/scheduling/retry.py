@@ -43,7 +43,7 @@ class _Key(NamedTuple):
     unknown: tuple[str, ...]
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Group:
     """Pods that were asked about alike, and so fit or wait together."""
 
@@ -55,6 +55,10 @@ class _Group:
     """False while it is known not to fit."""
     judged: int = 0
     """The round in which the filter last refused it."""
+
+    def due(self, now: float) -> list[Pod]:
+        """Returns the pods that may be woken by now, the most important first."""
+        return sorted((pod for pod, after in self.pods.values() if after <= now), key=importance)
 
 
 class Retrier:
@@ -73,9 +77,8 @@ class Retrier:
     def remember(self, pod: Pod, names: Sequence[str], rows: Ints) -> None:
         unknown = tuple(names[position] for position in np.flatnonzero(rows == UNKNOWN).tolist())
         standing = pod.uid if pod.nominated or pod.reserved else (pod.priority, pod.deadline)
-        key = _Key(
-            pod.needs.demand, standing, np.packbits(np.bincount(rows) > 0).tobytes(), unknown
-        )
+        offered = np.packbits(np.bincount(rows) > 0).tobytes()
+        key = _Key(pod.needs.demand, standing, offered, unknown)
         self.forget(pod.uid)
         shape = (1, *shape_fields(key.demand))
         self._group_of[pod.uid] = group = self._groups.setdefault(key, _Group(key, shape))
@@ -113,25 +116,18 @@ class Retrier:
         # 1. A group that did not fit can fit only on a node that has changed since.
         changed = cluster.rows(cluster.changed_since(self._revision) if self._groups else [])
         self._revision, self._rounds = cluster.revision, self._rounds + 1
-        async for group, rows in self._screen(
-            [g for g in self._groups.values() if not g.hopeful], changed
-        ):
+        hopeless = [group for group in self._groups.values() if not group.hopeful]
+        async for group, rows in self._screen(hopeless, changed):
             group.hopeful = bool(len(rows))
 
         # 2. The filter judges the hopeful ones, until there are enough to wake.
         now, started = time.monotonic(), time.thread_time()
-        due = {
-            id(group): sorted(
-                (pod for pod, after in group.pods.values() if after <= now), key=importance
-            )
-            for group in self._groups.values()
-            if group.hopeful
-        }
-        hopeful = [group for group in self._groups.values() if due.get(id(group))]
-        hopeful.sort(key=lambda group: (group.judged, importance(due[id(group)][0])))
+        due = {group: group.due(now) for group in self._groups.values() if group.hopeful}
+        hopeful = [group for group, pods in due.items() if pods]
+        hopeful.sort(key=lambda group: (group.judged, importance(due[group][0])))
         ready: list[Pod] = []
         async for group, rows in self._screen(hopeful, cluster.rows()):
-            ready += self._judge(group, due[id(group)], rows)
+            ready += self._judge(group, due[group], rows)
             if len(ready) >= _MOST_WOKEN or time.thread_time() - started > _ROUND_SECONDS:
                 break
             if len(rows):
@@ -153,9 +149,8 @@ class Retrier:
     def _judge(self, group: _Group, due: list[Pod], rows: Ints) -> list[Pod]:
         cluster = self._ledger.cluster
         if len(rows):
-            offered = np.unpackbits(
-                np.frombuffer(group.key.rows, np.uint8), count=len(cluster.names)
-            )
+            bits = np.frombuffer(group.key.rows, np.uint8)
+            offered = np.unpackbits(bits, count=len(cluster.names))
             offered[cluster.rows(group.key.unknown)] = True
             rows = rows[offered[rows] > 0]
         if not len(rows):

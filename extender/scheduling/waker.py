@@ -90,7 +90,5 @@ async def touch(api: Api, pod: Pod) -> Json:
     A Binding that names an earlier version of the pod can no longer land. Whoever needs that calls
     this directly, since it must not wait in a queue.
     """
-    metadata = {"uid": pod.uid, "annotations": {RETRY: f"{time.time():.3f}"}}
-    return await api.call(
-        "PATCH", pod_path(pod.namespace, pod.name), {"metadata": metadata}, seconds=10
-    )
+    patch = {"metadata": {"uid": pod.uid, "annotations": {RETRY: f"{time.time():.3f}"}}}
+    return await api.call("PATCH", pod_path(pod.namespace, pod.name), patch, seconds=10)

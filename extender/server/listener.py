@@ -28,9 +28,8 @@ async def open_port(
     At that limit, a new connection pushes out the oldest that has never been answered, so clients
     that connect and say nothing shut out neither probes nor kube-scheduler.
     """
-    most = int(
-        part * min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63), _MOST_CONNECTIONS)
-    )
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63)
+    most = int(part * min(descriptors, _MOST_CONNECTIONS))
     connections: dict[web.RequestHandler, bool] = {}
     """Oldest first, each with whether it has been answered."""
 

@@ -43,9 +43,8 @@ async def serve(
         stack.callback(running.cancel)
         stack.push_async_callback(service.binder.finish, _FINISH_SECONDS)
         if ops_listen:
-            await open_port(
-                stack, make_app(service, verbs=False), ops_listen, 1 / 8, _FINISH_SECONDS
-            )
+            read_only = make_app(service, verbs=False)
+            await open_port(stack, read_only, ops_listen, 1 / 8, _FINISH_SECONDS)
         await open_port(stack, make_app(service, verbs=True), listen, 1 / 2, _FINISH_SECONDS, tls)
         if webhook:
             # The API server waits only seconds for its answer, so a shutdown need not wait longer.

@@ -45,7 +45,7 @@ class Usage:
         return self.samples.get(key) != before
 
     def fresh(self, pod: Pod) -> Mapping[str, int]:
-        """By container. A sample from before the pod's start belongs to a namesake."""
+        """Returns each container's usage. A sample from before the pod's start belongs to a namesake."""
         sample = self.samples.get(pod.full_name) if self.samples else None
         recent = sample and sample.taken >= max(time.time() - STALE_SECONDS, pod.started)
         return sample.cpu_milli if sample and recent else {}
@@ -66,9 +66,8 @@ class Usage:
             for name, milli in needs.running_cpu
         )
         topology = node.topology if node else None
-        cpus = (
-            {zone.id: amount(zone.allocatable, CPU) for zone in topology.zones} if topology else {}
-        )
+        zones = topology.zones if topology else ()
+        cpus = {zone.id: amount(zone.allocatable, CPU) for zone in zones}
         own = (topology and topology.reported.get(pod.uid)) or placement.zones
         bound = needs.demand.zones.numa_binding and any(cpus.get(zone) for zone in own)
         if bound:

@@ -89,22 +89,21 @@ class Clearing:
 
     @cached_property
     def least(self) -> int | None:
-        """No smaller set will do. None if no set will."""
+        """No set below this size will do. It is None if no set will."""
         best = np.cumsum(-np.sort(-self._loads, axis=0), axis=0)
         enough = self._plausible(np.vstack([np.zeros_like(self._free), best]))
         return int(enough.argmax()) if enough[-1] else None
 
     def fewest(self, cost: Callable[[Keys], int] = len) -> Keys | None:
-        """Among the smallest sets, one of the least cost."""
+        """Returns the cheapest of the smallest sets that make room."""
         if self.least is None or not self._fits(self._candidates):
             return None
         sizes = range(self.least, len(self._candidates) + 1)
-        return next(
-            (k for size in sizes if not self.gave_up for k in self.of_size(size, cost)), None
-        )
+        found = (keys for size in sizes if not self.gave_up for keys in self.of_size(size, cost))
+        return next(found, None)
 
     def of_size(self, size: int, cost: Callable[[Keys], int] = len) -> Iterator[Keys]:
-        """Sets that make room. Those that contain a smaller one, found earlier, are passed over."""
+        """Yields sets that make room. None contains a smaller set that was found earlier."""
         complete = comb(len(self._candidates), size) <= _MOST_SETS
         sets: list[Keys] = []
         if complete:
@@ -113,9 +112,8 @@ class Clearing:
             complete = len(numbers) <= _MOST_JUDGED
             sets = [tuple(self._candidates[n] for n in some) for some in numbers[:_MOST_JUDGED]]
         for keys in sorted(sets, key=cost):
-            if not any(len(f) < size and f.issubset(keys) for f in self._found) and self._fits(
-                keys
-            ):
+            has_a_smaller = any(len(f) < size and f.issubset(keys) for f in self._found)
+            if not has_a_smaller and self._fits(keys):
                 self._found.append(frozenset(keys))
                 yield keys
         if not complete:
@@ -181,10 +179,8 @@ class Clearing:
         gpu = on_devices.sum(axis=(1, 2)) + loads[:, _UNINDEXED] * bool(demand.gpu)
         order = [self._candidates[n] for n in np.lexsort((-loads[:, host], -gpu))]
         yield order
-        topology, tenants = (
-            self._cluster.nodes[self._name].topology,
-            self._cluster.tenants(self._name),
-        )
+        topology = self._cluster.nodes[self._name].topology
+        tenants = self._cluster.tenants(self._name)
         if topology and (demand.zones.numa_binding or demand.zones.pinned):
             zones = {
                 key: topology.reported.get(key) or tenants[key].placement.zones for key in order

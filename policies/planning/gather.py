@@ -20,9 +20,8 @@ def gather(
 ) -> dict[str, Opening]:
     """Returns each member's node, or nothing if the gang would not fit even once tenants had left."""
     cluster = engine.cluster
-    largest = max(
-        (member.demand for member in gang.members), key=lambda d: (d.gpu_milli, d.cpu_milli)
-    )
+    demands = (member.demand for member in gang.members)
+    largest = max(demands, key=lambda demand: (demand.gpu_milli, demand.cpu_milli))
     rows = cluster.available_rows()
     rows = rows[~np.isin(rows, cluster.rows(gang.closed))]
     if largest.reach:

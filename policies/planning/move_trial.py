@@ -71,12 +71,9 @@ class MoveTrial:
         """The trial's checkpoint before each eviction or seating, and the tenant's key."""
         self._allowances = Counter(rules.allowances)
         self._rows: dict[frozenset[str] | None, Ints] = {None: self.cluster.rows()}
-        self._spare = {
-            resource: np.array(
-                [rules.spare.get(n, {}).get(resource, 0) for n in self.cluster.names]
-            )
-            for resource in {r for mobility in rules.mobility.values() for r, _ in mobility.extras}
-        }
+        by_row = [rules.spare.get(name, {}) for name in self.cluster.names]
+        extras = {r for mobility in rules.mobility.values() for r, _ in mobility.extras}
+        self._spare = {name: np.array([left.get(name, 0) for left in by_row]) for name in extras}
 
     def mark(self) -> int:
         return len(self._steps)
@@ -119,7 +116,7 @@ class MoveTrial:
         return [key for key in self.cluster.tenants(name) if self.may_evict([key])]
 
     def rows(self, key: str) -> Ints:
-        """Where the rules let it go now."""
+        """Returns the rows to which the rules let this tenant go now."""
         mobility = self.rules.mobility[key]
         if mobility.nodes not in self._rows:
             self._rows[mobility.nodes] = self.cluster.rows(sorted(mobility.nodes or ()))
@@ -149,9 +146,8 @@ class MoveTrial:
     def takes(self, key: str, demand: Demand, placement: Placement) -> bool:
         """Whether that node, and those devices on it, have room now."""
         rows = np.intersect1d(self.rows(key), self.cluster.rows([placement.node]))
-        confined = len(rows) and self.cluster.nodes[placement.node].confine(
-            demand, placement.devices
-        )
+        node = self.cluster.nodes[placement.node] if len(rows) else None
+        confined = node and node.confine(demand, placement.devices)
         return bool(confined and self.engine.fit(confined, rows).passing.any())
 
     def play(self, move: Move) -> bool:

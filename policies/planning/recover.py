@@ -69,19 +69,16 @@ class _Planner:
         return len(trial.seats) > made
 
     def _estimates(self) -> Iterator[tuple[Keys, float]]:
-        """The gain for each move of a group, if every member got the best seat for its shape."""
+        """Yields the gain for each move of a group, if every member got the best seat for its shape."""
         trial = self._trial
         alike: dict[tuple[Demand, Mobility], list[tuple[float, str]]] = {}
         for name in trial.cluster.nodes:
             if name not in self._freed:
-                self._freed[name] = {
-                    group: self._leaving(name, group) for group in self._groups(name)
-                }
+                self._freed[name] = {keys: self._leaving(name, keys) for keys in self._groups(name)}
             for key, tenant in trial.cluster.tenants(name).items():
                 if (freed := self._freed[name].get((key,))) is not None:
-                    alike.setdefault((tenant.demand, trial.rules.mobility[key]), []).append(
-                        (freed, key)
-                    )
+                    shape = tenant.demand, trial.rules.mobility[key]
+                    alike.setdefault(shape, []).append((freed, key))
         changes: dict[str, float] = {}
         promising = sorted(alike, key=lambda shape: shape[0].gpu_milli - max(alike[shape])[0])
         for shape in promising[:_MOST_SHAPES]:
@@ -113,7 +110,7 @@ class _Planner:
             return self._of(name) - before
 
     def _move(self, group: Keys) -> float:
-        """Each to its best seat. Returns the gain for each move."""
+        """Moves each tenant of the group to its best seat, and returns the gain for each move."""
         trial, gain = self._trial, 0.0
         for key in group:
             tenant = trial.cluster.tenant(key)

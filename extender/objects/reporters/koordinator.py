@@ -42,12 +42,10 @@ class _Ratios(_Camel):
     hyper_thread_turbo_enabled_ratio: float | None = None
 
     def of(self, cpu: CpuInfo) -> float | None:
+        if cpu.hyper_threading and cpu.turbo:
+            return self.hyper_thread_turbo_enabled_ratio
         if cpu.hyper_threading:
-            return (
-                self.hyper_thread_turbo_enabled_ratio
-                if cpu.turbo
-                else self.hyper_thread_enabled_ratio
-            )
+            return self.hyper_thread_enabled_ratio
         return self.turbo_enabled_ratio if cpu.turbo else self.base_ratio
 
 
@@ -63,11 +61,12 @@ def _selector(raw: Any) -> LabelSelector:
     return read_selector(raw)
 
 
+_Selector = Annotated[InstanceOf[LabelSelector], BeforeValidator(_selector)]
+
+
 class _NodeConfig(_Strategy):
     name: str = ""
-    node_selector: Annotated[InstanceOf[LabelSelector], BeforeValidator(_selector)] = LabelSelector(
-        None
-    )
+    node_selector: _Selector = LabelSelector(None)
 
 
 class RatioModel(_Strategy):
@@ -83,9 +82,8 @@ class RatioModel(_Strategy):
         models = [layer.ratio_model or {} for layer in layers]
         entries = [model[cpu.model].of(cpu) for model in models if cpu and cpu.model in model]
         stated = [*entries, *(layer.default_ratio for layer in layers)]
-        return check_ratio(
-            next((r for r in stated if r is not None), 1.0), "its ratio in the model"
-        )
+        first = next((ratio for ratio in stated if ratio is not None), 1.0)
+        return check_ratio(first, "its ratio in the model")
 
 
 def read_config_map(raw: Json) -> RatioModel | None:
@@ -112,7 +110,7 @@ def stated_ratio(annotations: Mapping[str, str]) -> float | None:
 
 
 def physical_cpu_milli(annotations: Mapping[str, str], allocatable_milli: int) -> int | None:
-    """The node's real CPU, if Koordinator has amplified its allocatable."""
+    """Returns the node's real CPU, if Koordinator has amplified its allocatable."""
     raw = embedded(annotations.get(RAW_ALLOCATABLE, "{}"), RAW_ALLOCATABLE)
     if CPU in raw:
         return quantity(raw[CPU], CPU)
