@@ -1,6 +1,7 @@
 """The metrics and the health of `defrag --watch`."""
 
 from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
@@ -18,19 +19,12 @@ class Metrics:
         """`not_ready_reason` says why the view of the cluster cannot be trusted, or nothing."""
         self._not_ready_reason = not_ready_reason
         self._registry = registry = CollectorRegistry()
-        self.evictions = Counter(
-            "snugfit_defrag_evictions", "Pods evicted.", ["goal"], registry=registry
-        )
-        self.plans = Counter(
-            "snugfit_defrag_plans", "Searches for a plan.", ["goal", "result"], registry=registry
-        )
-        self.waiting = Gauge(
-            "snugfit_defrag_waiting_pods", "Pods that have waited --after.", registry=registry
-        )
-        self.moves_left = Gauge(
-            "snugfit_defrag_moves_left", "What is left of --moves-per-hour.", registry=registry
-        )
-        ready = Gauge("snugfit_defrag_ready", "1 if its view is current.", registry=registry)
+        counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
+        self.evictions = counter("snugfit_defrag_evictions", "Pods evicted.", ["goal"])
+        self.plans = counter("snugfit_defrag_plans", "Searches for a plan.", ["goal", "result"])
+        self.waiting = gauge("snugfit_defrag_waiting_pods", "Pods that have waited --after.")
+        self.moves_left = gauge("snugfit_defrag_moves_left", "What is left of --moves-per-hour.")
+        ready = gauge("snugfit_defrag_ready", "1 if its view is current.")
         ready.set_function(lambda: not not_ready_reason())
         for goal in (FOR_POD, FOR_NODE):
             self.evictions.labels(goal)

@@ -2,6 +2,7 @@
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
@@ -42,23 +43,17 @@ class Metrics(Collector):
         self.verb_seconds = Histogram(
             "snugfit_verb_seconds", "Time to answer.", ["verb"], registry=registry, buckets=_BUCKETS
         )
-        self.bad_requests = Counter(
-            "snugfit_bad_requests", "Requests rejected as malformed.", registry=registry
+        counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
+        self.bad_requests = counter("snugfit_bad_requests", "Requests rejected as malformed.")
+        self.binds = counter("snugfit_binds", "Binds, by result.", ["result"])
+        self.expired_holds = counter("snugfit_holds_expired", "Holds that no bind followed.")
+        self._refusals = counter("snugfit_refusals", "Pods refused on all nodes.", ["reason"])
+        self.allocations = counter(
+            "snugfit_dra_allocations", "DRA allocations, by result.", ["result"]
         )
-        self.binds = Counter("snugfit_binds", "Binds, by result.", ["result"], registry=registry)
-        self.expired_holds = Counter(
-            "snugfit_holds_expired", "Holds that no bind followed.", registry=registry
-        )
-        self._refusals = Counter(
-            "snugfit_refusals", "Pods refused on all nodes.", ["reason"], registry=registry
-        )
-        self.allocations = Counter(
-            "snugfit_dra_allocations", "DRA allocations, by result.", ["result"], registry=registry
-        )
-        self.measured_pods = Gauge(
+        self.measured_pods = gauge(
             "snugfit_cpu_usage_pods",
             "Pods with a fresh usage sample. The CPU of all others is estimated from requests.",
-            registry=registry,
         )
         for result in ("bound", "api_error"):
             self.binds.labels(result)
