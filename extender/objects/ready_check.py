@@ -4,49 +4,45 @@ The two share nothing but the API server. The question is a node annotation besi
 tenant can ask it. An extender may not write to nodes, so it answers on the pod that is to be evicted.
 """
 
-from typing import NamedTuple
+from typing import Self
 
-import orjson
+import msgspec
 
-from extender.parsing.fields import embedded, number, text, texts
+from extender.errors import Invalid
 
 QUESTION = "snugfit.io/asks"
 ANSWER = "snugfit.io/ready"
 
 
-class Question(NamedTuple):
+class _Message(msgspec.Struct, frozen=True):
+    """It travels as a JSON object in an annotation."""
+
+    @classmethod
+    def read(cls, written: str) -> Self:
+        try:
+            return msgspec.json.decode(written, type=cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise Invalid(f"the {cls.__name__.lower()} cannot be read: {error}") from None
+
+    def __str__(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class Question(_Message, frozen=True):
     """Asks the extenders of these schedulers, on these hosts, to answer on one pod."""
 
     token: str
     pod_uid: str
     schedulers: list[str]
     hosts: list[str]
-    """Empty if any host will do."""
-
-    @classmethod
-    def read(cls, written: str) -> "Question":
-        raw = embedded(written, QUESTION)
-        return cls(
-            text(raw, "token"), text(raw, "pod_uid"), texts(raw, "schedulers"), texts(raw, "hosts")
-        )
-
-    def __str__(self) -> str:
-        return orjson.dumps(self._asdict()).decode()
+    """It is empty if any host will do."""
 
 
-class Answer(NamedTuple):
+class Answer(_Message, frozen=True):
     """Says that an extender is ready, and has seen the earmark."""
 
     token: str
-    """The question's."""
+    """It repeats the token of the question."""
     host: str
     started: int
-    """When the extender first became ready, in Unix seconds."""
-
-    @classmethod
-    def read(cls, written: str) -> "Answer":
-        raw = embedded(written, ANSWER)
-        return cls(text(raw, "token"), text(raw, "host"), number(raw, "started"))
-
-    def __str__(self) -> str:
-        return orjson.dumps(self._asdict()).decode()
+    """The extender first became ready at this time, in Unix seconds."""
