@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from extender.defrag.controllers import SHORT_NAMES
 from extender.errors import Invalid
+from extender.objects.neighbours import namespace_labels
 from extender.objects.pod import Pod
 from extender.objects.volumes import how_to_read
 from extender.parsing.fields import Json, mapping, objects, text, text_map, timestamp
@@ -38,7 +39,7 @@ class Routing:
     def __init__(self, snapshot: Snapshot, ours: str) -> None:
         """`ours` is the scheduler that a webhook sets if the namespace's label names none."""
         self._ours = ours
-        self._namespaces = _namespace_labels(snapshot)
+        self._namespaces = namespace_labels(snapshot.get("Namespace", ()))
         listed = [hook for raw in snapshot.get(_WEBHOOKS, ()) for hook in objects(raw, "webhooks")]
         self._webhooks = list(filter(_is_snugfits, listed)) if _WEBHOOKS in snapshot else None
         """None if they were not read."""
@@ -103,15 +104,8 @@ class Routing:
 
 def rollout_schedulers(snapshot: Snapshot) -> set[str]:
     """Returns the schedulers to which some namespace's label sends its pods."""
-    return {labels[_LABEL] for labels in _namespace_labels(snapshot).values() if _LABEL in labels}
-
-
-def _namespace_labels(snapshot: Snapshot) -> dict[str, dict[str, str]]:
-    return {
-        name: text_map(raw["metadata"], "labels") | {"kubernetes.io/metadata.name": name}
-        for raw in snapshot.get("Namespace", ())
-        for name in [text(raw["metadata"], "name")]
-    }
+    namespaces = namespace_labels(snapshot.get("Namespace", ()))
+    return {labels[_LABEL] for labels in namespaces.values() if _LABEL in labels}
 
 
 def _is_snugfits(webhook: Json) -> bool:

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _OWN_CREDENTIALS = {"token", "username", "client-certificate", "client-certificate-data"}
 """A user that has one of these does not run its plugin."""
 _CREDENTIALS = {*_OWN_CREDENTIALS, "tokenFile", "exec", "auth-provider"}
+_MALFORMED = (KeyError, TypeError, ValueError)
+"""The official client raises these for a kubeconfig with a missing or mistyped field."""
 
 
 class Access:
@@ -102,14 +104,7 @@ class Access:
         source = f"context {shown(self.context.name)}" if self.context else "the service account"
         try:
             yield
-        except (
-            official.ConfigException,
-            aiohttp.ClientError,
-            OSError,
-            KeyError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except (*_MALFORMED, official.ConfigException, aiohttp.ClientError, OSError) as error:
             raise UserError(f"cannot use {source}: {' '.join(str(error).split())}") from None
 
 

@@ -18,16 +18,20 @@ _NAME_LABEL = "kubernetes.io/metadata.name"
 _RELATED = ("affinity", "topologySpreadConstraints", "nodeSelector", "tolerations")
 
 
+def namespace_labels(listed: Iterable[Json]) -> dict[str, dict[str, str]]:
+    """Returns each Namespace's labels, with the one for its name that the API server adds."""
+    named = {text(raw["metadata"], "name"): raw["metadata"] for raw in listed}
+    return {name: text_map(own, "labels") | {_NAME_LABEL: name} for name, own in named.items()}
+
+
 class Namespaces:
     """Finds the namespaces that a `namespaceSelector` stands for."""
 
     def __init__(self, listed: Iterable[Json], in_use: Iterable[str]) -> None:
         """`listed` are Namespace objects. Of any other in use, only the name is known."""
-        stated = {
-            text(raw["metadata"], "name"): text_map(raw["metadata"], "labels") for raw in listed
-        }
+        stated = namespace_labels(listed)
         self._unlisted = frozenset(in_use).difference(stated)
-        self._labels = {n: stated.get(n, {}) | {_NAME_LABEL: n} for n in (*stated, *self._unlisted)}
+        self._labels = stated | {name: {_NAME_LABEL: name} for name in self._unlisted}
         self.selected = cache(self._selected)
 
     def knows(self, selector: LabelSelector) -> bool:

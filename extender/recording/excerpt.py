@@ -31,11 +31,11 @@ def pod_excerpt(raw: Json) -> Json:
     """The excerpt has no environment, command, image or name of a volume."""
     metadata, spec, status = (mapping(raw, key) for key in ("metadata", "spec", "status"))
     annotations = _only(mapping(metadata, "annotations"), *_POD_ANNOTATIONS)
-    kept = _only(metadata, "name", "namespace", "uid", "creationTimestamp", "labels") | {
-        "annotations": annotations
-        | ({_MIRROR: "true"} if _MIRROR in mapping(metadata, "annotations") else {}),
-        "ownerReferences": _each(metadata, "ownerReferences", "kind", "name", "uid", "controller"),
-    }
+    if _MIRROR in mapping(metadata, "annotations"):
+        annotations[_MIRROR] = "true"
+    owners = _each(metadata, "ownerReferences", "kind", "name", "uid", "controller")
+    kept = _only(metadata, "name", "namespace", "uid", "creationTimestamp", "labels")
+    kept |= {"annotations": annotations, "ownerReferences": owners}
     parts: Json = {
         key: _each(spec, key, "name", "resources", "restartPolicy")
         for key in ("containers", "initContainers")

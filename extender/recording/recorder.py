@@ -66,14 +66,14 @@ async def record(
     nodes, pods = (len(one.feed.known()) for one in mirrors)
     say(f"Recording {nodes} nodes and {pods} pods. Stop with Ctrl-C, and run it again to go on.")
 
-    def is_current() -> bool:
-        return all(one.age is not None and one.age < _STALE_SECONDS for one in mirrors)
+    def write_alive() -> None:
+        if all(one.age is not None and one.age < _STALE_SECONDS for one in mirrors):
+            writer.write(Event(_now(), "Alive"))
 
     async def show_life() -> None:
         while True:
             await asyncio.sleep(_ALIVE_SECONDS)
-            if is_current():
-                writer.write(Event(_now(), "Alive"))
+            write_alive()
 
     async def stop_on_failure() -> None:
         raise await failures.get()
@@ -83,8 +83,7 @@ async def record(
     try:
         await asyncio.gather(*tasks)
     except asyncio.CancelledError:
-        if is_current():
-            writer.write(Event(_now(), "Alive"))
+        write_alive()
     finally:
         for task in tasks:
             task.cancel()
