@@ -77,15 +77,15 @@ def make_plan(
         raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
     movability = Movability(store, snapshot, schedulers, restraints)
     gang, members = _gang_of(store, waiting)
-    rules = movability.rules(waiting, members)
+    wanting = [waiting, *(pod for pod in members if pod.uid != waiting.uid)] if waiting else []
+    rules = movability.rules(wanting)
     found = _search(store, rules, waiting, max_moves)
     # A service is gathered on one node only for a waiting pod that has no other plan.
     may_gather = store.config.spread_replicas not in ("always", "never")
     if waiting and not found.seats and may_gather and movability.spread.of:
-        rules = movability.rules(waiting, members, may_gather=True)
+        rules = movability.rules(wanting, may_gather=True)
         found = _search(store, rules, waiting, max_moves)
     moves = found.moves
-    wanting = [waiting, *(pod for pod in members if pod.uid != waiting.uid)] if waiting else []
     seated = [(pod, found.seats[pod.uid]) for pod in wanting if found.seats]
 
     after = MoveTrial(store.engine, rules)
@@ -176,7 +176,7 @@ def plan_emptying(
 ) -> Plan | None:
     """Returns a plan for the first of these nodes that can be emptied. It has no report."""
     movability = Movability(store, snapshot, schedulers, restraints)
-    rules, engine = movability.rules(None), store.views.of(None).engine
+    rules, engine = movability.rules(), store.views.of(None).engine
     if not (moves := empty_one(engine, rules, names, use, partial(is_daemon, store), max_moves)):
         return None
     workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
@@ -195,12 +195,11 @@ def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -
     members = [pod for pod, _ in plan.seated]
     if gone := next((pod for pod in members if pod.uid not in store.ledger.pods), None):
         raise UserError(f"{gone.full_name} is gone")
-    waiting = plan.waiting and store.ledger.pods[plan.waiting.uid]
     movability = Movability(store, snapshot, plan.schedulers, Restraints(certain=True))
     # A service that began on one node is on two halfway through the moves that take it to another.
-    rules = movability.rules(waiting, members, may_gather=True)
+    rules = movability.rules(members, may_gather=True)
     # The rules come first, because they ask other views, and that ends this view's engine.
-    view = store.views.of(min(members, key=lambda pod: pod.priority, default=waiting))
+    view = store.views.of(min(members, key=lambda pod: pod.priority, default=None))
     view.mates = {pod.uid for pod in members}
     trial = MoveTrial(view.engine, rules)
 

@@ -72,11 +72,11 @@ class Movability:
             reason = "its spec cannot be read"
         return Pin(reason) if reason else pin
 
-    def rules(
-        self, waiting: Pod | None, mates: Sequence[Pod] = (), may_gather: bool = False
-    ) -> Rules:
-        """With `may_gather`, moves may leave all of a service's replicas on one node."""
-        wanting = [pod for pod in (waiting, *mates) if pod]
+    def rules(self, wanting: Sequence[Pod] = (), may_gather: bool = False) -> Rules:
+        """`wanting` are the waiting pods that the moves are for, which start together.
+
+        With `may_gather`, moves may leave all of a service's replicas on one node.
+        """
         priority = lowest_priority(wanting)
         apart = not may_gather and self._store.config.spread_replicas != "never"
         self.pinned, spare = {}, self.destinations.spare()

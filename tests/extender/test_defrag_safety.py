@@ -458,7 +458,7 @@ def test_a_dump_says_what_it_assumes_and_an_eviction_assumes_nothing(report, loa
         objects, "--for p"
     )
     movability = Movability(*load(objects), ["snugfit"], Restraints(certain=True))
-    assert not movability.rules(None).mobility
+    assert not movability.rules().mobility
     assert "Assumed" not in report(CASES["routed"][1], "--for p")
 
 
