@@ -10,7 +10,7 @@ from bench.commands import options
 from bench.gain import figures, wording
 from bench.gain.report import as_text, write_report
 from bench.gain.sources import from_dump, from_recording
-from extender.commands.options import FILE, as_json, config, example, print_json
+from extender.commands.options import FILE, as_json, config, example, json_text
 from extender.config import load_config
 
 _LEAST_SEEDS = 3
@@ -61,10 +61,7 @@ def gain(
         **report,
         "assumptions": list(wording.assumptions(report)),
     }
-    if as_json:
-        print_json(report)
-    else:
-        click.echo(as_text(report))
+    click.echo(json_text(report) if as_json else as_text(report))
     if out:
         write_report(out, report)
         click.echo(f"The page is {out / 'gain.html'}", err=True)

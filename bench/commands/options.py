@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from bench.traces.stream import DEFAULT_LOAD_PCT
-from extender.commands.options import FILE, print_json, run_until_signalled
+from extender.commands.options import FILE, json_text, run_until_signalled
 from extender.errors import UserError
 from extender.parsing.fields import Json
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
@@ -108,11 +108,7 @@ def needs_extra() -> Iterator[None]:
 
 def report(summary: Json, as_json: bool) -> None:
     """Print a run's figures, and fail if its audit did."""
-    if as_json:
-        print_json(summary)
-    else:
-        for line in _lines(summary):
-            click.echo(line)
+    click.echo(json_text(summary) if as_json else "\n".join(_lines(summary)))
     check_audit(summary.get("violations", []))
 
 

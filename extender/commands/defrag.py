@@ -138,10 +138,7 @@ def defrag(
         if apply:
             raise UserError("cannot list poddisruptionbudgets, so nothing was evicted")
         click.echo("No disruption budget was read. A snapshot needs `pdb` in its list.", err=True)
-    if as_json:
-        options.print_json(plan.report)
-    else:
-        click.echo(plan_text(plan.report))
+    click.echo(options.json_text(plan.report) if as_json else plan_text(plan.report))
     if not apply:
         return
     if waiting and not plan.seat:

@@ -72,10 +72,7 @@ def explain(
         store.engine.observe(store.ledger.resolved(pod).needs.demand)
     found = report.explain(store, pod, eligibility.unevaluated)
     found["notes"] += notes
-    if as_json:
-        options.print_json(found)
-    else:
-        click.echo(explain_text(found, everything))
+    click.echo(options.json_text(found) if as_json else explain_text(found, everything))
 
 
 def _from_manifest(

@@ -33,7 +33,5 @@ def status(
     for name in store.cluster.nodes.keys() - names if names else ():
         store.inventory.set_node(name, None)
     found = report.status(store)
-    if as_json:
-        options.print_json(found)
-    else:
-        click.echo(status_text(found, everything or bool(names)))
+    in_full = everything or bool(names)
+    click.echo(options.json_text(found) if as_json else status_text(found, in_full))
