@@ -9,7 +9,7 @@ from functools import cache
 
 from extender.objects.pod import Pod
 from extender.objects.volumes import how_to_read
-from extender.objects.workloads import Workload, condition, is_ready
+from extender.objects.workloads import Workload, condition, controller_reference, identity, is_ready
 from extender.parsing.fields import Json, mapping, number, objects, text, texts
 from extender.state.snapshot import Snapshot
 
@@ -41,10 +41,7 @@ class Controllers:
     def __init__(self, snapshot: Snapshot, replicas: Mapping[Workload, Sequence[Json]]) -> None:
         """`replicas` are the snapshot's pods, by workload."""
         self._by_name = {
-            (kind, text(metadata, "namespace") or "default", text(metadata, "name")): raw
-            for kind in SHORT_NAMES
-            for raw in snapshot.get(kind, ())
-            for metadata in [raw["metadata"]]
+            (kind, *identity(raw)): raw for kind in SHORT_NAMES for raw in snapshot.get(kind, ())
         }
         self._replicas = replicas
         self._first_unready = cache(self._find_first_unready)
@@ -52,12 +49,8 @@ class Controllers:
 
     def of(self, pod: Json) -> Json:
         """Returns the pod's controller, which is empty if the snapshot lacks it."""
-        metadata = pod["metadata"]
-        namespace = text(metadata, "namespace") or "default"
-        for owner in objects(metadata, "ownerReferences"):
-            if owner.get("controller") is True:
-                return self._by_name.get((text(owner, "kind"), namespace, text(owner, "name")), {})
-        return {}
+        owner, (namespace, _) = controller_reference(pod), identity(pod)
+        return self._by_name.get((text(owner, "kind"), namespace, text(owner, "name")), {})
 
     def objections(self, pod: Pod, raw: Json, workload: Workload) -> Iterator[str]:
         """Yields the reasons why the pod would not be made again, or not as it is now."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from extender.errors import Invalid
 from extender.objects.pod import Pod
+from extender.objects.workloads import identity
 from extender.parsing.fields import Json, mapping, objects, text
 
 USAGE_TAGS = "RAY_USAGE_STATS_EXTRA_TAGS"
@@ -30,7 +31,7 @@ class RayClusters:
             with suppress(Invalid):
                 labels = mapping(raw["metadata"], "labels")
                 if labels.get(_NODE_TYPE) == "head":
-                    namespace = text(raw["metadata"], "namespace") or "default"
+                    namespace, _ = identity(raw)
                     self._origins[namespace, text(labels, _CLUSTER)] = _origin_of(raw)
 
     def objections(self, pod: Pod) -> Iterator[str]:

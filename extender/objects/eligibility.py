@@ -14,20 +14,10 @@ from policies.model.reach import NAME, Reach, Requirement, Toleration
 
 MAX_REACH_BYTES = 8192
 _MOST_REQUIREMENTS = 64
-PORTABLE_VOLUMES = frozenset(
-    (
-        "name",
-        "configMap",
-        "secret",
-        "projected",
-        "downwardAPI",
-        "emptyDir",
-        "hostPath",
-        "image",
-        "nfs",
-    )
-)
-"""No filter looks at these."""
+_FROM_THE_API_SERVER = ("configMap", "secret", "projected", "downwardAPI")
+_ON_ANY_NODE = ("emptyDir", "hostPath", "image", "nfs")
+PORTABLE_VOLUMES = frozenset(("name", *_FROM_THE_API_SERVER, *_ON_ANY_NODE))
+"""No filter of kube-scheduler's looks at a volume that has only these fields."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from extender.errors import Invalid
 from extender.objects.affinity import REQUIRED
 from extender.objects.eligibility import PORTABLE_VOLUMES, read_eligibility
 from extender.objects.pod import Pod
+from extender.objects.workloads import identity
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, texts
 from policies.model.reach import ANYWHERE, NAME, Reach, Requirement
 
@@ -34,10 +35,7 @@ class Volumes:
         self, snapshot: Mapping[str, list[Json]], pods: Iterable[tuple[Pod, Json]]
     ) -> None:
         """`pods` are all that have not finished, each with its spec."""
-        self._claims = {
-            (text(raw["metadata"], "namespace") or "default", text(raw["metadata"], "name")): raw
-            for raw in snapshot.get("PersistentVolumeClaim", ())
-        }
+        self._claims = {identity(raw): raw for raw in snapshot.get("PersistentVolumeClaim", ())}
         self._volumes = {
             text(raw["metadata"], "name"): raw for raw in snapshot.get("PersistentVolume", ())
         }

@@ -35,8 +35,8 @@ def pod_of(raw: Json) -> Json | None:
     template = mapping(mapping(mapping(spec, "jobTemplate"), "spec") or spec, "template")
     if "containers" not in mapping(template, "spec"):
         return None
-    identity = {key: mapping(raw, "metadata").get(key) for key in ("name", "namespace")}
-    return {"metadata": mapping(template, "metadata") | identity, "spec": template["spec"]}
+    named = {key: mapping(raw, "metadata").get(key) for key in ("name", "namespace")}
+    return {"metadata": mapping(template, "metadata") | named, "spec": template["spec"]}
 
 
 def misplaced_annotations(workload: Json, pod: Json) -> Iterator[str]:
@@ -50,14 +50,24 @@ def misplaced_annotations(workload: Json, pod: Json) -> Iterator[str]:
                 yield f"{name} has no effect on the {kind} itself. Move it to the pod template."
 
 
+def identity(raw: Json) -> tuple[str, str]:
+    """Returns any object's namespace and name. A hand-made dump may leave the namespace out."""
+    metadata = mapping(raw, "metadata")
+    return text(metadata, "namespace") or "default", text(metadata, "name")
+
+
+def controller_reference(pod: Json) -> Json:
+    """Returns the owner reference that names the pod's controller. It is empty if there is none."""
+    owners = objects(mapping(pod, "metadata"), "ownerReferences")
+    return next((owner for owner in owners if owner.get("controller") is True), {})
+
+
 def workload_of(pod: Json) -> Workload | None:
     """Returns None for a pod with no controller. It needs no object but the pod."""
-    metadata = mapping(pod, "metadata")
-    owners = (o for o in objects(metadata, "ownerReferences") if o.get("controller") is True)
-    if not (owner := next(owners, None)):
+    if not (owner := controller_reference(pod)):
         return None
     kind, name = text(owner, "kind"), text(owner, "name") or text(owner, "uid")
-    namespace, labels = text(metadata, "namespace") or "default", mapping(metadata, "labels")
+    (namespace, _), labels = identity(pod), mapping(pod["metadata"], "labels")
     if parent := _above_replica_set(kind, namespace, name, labels):
         return parent
     if kind in SERVICES:
