@@ -32,6 +32,7 @@ class WaitingPod(NamedTuple):
     priority: float = 0
     hints: LifetimeHints = NO_HINTS
     gang: str = ""
+    """The pods that start together with it have the same value."""
 
 
 NOBODY = WaitingPod("", "", Demand(), -math.inf)

@@ -175,11 +175,11 @@ class View:
         return bool(blamed)
 
     def _by_refusal(self, kept: Collection[Reservation], code: str) -> dict[Refusal, list[str]]:
-        owners = (one.owner.gang or one.owner.name for one in kept)
+        owners = (one.owner.name for one in kept)
         named = set(islice(filter(self.may_name, dict.fromkeys(owners)), _MOST_NAMED))
         nodes: dict[Refusal, list[str]] = {}
         for one in kept:
-            what, owner = "room" if one.room else "node", one.owner.gang or one.owner.name
+            what, owner = "room" if one.room else "node", one.owner.name
             message = f"{what} is kept for {one.reason.value}" + f", {owner}" * (owner in named)
             nodes.setdefault(Refusal(code, message), []).append(one.node)
         return nodes

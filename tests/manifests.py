@@ -237,7 +237,7 @@ def gpu_mem(amount):
 
 
 def labelled(raw, **labels):
-    raw["metadata"]["labels"] = labels
+    raw["metadata"]["labels"] = (raw["metadata"].get("labels") or {}) | labels
     return raw
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 
 import orjson
 
@@ -45,6 +45,8 @@ async def gangs(seed: int, nodes: int, members: int) -> Json:
     found: Json = {"nodes": nodes, "members": members}
     for name, topology in _TOPOLOGIES.items():
         found[name] = await _Scene(random.Random(seed), nodes, members).play(topology)
+    found["beside_partial_gangs"] = await _Scene(random.Random(seed), nodes, members).partial(200)
+    found["beside_a_gang_with_host_ports"] = await _Scene(random.Random(seed), 80, 20).ported(1000)
     return found
 
 
@@ -105,6 +107,44 @@ class _Scene:
             },
         }
 
+    async def partial(self, count: int) -> Json:
+        """Each gang has one member that was made with a nodeName, and one that fits nowhere."""
+        self._single_pods(_BEFORE)
+        for number in range(count):
+            bound, waiting = _gang(f"partial-{number}", 2, 0, {})
+            bound["spec"]["nodeName"] = self._names[number % len(self._names)]
+            waiting["spec"] |= _pod("", 8)["spec"] | {"nodeSelector": {_BLOCK: f"none-{number}"}}
+            for raw in (bound, waiting):
+                self._watch.apply(raw, False)
+            self._filter(waiting, "filter, member without a seat")
+        await self._plan()
+        self._single_pods(_BESIDE)
+        before, beside = (fmean(self._spent[step]) for step in (_BEFORE, _BESIDE))
+        return {"gangs": count, "single_pod_filter_mean_ratio": round(beside / before, 2)}
+
+    async def ported(self, members: int) -> Json:
+        """The members repel each other, so no rack holds them. A gang of two comes after them."""
+        spent = []
+        for large in (0, members):
+            pods, small = (
+                _gang("ported", large, 0, {WITHIN: RACK}),
+                _gang(f"small-{large}", 2, 1, {}),
+            )
+            for raw in pods:
+                raw["spec"]["containers"][0]["ports"] = [{"containerPort": 80, "hostPort": 80}]
+                raw["spec"]["priority"] = 20
+            for raw in (*pods, *small):
+                self._watch.apply(raw, False)
+            self._filter(small[0], "filter, member without a seat")
+            started = time.thread_time()
+            while small[0]["metadata"]["uid"] not in self._store.ledger.holds:
+                await self._plan()
+            spent.append(round(time.thread_time() - started, 4))
+        return {
+            "members": members,
+            "small_gang_cpu_seconds": {"alone": spent[0], "beside": spent[1]},
+        }
+
     @contextmanager
     def _timed(self, step: str) -> Iterator[None]:
         started = time.thread_time()
@@ -112,10 +152,7 @@ class _Scene:
         self._spent[step].append(time.thread_time() - started)
 
     def _submit(self, gang: str, topology: dict[str, str]) -> list[Json]:
-        pods = [_pod(f"{gang}-{number}", 8) for number in range(self._members)]
-        for raw in pods:
-            raw["metadata"]["labels"], raw["spec"]["priority"] = {GANG: gang}, 10
-            raw["metadata"]["annotations"] |= {SIZE: str(self._members), **topology}
+        for raw in (pods := _gang(gang, self._members, 8, topology)):
             with self._timed("watch"):
                 self._watch.apply(raw, False)
             self._filter(raw, "filter, member without a seat")
@@ -124,9 +161,7 @@ class _Scene:
     async def _plan(self) -> float:
         """Times each of a round's turns on the event loop, and returns their sum."""
         started = time.thread_time()
-        planning = asyncio.create_task(
-            plan_round(self._store.indexes.gangs, self._service.verbs.gangs)
-        )
+        planning = asyncio.create_task(plan_round(self._service.verbs.gangs))
         while not planning.done():
             with self._timed("plan and hold"):
                 await asyncio.sleep(0)
@@ -166,6 +201,14 @@ class _Scene:
             kept = self._service.verbs.preempt(wire.read_subject(body), wire.read_victims(body))
             wire.preempt_reply(kept)
         return bool(kept)
+
+
+def _gang(name: str, size: int, gpus: int, topology: dict[str, str]) -> list[Json]:
+    pods = [_pod(f"{name}-{number}", gpus) for number in range(size)]
+    for raw in pods:
+        raw["metadata"]["labels"], raw["spec"]["priority"] = {GANG: name}, 10
+        raw["metadata"]["annotations"] |= {SIZE: str(size), **topology}
+    return pods
 
 
 def _pod(name: str, gpus: int) -> Json:

@@ -8,13 +8,15 @@ from extender.config import Config
 from extender.defrag.ray import USAGE_TAGS
 from extender.errors import UserError
 from extender.kube.api import Api, pod_path
-from extender.kube.feed import Feed
+from extender.kube.feed import Feed, uid_of
 from extender.objects.pod import Pod, read_any_pod
 from extender.parsing.fields import Json, mapping
 from extender.state.snapshot import FOR_MOVES, Snapshot, fetch_snapshot, fill, slim
 from extender.state.store import Store
 from extender.state.sync import Sync
 
+_KEPT_KINDS = ("Node", "Pod", "PersistentVolumeClaim", "Job", "StatefulSet")
+"""The store watches these too, but the rules need more of them than it keeps."""
 _FURTHER_KINDS = {
     "PersistentVolume": "/api/v1/persistentvolumes",
     "Namespace": "/api/v1/namespaces",
@@ -64,7 +66,7 @@ class WatchedCluster:
     def __init__(self, api: Api, config: Config) -> None:
         self.store = Store(config)
         self.raw: dict[str, dict[str, Json]] = {
-            kind: {} for kind in ("Node", "Pod", "PersistentVolumeClaim", *_FURTHER_KINDS)
+            kind: {} for kind in (*_KEPT_KINDS, *_FURTHER_KINDS)
         }
         """By kind, and then by the key that its feed gives it. That is the UID for pods."""
         self.changes = 0
@@ -112,21 +114,21 @@ class WatchedCluster:
         kept = self.raw[kind]
 
         def apply(raw: Json, _listed: bool) -> bool:
-            before, kept[_uid(raw)] = kept.get(_uid(raw)), raw
+            before, kept[uid_of(raw)] = kept.get(uid_of(raw)), raw
             return before != raw
 
         def delete(uid: str) -> bool:
             return kept.pop(uid, None) is not None
 
         group, _, plural = _FURTHER_KINDS[kind].rpartition("/")
-        return Feed(kind, plural, (group,), _uid, apply, delete, kept.keys, essential=False)
+        return Feed(kind, plural, (group,), uid_of, apply, delete, kept.keys, essential=False)
 
     def _keeping(self, feed: Feed) -> Feed:
         kept = self.raw.get(feed.kind)
 
         def apply(raw: Json, listed: bool) -> bool:
             changed, key = feed.apply(_trim(raw), listed), feed.key(raw)
-            if kept is not None and key in feed.known():
+            if kept is not None and (feed.kind != "Pod" or key in feed.known()):
                 kept[key] = {"metadata": raw["metadata"]} if feed.kind == "Node" else raw
             elif kept:
                 kept.pop(key, None)
@@ -158,7 +160,3 @@ def _trim(raw: Json) -> Json:
             if tags:
                 container["env"] = tags
     return raw
-
-
-def _uid(raw: Json) -> str:
-    return str(raw["metadata"]["uid"])

@@ -112,7 +112,7 @@ class Watcher:
         for pod in waiting:
             gang = self._store.indexes.gangs.of(pod)
             first.setdefault(
-                gang.name if gang else (pod.owner or pod.uid, pod.priority, pod.needs.demand), pod
+                gang.key if gang else (pod.owner or pod.uid, pod.priority, pod.needs.demand), pod
             )
         self._cases = {key: self._cases.get(key) or _Case(FOR_POD) for key in first}
         for key, pod in first.items():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from extender.parsing.fields import Json
+from extender.parsing.fields import Json, mapping, text
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,15 @@ class Feed:
     @property
     def query(self) -> dict[str, str]:
         return {"fieldSelector": self.selector} if self.selector else {}
+
+
+def name_of(raw: Json) -> str:
+    return text(mapping(raw, "metadata"), "name")
+
+
+def full_name_of(raw: Json) -> str:
+    return f"{text(mapping(raw, 'metadata'), 'namespace') or 'default'}/{name_of(raw)}"
+
+
+def uid_of(raw: Json) -> str:
+    return text(mapping(raw, "metadata"), "uid")

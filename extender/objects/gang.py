@@ -1,26 +1,57 @@
-"""The four ways in which a pod says that it belongs to a gang."""
+"""The ways in which a pod says that it belongs to a gang."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import orjson
 
 from extender.errors import Invalid
 from extender.objects.eligibility import read_eligibility
-from extender.parsing.fields import Json, integer, mapping, text
+from extender.parsing.fields import Json, integer, mapping, objects, text
 
 MAX_MEMBERS = 4096
 GANG, SIZE = "snugfit.io/gang", "snugfit.io/gang-size"
 WITHIN, NEAR = "snugfit.io/gang-within", "snugfit.io/gang-near"
-POD_GROUP = "scheduling.x-k8s.io/pod-group"
+SCHEDULER_PLUGINS, VOLCANO = "scheduling.x-k8s.io/v1alpha1", "scheduling.volcano.sh/v1beta1"
+LEADER, WORKER = "leader", "worker"
 _KOORDINATOR = "gang.scheduling.koordinator.sh/"
 _KUEUE = "kueue.x-k8s.io/pod-group-"
-_WAYS = (
-    # Where the name is, its key, and the annotation with the size. A PodGroup has the size itself.
-    ("labels", GANG, SIZE),
-    ("labels", POD_GROUP, ""),
-    ("annotations", f"{_KOORDINATOR}name", f"{_KOORDINATOR}min-available"),
-    ("labels", f"{_KUEUE}name", f"{_KUEUE}total-count"),
+_LWS = "leaderworkerset.sigs.k8s.io/"
+_JOBSET = "jobset.sigs.k8s.io/"
+_KUBEFLOW = "training.kubeflow.org/"
+LINKED = f"{_KOORDINATOR}groups"
+_FAST_ADMISSION = f"{_KUEUE}fast-admission"
+_LWS_EXCLUSIVE = f"{_LWS}exclusive-topology"
+_JOBSET_EXCLUSIVE, _JOBSET_SELECTS = (
+    f"alpha.{_JOBSET}{key}" for key in ("exclusive-topology", "node-selector")
 )
-ANNOTATIONS = (WITHIN, NEAR, f"{_KOORDINATOR}name", *(size for *_, size in _WAYS if size))
-_LONGEST = 320
+_LONGEST, _MOST_LINKED = 320, 64
+
+
+class _Way(NamedTuple):
+    holder: str
+    key: str
+    """Its value is the gang's name."""
+    size_key: str = ""
+    """The annotation with the gang's size."""
+    pod_group: str = ""
+    """The API of the PodGroup that has the size, where no annotation does."""
+
+
+_WAYS = (
+    _Way("labels", GANG, SIZE),
+    _Way("labels", "scheduling.x-k8s.io/pod-group", pod_group=SCHEDULER_PLUGINS),
+    _Way("annotations", f"{_KOORDINATOR}name", f"{_KOORDINATOR}min-available"),
+    _Way("annotations", f"{_KUEUE}name", f"{_KUEUE}total-count"),
+    _Way("labels", f"{_KUEUE}name", f"{_KUEUE}total-count"),
+    _Way("annotations", "scheduling.k8s.io/group-name", pod_group=VOLCANO),
+)
+_KEYS = frozenset((f"{_LWS}group-index", *(way.key for way in _WAYS)))
+NAMING_ANNOTATIONS = tuple(way.key for way in _WAYS if way.holder == "annotations")
+ANNOTATIONS = (
+    *(WITHIN, NEAR, _FAST_ADMISSION, f"{_LWS}size", *NAMING_ANNOTATIONS),
+    *(way.size_key for way in _WAYS if way.size_key),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,42 +62,136 @@ class Membership:
     """The name begins with its namespace."""
     size: int | None
     """None if the PodGroup of that name has it."""
+    size_key: str = ""
     within: str = ""
     near: str = ""
     invalid: str = ""
+    pod_group: str = ""
+    """Names its PodGroup as `object_id` does, if it has one."""
+    linked: tuple[str, ...] = ()
+    """The sorted names of all the gangs that start together, if this one is linked to others."""
+    scope: str = ""
+    """Tells apart workloads that share a template, and so the name."""
+    owner: str = ""
+    """Names the object that may make the members in stages, as `object_id` does."""
+    stage: str = ""
+    """The pod's stage, if that object does."""
     opaque: bool = False
     """It sets off a filter of kube-scheduler's that snugfit cannot evaluate, such as a volume's."""
     host_ports: bool = False
 
 
+def object_id(kind: str, full_name: str) -> str:
+    return f"{kind} {full_name}"
+
+
 def read_membership(metadata: Json, spec: Json, namespace: str) -> Membership | None:
-    way = next((w for w in _WAYS if mapping(metadata, w[0]).get(w[1])), None)
-    if way is None or spec.get("schedulingGroup"):  # That gang is kube-scheduler's own.
+    labels, annotations = mapping(metadata, "labels"), mapping(metadata, "annotations")
+    if _KEYS.isdisjoint(labels) and _KEYS.isdisjoint(annotations):
         return None
-    (holder, key, size_key), annotations = way, mapping(metadata, "annotations")
-    name = f"{namespace}/{text(mapping(metadata, holder), key)[:_LONGEST]}"
+    if spec.get("schedulingGroup"):
+        return None  # That gang is kube-scheduler's own.
+    if _JOBSET_EXCLUSIVE in annotations and _JOBSET_SELECTS not in annotations:
+        return None  # JobSet admits a Job's other pods only once its first is bound.
+    said, group = _as_stated(metadata, namespace), _as_lws_group(labels, annotations, namespace)
+    # One template serves all groups, so its name counts only if its size spans several.
+    if group and not (said and (said.size or 0) > (group.size or 0)):
+        said = _after_leader(group) if _LWS_EXCLUSIVE in annotations else group
+    if said is None:
+        return None
     within, near = (text(annotations, key).strip()[:_LONGEST] for key in (WITHIN, NEAR))
     try:
-        if size_key and size_key not in annotations:
-            raise Invalid(f"it has {key} without the annotation {size_key}")
-        size = integer(text(annotations, size_key), size_key, 1, MAX_MEMBERS) if size_key else None
+        filters = () if spec.get("nodeName") else read_eligibility(spec).unevaluated
+    except Invalid:
+        return replace(said, within=within, near=near, opaque=True)
+    opaque, ports = bool({*filters} - {"SchedulingGates"}), "NodePorts" in filters
+    return replace(said, within=within, near=near, opaque=opaque, host_ports=ports)
+
+
+def in_stage(said: Membership, count: int) -> Membership | None:
+    """Returns the gang that the `count` pods of the member's stage form. One pod alone is none."""
+    if said.size_key == f"{_LWS}size":
+        return _after_leader(
+            said
+        )  # In a rolling update, the object has another size than its pods.
+    size = min(said.size or count, count)
+    return replace(said, size=size, scope=f"{said.scope} {said.stage}") if size > 1 else None
+
+
+def read_linked(annotations: Json, name: str) -> tuple[str, ...]:
+    """A gang can link itself to any other. That counts only if the other's list is the same."""
+    if not (stated := text(annotations, LINKED)):
+        return ()
+    try:
+        names = orjson.loads(stated) if len(stated) <= _LONGEST * _MOST_LINKED else None
+    except orjson.JSONDecodeError:
+        names = None
+    if not (type(names) is list and len(names) <= _MOST_LINKED and {*map(type, names)} <= {str}):
+        raise Invalid(f"{LINKED} must be a JSON list of up to {_MOST_LINKED} namespace/name")
+    namespace = name.partition("/")[0]
+    linked = {name, *(one if "/" in one else f"{namespace}/{one}" for one in names)}
+    return tuple(sorted(linked)) if len(linked) > 1 else ()
+
+
+def _as_stated(metadata: Json, namespace: str) -> Membership | None:
+    labels, annotations = mapping(metadata, "labels"), mapping(metadata, "annotations")
+    way = next((way for way in _WAYS if mapping(metadata, way.holder).get(way.key)), None)
+    # Kueue admits such a group by its first pod, because the next is made only once that is ready.
+    if way is None or (way.key.startswith(_KUEUE) and annotations.get(_FAST_ADMISSION) == "true"):
+        return None
+    name = f"{namespace}/{text(mapping(metadata, way.holder), way.key)[:_LONGEST]}"
+    try:
+        linked = read_linked(annotations, name)
+        if way.size_key and way.size_key not in annotations:
+            raise Invalid(f"it has {way.key} without the annotation {way.size_key}")
+        stated = text(annotations, way.size_key)
+        size = integer(stated, way.size_key, 1, MAX_MEMBERS) if way.size_key else None
     except Invalid as error:
         return Membership(name, 0, invalid=str(error))
-    if spec.get("nodeName"):
-        return Membership(name, size, within, near)
+    kind, owner, stage = _owner(metadata, labels)
+    return Membership(
+        name,
+        size,
+        way.size_key or "its PodGroup's minMember",
+        pod_group=way.pod_group and object_id(way.pod_group, name),
+        linked=linked,
+        scope=owner if kind in ("JobSet", "MPIJob", "") and not way.pod_group else "",
+        owner=kind and object_id(kind, f"{namespace}/{owner}"),
+        stage=stage,
+    )
+
+
+def _owner(metadata: Json, labels: Json) -> tuple[str, str, str]:
+    """Returns the kind and name of the workload above the pod, and the pod's part in it."""
+    if jobset := text(labels, f"{_JOBSET}jobset-name"):
+        return "JobSet", jobset, text(labels, f"{_JOBSET}replicatedjob-name")
+    if job := text(labels, f"{_KUBEFLOW}job-name"):
+        is_mpi = labels.get(f"{_KUBEFLOW}operator-name") == "mpi-operator"
+        return "MPIJob" * is_mpi, job, text(labels, f"{_KUBEFLOW}job-role")
+    sets = (o for o in objects(metadata, "ownerReferences") if o.get("kind") == "StatefulSet")
+    return next((("StatefulSet", text(owner, "name"), "") for owner in sets), ("", "", ""))
+
+
+def _as_lws_group(labels: Json, annotations: Json, namespace: str) -> Membership | None:
+    """Each replica of a LeaderWorkerSet is a gang, with no label of the user's."""
+    name, index = text(labels, f"{_LWS}name"), text(labels, f"{_LWS}group-index")
     try:
-        filters = set(read_eligibility(spec).unevaluated) - {"SchedulingGates"}
+        size = integer(text(annotations, f"{_LWS}size"), "its size", 2, MAX_MEMBERS)
     except Invalid:
-        return Membership(name, size, within, near, opaque=True)
-    return Membership(name, size, within, near, "", bool(filters), "NodePorts" in filters)
+        return None
+    if not (name and index):
+        return None
+    return Membership(
+        f"{namespace}/{name}-{index}",
+        size,
+        f"{_LWS}size",
+        scope=text(labels, f"{_LWS}template-revision-hash"),
+        owner=object_id("LeaderWorkerSet", f"{namespace}/{name}"),
+        stage=LEADER if labels.get(f"{_LWS}worker-index") == "0" else WORKER,
+    )
 
 
-def read_pod_group(raw: Json) -> int | str:
-    """Returns a PodGroup's size, or what is wrong with it."""
-    try:
-        size = mapping(raw, "spec").get("minMember")
-        return integer(
-            str(size if type(size) is int else ""), "its PodGroup's minMember", 1, MAX_MEMBERS
-        )
-    except Invalid as error:
-        return str(error)
+def _after_leader(group: Membership) -> Membership | None:
+    """Where workers are made only once their leader is placed, they are a gang without it."""
+    workers = (group.size or 0) - 1
+    return replace(group, size=workers, owner="") if group.stage == WORKER and workers > 1 else None

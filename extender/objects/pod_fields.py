@@ -7,21 +7,22 @@ three times cheaper. Whoever reads a further field in `read_pod` must list it he
 from typing import Any, TypedDict
 
 
-def _having(names: str, **nested: Any) -> Any:
+def having(names: str, **nested: Any) -> Any:
+    """Returns the type of an object of which a watch decodes only these fields."""
     return TypedDict("Fields", dict.fromkeys(names.split(), Any) | nested, total=False)  # type: ignore[operator]
 
 
-_CONTAINERS: Any = list[_having("name resources restartPolicy ports")] | None  # type: ignore[misc]
-_VOLUMES: Any = list[_having("name persistentVolumeClaim ephemeral")] | None  # type: ignore[misc]
-_STATUSES: Any = list[_having("name resources allocatedResources")] | None  # type: ignore[misc]
+_CONTAINERS: Any = list[having("name resources restartPolicy ports")] | None  # type: ignore[misc]
+_VOLUMES: Any = list[having("name persistentVolumeClaim ephemeral")] | None  # type: ignore[misc]
+_STATUSES: Any = list[having("name resources allocatedResources")] | None  # type: ignore[misc]
 
-POD_FIELDS: type = _having(
+POD_FIELDS: type = having(
     "code message",  # of the Status in a watch's last event, whose own `status` is a string
-    metadata=_having(
+    metadata=having(
         "name namespace uid resourceVersion labels annotations ownerReferences"
         " creationTimestamp deletionTimestamp"
     ),
-    spec=_having(
+    spec=having(
         "nodeName schedulerName priority overhead resources nodeSelector affinity tolerations"
         " schedulingGates activeDeadlineSeconds schedulingGroup topologySpreadConstraints"
         " hostNetwork resourceClaims",
@@ -30,7 +31,7 @@ POD_FIELDS: type = _having(
         initContainers=_CONTAINERS,
     ),
     status=str
-    | _having(
+    | having(
         "resourceClaimStatuses phase reason resize startTime nominatedNodeName conditions",
         containerStatuses=_STATUSES,
         initContainerStatuses=_STATUSES,

@@ -33,11 +33,14 @@ def status(store: Store) -> Json:
             if survey.problems or any(survey.waste):
                 wanting.append((bool(survey.problems), survey.waste, survey.room.node.name))
     of_pods, gangs = pod_problems(store.claims), store.indexes.gangs
-    keeps_nodes = store.config.reserve_after_seconds is not None or bool(store.kept.by_pod)
     totals.problems.update(problem.code for problem in of_pods)
     return {
         "waiting": waiting_summary(
-            waiting_pods(store.indexes.counts), store.reasons, store.cluster, keeps_nodes
+            waiting_pods(store.indexes.counts),
+            store.reasons,
+            store.cluster,
+            store.kept,
+            store.config.reserve_after_seconds,
         ),
         "reservations": reservations(store.kept),
         "gangs": [gang_report(gangs, store.reasons, gang) for gang in gangs.waiting()],

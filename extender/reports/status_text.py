@@ -49,10 +49,12 @@ def _waiting(waiting: Json) -> Iterator[str]:
         name, free = first["pod"], first["free_gpus"]
         yield f"The pool of {name} has {free:g} free. Try: snugfit {command} {name}"
     if starving := waiting["starving"]:
-        yield (
-            f"{starving['pod']} has waited {duration(starving['waited_seconds'])}. With"
-            " reserve_after_seconds set, a node would be kept for it."
-        )
+        waited = f"{starving['pod']} has waited {duration(starving['waited_seconds'])}"
+        if starving["would_keep"]:
+            yield f"{waited}. With reserve_after_seconds set, a node would be kept for it."
+        else:
+            yield f"{waited}, behind pods that are not expected to end."
+            yield f"No node is kept for it. Try: snugfit defrag --for {starving['pod']}"
 
 
 def _reserved(reservations: list[Json]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import time
 from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from policies.model.demand import WHOLE, Demand
 from policies.workload.possible import could_ever_fit
 from policies.workload.shapes import acceptance
 
-_NAMED = 20
+_NAMED, _MOST_JUDGED = 20, 8
 STARVING_SECONDS = 600
 
 
@@ -27,11 +28,14 @@ def waiting_pods(counts: PodCounts) -> list[Pod]:
     return sorted(unbound, key=lambda pod: (pod.created, pod.full_name))
 
 
-def waiting_summary(pods: list[Pod], reasons: Reasons, cluster: Cluster, keeps_nodes: bool) -> Json:
-    """`keeps_nodes` says that nodes are kept for starving pods already."""
+def waiting_summary(
+    pods: list[Pod], reasons: Reasons, cluster: Cluster, kept: KeptNodes, after: float | None
+) -> Json:
+    """`after` is `reserve_after_seconds`, if it is set."""
     first, free_in_pool = reasons.for_many(), cache(partial(_free_in_pool, cluster))
     by_reason: dict[object, Json] = {}
-    needless, starving = [], None
+    hungry: dict[Demand, Pod] = {}
+    needless, patience = [], STARVING_SECONDS if after is None else after
     for pod in pods:
         reason, demand = first(pod), pod.needs.demand
         assert reason is not None
@@ -40,8 +44,18 @@ def waiting_summary(pods: list[Pod], reasons: Reasons, cluster: Cluster, keeps_n
         fits, full = reason.code in (FITS, SCHEDULER_REFUSED), offered.is_lack_of_room(reason)
         if demand.gpu and (full or (fits and pod.unschedulable)) and (free := free_in_pool(demand)):
             needless.append({"pod": pod.full_name, "free_gpus": round(free, 3), "fits_now": fits})
-        if full and not (keeps_nodes or starving) and waited(pod) >= STARVING_SECONDS:
-            starving = {"pod": pod.full_name, "waited_seconds": waited(pod)}
+        if full and waited(pod) >= patience and pod.uid not in kept.by_pod:
+            hungry.setdefault(demand, pod)
+    starving = None
+    for pod in islice(hungry.values(), _MOST_JUDGED):
+        # Where nodes are kept already, only a pod that this cannot help is worth a word.
+        if not ((would_keep := kept.could_keep_for(pod)) and (kept.by_pod or after is not None)):
+            starving = {
+                "pod": pod.full_name,
+                "waited_seconds": waited(pod),
+                "would_keep": would_keep,
+            }
+            break
     return {
         "pods": len(pods),
         "reasons": list(by_reason.values()),

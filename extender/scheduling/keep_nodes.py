@@ -50,12 +50,12 @@ class NodeKeeper:
 
     def review(self) -> list[tuple[Pod, Kept | None]]:
         """Honours the annotations that are in order, and returns those to write or to remove."""
-        now = time.time()
+        self._ledger.engine.lifetimes.advance(now := time.time())
         self._not_before = {key: then for key, then in self._not_before.items() if then > now}
         unbound = self._ledger.indexes.counts.unbound.values()
         honoured: dict[str, Kept] = {}
         wanted: dict[str, Kept] = {}
-        searches, gangs = _SEARCHES, set()
+        searches, gangs, gang_of = _SEARCHES, set(), self._ledger.indexes.gangs.of
         starving = (
             filter(self._kept.starves, unbound)
             if self._config.reserve_after_seconds is not None
@@ -64,9 +64,9 @@ class NodeKeeper:
         for pod in sorted(starving, key=importance):
             if not (pod.reserved or searches) or not self._kept.has_allowance(pod, wanted.values()):
                 continue
-            if gang := self._ledger.indexes.gangs.of(pod):
-                if gang.name not in gangs and not any(kept.pod.gang for kept in wanted.values()):
-                    gangs.add(gang.name)
+            if gang := gang_of(pod):
+                if gang.key not in gangs and not any(gang_of(kept.pod) for kept in wanted.values()):
+                    gangs.add(gang.key)
                     own, stand = self._for_gang(gang, wanted, now)
                     wanted |= own
                     honoured |= own if stand else {}
@@ -101,11 +101,11 @@ class NodeKeeper:
         """
         gang_index = self._ledger.indexes.gangs
         pods = [] if gang_index.objection(gang) else gang_index.needed(gang)
-        if not pods or gang.name in self._not_before:
+        if not pods or gang.key in self._not_before:
             return {}, False
         taken = {kept.node for kept in others.values()}
         stated = {pod.uid: kept for pod in pods if (kept := Kept.read(pod))}
-        outline, checked, chosen = self._gathered.get(gang.name, (None, 0.0, {}))
+        outline, checked, chosen = self._gathered.get(gang.key, (None, 0.0, {}))
         if outline != (outline := (gang.version, taken)) or now - checked > _RECHECK_SECONDS:
             asked = replace(self._views.of_gang(gang, pods).describe(), closed=list(taken))
             nodes = {kept.node for kept in stated.values()}
@@ -121,11 +121,11 @@ class NodeKeeper:
                 )
                 chosen = {uid: (opening.node, sure) for uid, opening in found.items()}
             ready = bool(found) and not any(opening.expected_seconds for opening in found.values())
-            since = self._checked.get(gang.name, ("", 0.0, now))[2] if ready else now
-            self._checked[gang.name] = ("", now, since)
-            self._gathered = {gang.name: (outline, now, chosen)}
+            since = self._checked.get(gang.key, ("", 0.0, now))[2] if ready else now
+            self._checked[gang.key] = ("", now, since)
+            self._gathered = {gang.key: (outline, now, chosen)}
             if not found or now - since > _UNUSED_SECONDS:
-                self._not_before[gang.name] = now + (_PAUSE_SECONDS if found else _RECHECK_SECONDS)
+                self._not_before[gang.key] = now + (_PAUSE_SECONDS if found else _RECHECK_SECONDS)
                 return {}, False
         own = {pod.uid: Kept(pod, *chosen[pod.uid]) for pod in pods}
         share = self._kept.allowance(with_gpus=True)
@@ -173,13 +173,8 @@ class NodeKeeper:
         ]
         if demand.reach:
             rows = rows[cluster.labels.reached(demand.reach)[rows]]
-        engine.lifetimes.advance(now)
         fits_now = engine.fit(demand, cluster.rows_for(demand, rows)).passing.any()
-        if (
-            opening := None
-            if fits_now
-            else next(openings(engine, demand, rows, self._kept.stays_put), None)
-        ):
+        for opening in () if fits_now else openings(engine, demand, rows, self._kept.stays_put):
             return Kept(pod, opening.node, int(now + opening.sure_seconds))
         self._not_before[demand] = now + (_ROUND_SECONDS if fits_now else _RECHECK_SECONDS)
         return None

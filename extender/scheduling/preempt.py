@@ -8,6 +8,7 @@ from extender.objects.budget import Budgets
 from extender.objects.pod import Pod
 from extender.scheduling.calls import Victims
 from extender.scheduling.gangs.preempting import worth_clearing
+from extender.scheduling.gangs.scheduler import GangScheduler
 from extender.state.ledger import Ledger
 from extender.state.views import Views
 from policies.constraints.zoning.work import OutOfWork
@@ -28,11 +29,19 @@ _CALL_SECONDS = 0.2
 class Preemption:
     """Completes the victims that kube-scheduler proposes, or drops their node."""
 
-    def __init__(self, ledger: Ledger, views: Views, budgets: Budgets) -> None:
-        self._ledger, self._views, self._budgets = ledger, views, budgets
+    def __init__(
+        self, ledger: Ledger, views: Views, budgets: Budgets, gangs: GangScheduler
+    ) -> None:
+        self._ledger, self._views, self._budgets, self._gangs = ledger, views, budgets, gangs
 
     def victims(self, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str, Victims]:
         """Returns the nodes on which evictions would let the pod fit."""
+        gang = self._ledger.indexes.gangs.of(pod)
+        # A member gets victims once, as a lone pod would, in case its gang never starts.
+        if gang and (
+            not self._gangs.may_evict_for(pod, gang) or self._ledger.reserver.has_preempted(pod)
+        ):
+            return {}
         kept: dict[str, Victims] = {}
         called = started = time.thread_time()
 
@@ -54,7 +63,7 @@ class Preemption:
                 len(proposed[n].uids),
             )
         )
-        if gang := self._ledger.indexes.gangs.of(pod):
+        if gang:
             try:
                 names = worth_clearing(self._ledger, self._views, pod, gang, names, may_plan)
             except (OutOfWork, TooEntangled):
@@ -79,7 +88,7 @@ class Preemption:
     def _in_gangs(self, uids: Keys) -> int:
         """Returns how many gangs these victims would break."""
         pods = (self._ledger.pods.get(uid) for uid in uids)
-        return len({pod.gang.name for pod in pods if pod and pod.gang and not pod.terminating})
+        return len({self._ledger.indexes.gangs.key_of(pod) for pod in pods if pod} - {""})
 
     def _complete(
         self, trial: Trial, pod: Pod, name: str, theirs: Victims, may_go_on: Callable[[], bool]

@@ -70,8 +70,10 @@ class Verbs:
             return self._to_seat(asked, seat.node, rows)
 
         # 3. Apply the constraints, and rank what passes while it is at hand.
-        ranking = self.dra.choose(pod, self._rank(pod, rows))
-        if isinstance(ranking, Refusal):
+        fitting = self._rank(pod, rows)
+        if not len(fitting) and self.gangs.give_way_to(pod, rows):
+            fitting = self._rank(pod, rows)
+        if isinstance(ranking := self.dra.choose(pod, fitting), Refusal):
             return self._refuse(asked, ranking)
         refused = ranking.fit.by_refusal()
         self.decisions.filtered(pod, refused)

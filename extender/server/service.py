@@ -24,6 +24,7 @@ from extender.scheduling.dra.steps import DraSteps
 from extender.scheduling.dra.sweeper import Sweeper
 from extender.scheduling.dra.writer import Writer
 from extender.scheduling.gangs.loop import schedule_gangs
+from extender.scheduling.gangs.planner import GangPlanner
 from extender.scheduling.gangs.scheduler import GangScheduler
 from extender.scheduling.keep_nodes import NodeKeeper, keep_nodes
 from extender.scheduling.preempt import Preemption
@@ -62,12 +63,14 @@ class Service:
         )
         self.guard = Guard(ledger, store.claims, self._sees_dra, ClaimApi(api))
         shortlist = Shortlist(store.indexes.counts, config)
+        planner = GangPlanner(ledger, views, store.reasons.is_blocked)
+        gangs = GangScheduler(ledger, planner, waker, config.scheduler_name)
         self.verbs = Verbs(
             ledger,
             views,
-            GangScheduler(ledger, views, waker, config.scheduler_name),
+            gangs,
             DraSteps(self.guard, self.chooser),
-            Preemption(ledger, views, store.budgets),
+            Preemption(ledger, views, store.budgets, gangs),
             shortlist,
             self.retrier,
             self.turns,
@@ -119,9 +122,7 @@ class Service:
             "retries": self._wake_pods,
             "wake-ups": self.waker.run,
             "node locks": self.turns.sweep,
-            "gangs": partial(
-                schedule_gangs, store.indexes.gangs, self.verbs.gangs, not_ready_reason
-            ),
+            "gangs": partial(schedule_gangs, self.verbs.gangs, not_ready_reason),
             "kept nodes": partial(keep_nodes, api, keeper, not_ready_reason),
             "unused allocations": partial(sweeper.run, not_ready_reason),
             "defrag": partial(

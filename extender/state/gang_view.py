@@ -34,6 +34,8 @@ class GangView:
     def __init__(self, view: View, gang: GangMembers, terms: Terms, pods: Sequence[Pod]) -> None:
         """`view` is that of the member with the lowest priority, with all of `pods` as its mates."""
         self.pods, self._view, self._members, self._terms = pods, view, gang, terms
+        self.closed, names = view.closed, view.reservations.engine.cluster.names
+        self._avoided = [names[row] for row in np.flatnonzero(view.last_resort).tolist()]
 
     @property
     def engine(self) -> Engine:
@@ -52,20 +54,27 @@ class GangView:
             self._terms.within,
             self._terms.near,
             [tenant.placement.node for tenant in map(cluster.tenant, others) if tenant],
-            list(self._view.closed),
+            list(self.closed),
             _neighbours([*gang.bound.values(), *gang.unbound.values()]),
         )
 
-    def plan(self, asked: Gang, thorough: bool = False) -> Steps:
-        """Plans without the nodes of last resort, and with them only if that fails."""
-        names = self._view.reservations.engine.cluster.names
-        if avoided := [names[row] for row in np.flatnonzero(self._view.last_resort).tolist()]:
-            plan = yield from plan_gang(
-                self.engine, replace(asked, closed=[*asked.closed, *avoided])
-            )
-            if not plan.unseated:
+    def plan(self, asked: Gang, thorough: bool = False, ahead: Sequence[Pod] = ()) -> Steps:
+        """Plans without the nodes of last resort, and with them only if that fails.
+
+        The pods that are `ahead` take their room first.
+        """
+        engine = self.engine
+        engine = engine.on(Trial(engine.cluster)) if ahead else engine
+        for pod in ahead:
+            demand = pod.needs.demand
+            if seat := engine.place(demand, engine.cluster.rows_for(demand)):
+                engine.cluster.add(pod.uid, Tenant(pod.full_name, demand, seat))
+            yield
+        if avoided := self._avoided:
+            sparing = replace(asked, closed=[*asked.closed, *avoided])
+            if not (plan := (yield from plan_gang(engine, sparing))).unseated:
                 return plan
-        return (yield from plan_gang(self.engine, asked, thorough))
+        return (yield from plan_gang(engine if ahead else self.engine, asked, thorough))
 
     def how_many_fit(self, seconds: float) -> tuple[int, str]:
         """Returns that for the whole gang, and a sentence or two with what the last member lacks.

@@ -12,11 +12,17 @@ import numpy as np
 
 from extender.config import Config
 from extender.objects.pod import Pod, importance
-from extender.state.indexes.gangs import GangIndex
+from extender.state.indexes.counts import is_replica
+from extender.state.indexes.gangs import GangIndex, GangMembers
 from extender.state.reserving import as_waiting
 from policies.planning.gang import Gang, Member, most_that_fit
-from policies.planning.soonest import would_fit
-from policies.reservations import Reason, Reservation, Reservations
+from policies.planning.gather import gather
+from policies.planning.soonest import openings, would_fit
+from policies.reservations import Reason, Reservation, Reservations, WaitingPod
+
+_DAY = 86_400
+_TURN_PER_WAIT, _SHORTEST_TURN = 6, 120
+"""A pod's first turn lasts this many times `reserve_after_seconds`, and at least this many seconds."""
 
 
 class Kept(NamedTuple):
@@ -49,7 +55,7 @@ class KeptNodes:
     def honour(self, by_pod: Mapping[str, Kept]) -> None:
         self.by_pod = by_pod
         reservations = (
-            Reservation(as_waiting(pod), node, None, Reason.STARVING, needed_at=until)
+            Reservation(self._owner(pod), node, None, Reason.STARVING, needed_at=until)
             for pod, node, until in by_pod.values()
         )
         self._reservations.replace(Kept, reservations)
@@ -71,11 +77,9 @@ class KeptNodes:
                 continue
             if gang := self._gangs.of(pod):
                 if first_gang is None:
-                    first_gang, needed = gang, self._gangs.needed(gang)
-                    members = [Member(own.uid, own.needs.demand) for own in needed]
-                    asked = Gang(members, self._gangs.terms(gang).within)
+                    first_gang, asked = gang, self._outline(gang)
                     is_short = not self._gangs.objection(gang) and (
-                        most_that_fit(self._engine.cluster, asked) < len(members)
+                        most_that_fit(self._engine.cluster, asked) < len(asked.members)
                     )
                 plausible = gang is first_gang and is_short
             else:
@@ -87,13 +91,19 @@ class KeptNodes:
         self.honour(found)
 
     def starves(self, pod: Pod) -> bool:
-        """Whether kube-scheduler has refused the pod, long enough ago, and room is what it needs."""
-        return (
+        """Whether kube-scheduler has refused the pod, and it may now have a node kept."""
+        after = self._config.reserve_after_seconds
+        if not (
             pod.unschedulable
             and pod.scheduler == self._config.scheduler_name
             and not (pod.gates or pod.terminating or pod.daemon or pod.needs.invalid)
-            and time.time() - pod.created >= (self._config.reserve_after_seconds or 0)
-        )
+        ):
+            return False
+        if after is None:
+            return True
+        gang = self._gangs.of(pod)
+        starving = time.time() - after - (self._gangs.terms(gang).created if gang else pod.created)
+        return starving >= 0 and _is_its_turn(starving, max(_TURN_PER_WAIT * after, _SHORTEST_TURN))
 
     def could_open(self, kept: Kept) -> bool:
         """Whether the node would take the pod once its tenants had left."""
@@ -115,5 +125,42 @@ class KeptNodes:
         return len(alike) < self.allowance(with_gpus)
 
     def stays_put(self, uid: str) -> bool:
-        pod = self._pods.get(uid)
-        return bool(pod and pod.daemon)
+        """Whether a tenant is not expected to end, so that it is no use waiting for its room."""
+        pod, tenant = self._pods.get(uid), self._engine.cluster.tenant(uid)
+        if not (pod and tenant) or pod.terminating:
+            return False
+        if pod.daemon or (is_replica(pod) and not pod.deadline):
+            return True
+        age = time.time() - pod.started if pod.started else 0
+        return age > _DAY and self._engine.lifetimes.remaining(tenant) > _DAY
+
+    def could_keep_for(self, pod: Pod) -> bool:
+        """Whether tenants that are expected to end are all that keeps the pod, or its gang, waiting."""
+        engine, gang = self._engine, self._gangs.of(pod)
+        engine.lifetimes.advance(time.time())
+        if gang is None:
+            return any(
+                openings(engine, pod.needs.demand, engine.cluster.available_rows(), self.stays_put)
+            )
+        return bool(gather(engine, self._outline(gang), self.stays_put, lambda: True))
+
+    def _outline(self, gang: GangMembers) -> Gang:
+        members = [Member(pod.uid, pod.needs.demand) for pod in self._gangs.needed(gang)]
+        return Gang(members, self._gangs.terms(gang).within)
+
+    def _owner(self, pod: Pod) -> WaitingPod:
+        gang = self._gangs.of(pod)
+        return as_waiting(pod, gang.key)._replace(name=gang.name) if gang else as_waiting(pod)
+
+
+def _is_its_turn(seconds: float, first: float) -> bool:
+    """Whether nodes may be kept for a pod that has been starving for this long.
+
+    Each turn is followed by a pause of the same length, and the next turn is twice as long, up to a
+    day. So kept GPUs are never idle for ever, and a slow drain still gets its chance. The pod's age
+    alone decides, so all replicas agree, and a restart changes nothing.
+    """
+    turn = min(first, _DAY)
+    while seconds >= 2 * turn and turn < _DAY:
+        seconds, turn = seconds - 2 * turn, min(2 * turn, _DAY)
+    return seconds % (2 * turn) < turn

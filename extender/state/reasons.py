@@ -86,9 +86,18 @@ class Reasons:
         if objection := gangs.objection(gang):
             return Refusal(objection.code, _sentence(objection.message), False), None
         view = self._views.of_gang(gang)
+        for pod in view.pods:
+            for _, message in self.obstacles(pod):
+                return Refusal(
+                    "gang_waiting", f"Its member {pod.name} cannot start. {message}", False
+                ), None
         fit, detail = view.how_many_fit(seconds)
         short = fit < gangs.terms(gang).size
         return Refusal("gang_short" if short else FITS, detail, short), fit
+
+    def is_blocked(self, pod: Pod) -> bool:
+        """Whether no scheduler could place the pod, whatever room there was."""
+        return any(code != "unknown_scheduler" for code, _ in self.obstacles(pod))
 
     def obstacles(self, pod: Pod) -> Iterator[tuple[str, str]]:
         """Yields the code and message of all that keeps the pod waiting whatever room there is."""

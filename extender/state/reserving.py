@@ -6,7 +6,7 @@ the moment that one of them begins to leave.
 """
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from extender.objects.earmark import EXPECTED, RESERVED
@@ -16,6 +16,9 @@ from policies.reservations import Reason, Reservation, Reservations, WaitingPod
 
 _NOMINATION_SECONDS = 5
 """kube-scheduler nominates a node within this time of being offered victims."""
+_CLEARED_SECONDS = 30
+"""The nodes that a gang has cleared are kept for this long after its last victim has gone."""
+_LONGEST_CLEARED_SECONDS = 900
 
 
 class _Offer(NamedTuple):
@@ -26,8 +29,15 @@ class _Offer(NamedTuple):
     until: float
 
 
-def as_waiting(pod: Pod) -> WaitingPod:
-    gang = pod.gang.name if pod.gang else ""
+class _Cleared(NamedTuple):
+    """The node on which pods have been preempted for a gang's member."""
+
+    node: str
+    time: float
+    tenants: frozenset[str]
+
+
+def as_waiting(pod: Pod, gang: str = "") -> WaitingPod:
     return WaitingPod(pod.uid, pod.full_name, pod.needs.demand, pod.priority, pod.hints, gang)
 
 
@@ -38,10 +48,19 @@ class Reserver:
         self, reservations: Reservations, inventory: Inventory, pods: Mapping[str, Pod]
     ) -> None:
         self._reservations, self._inventory, self._pods = reservations, inventory, pods
+        self.cleared: dict[str, _Cleared] = {}
+        """By member of a gang, for as long as it waits."""
         self._offers: dict[str, _Offer] = {}
+        self._last_victim: dict[str, float] = {}
+        """By gang: when one of its victims was last seen."""
 
     def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
+        if before and (after is None or after.node):
+            self.cleared.pop(before.uid, None)
         if after and after.nominated:
+            if after.gang and not (before and before.nominated == after.nominated):
+                tenants = self._reservations.engine.cluster.tenants(after.nominated)
+                self.cleared[after.uid] = _Cleared(after.nominated, time.time(), frozenset(tenants))
             self._reservations.replace(after.uid, _for_preemptor(after, after.nominated))
         elif before and before.nominated:
             self._reservations.replace(before.uid, ())
@@ -54,6 +73,32 @@ class Reserver:
     def offer(self, pod: Pod, victims: Mapping[str, Sequence[str]]) -> None:
         """The scheduler will pick one of these nodes, and its victims may go before it says which."""
         self._offers[pod.uid] = _Offer(pod, victims, time.time() + _NOMINATION_SECONDS)
+
+    def has_preempted(self, pod: Pod) -> bool:
+        """Whether this member has had its victims. They do not count if an equal took their room."""
+        cluster, cleared = self._reservations.engine.cluster, self.cleared.get(pod.uid)
+        if not cleared or cleared.node not in cluster.nodes:
+            return False
+        newcomers = map(self._pods.get, cluster.tenants(cleared.node).keys() - cleared.tenants)
+        return not any(p and p.priority >= pod.priority and not p.daemon for p in newcomers)
+
+    def keep_cleared_nodes(self, gang_of: Callable[[Pod], str]) -> None:
+        """Call it every second or so. kube-scheduler withdraws a member's nomination once its own
+        victims have gone, although the gang must still wait for those of the other members."""
+        now, tenants = time.time(), self._reservations.engine.cluster.tenants
+        by_gang: dict[str, list[tuple[Pod, _Cleared]]] = {}
+        for uid, cleared in self.cleared.items():
+            by_gang.setdefault(gang_of(self._pods[uid]), []).append((self._pods[uid], cleared))
+        before, self._last_victim = self._last_victim, {}
+        for gang, members in by_gang.items():
+            last = max(before.get(gang, 0), *(cleared.time for _, cleared in members))
+            on_them = (uid for _, c in members for uid in c.tenants & tenants(c.node).keys())
+            if any(uid in self._pods and self._pods[uid].terminating for uid in on_them):
+                last = now
+            self._last_victim[gang] = last
+            for pod, (node, since, _) in members if gang and now - last < _CLEARED_SECONDS else ():
+                if now - since < _LONGEST_CLEARED_SECONDS and self.has_preempted(pod):
+                    self.offer(pod, {node: ()})
 
     def pending_offers(self, uids: Collection[str]) -> int:
         """Returns how many of these pods have been given victims, of which none is leaving yet."""

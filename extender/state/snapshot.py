@@ -14,6 +14,7 @@ from extender.errors import Invalid, UserError
 from extender.kube.api import COMMAND_RETRIES, Api, ApiError
 from extender.kube.feed import Feed
 from extender.kube.mirror import locate
+from extender.objects.gang_owners import OWNER_FIELDS
 from extender.parsing.fields import Json, mapping, objects, shown, text
 from extender.parsing.files import read_documents
 from extender.state.store import Store
@@ -31,8 +32,6 @@ _UNWATCHED = {
 """Optional kinds that only the commands read. In a server, kube-scheduler has applied them."""
 FOR_MOVES = {
     "ReplicaSet": "/apis/apps/v1/replicasets",
-    "StatefulSet": "/apis/apps/v1/statefulsets",
-    "Job": "/apis/batch/v1/jobs",
     "ReplicationController": "/api/v1/replicationcontrollers",
     "CSINode": "/apis/storage.k8s.io/v1/csinodes",
     "MutatingWebhookConfiguration": (
@@ -86,7 +85,8 @@ async def fetch_snapshot(api: Api, feeds: Iterable[Feed], for_moves: bool = Fals
         try:
             if path := await locate(api, feed.apis, feed.plural):
                 items = await api.items(path, feed.query)
-                found[feed.kind] += items  # Two feeds each list one ConfigMap.
+                # Two feeds can list the same kind.
+                found[feed.kind] += map(slim, items) if feed.fields is OWNER_FIELDS else items
         except ApiError as error:
             _pass_over(feed.plural, error, feed.essential)
     for kind, path in (_UNWATCHED | FOR_MOVES if for_moves else _UNWATCHED).items():

@@ -12,7 +12,7 @@ from extender.containment import contained
 from extender.dialects.names import HamiConfig, ResourceNames, read_hami_config
 from extender.dra.objects import DRA_APIS, read_claim
 from extender.errors import Invalid
-from extender.kube.feed import Feed
+from extender.kube.feed import Feed, full_name_of, name_of, uid_of
 from extender.objects.budget import Budgets
 from extender.objects.node import read_node
 from extender.objects.pod import read_any_pod
@@ -22,6 +22,7 @@ from extender.objects.reporters.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.parsing.fields import Json, mapping, text
 from extender.state.assumed import Assumed
 from extender.state.claims import Claims
+from extender.state.gang_feeds import gang_feeds
 from extender.state.indexes import Indexes
 from extender.state.kept import KeptNodes
 from extender.state.ledger import Ledger, Stage
@@ -80,7 +81,7 @@ class Store:
             self._config_map_feed(),
             self._budget_feed(),
             self._volume_claim_feed(),
-            self._pod_group_feed(),
+            *gang_feeds(self.indexes.gangs.roles),
             *self._dra_feeds(),
             *usage,
         )
@@ -113,7 +114,7 @@ class Store:
                     self.ledger.recount(name)
                 return changed
 
-            return replace(_keyed(kind, plural, apis, _name, put, stored), nodes=_own_node)
+            return replace(_keyed(kind, plural, apis, name_of, put, stored), nodes=_own_node)
 
         inventory = self.inventory
         return [
@@ -165,7 +166,7 @@ class Store:
 
         namespace, _, name = wanted.partition("/")
         apis = (f"/api/v1/namespaces/{namespace}",)
-        feed = _keyed("ConfigMap", "configmaps", apis, _full_name, put, stored)
+        feed = _keyed("ConfigMap", "configmaps", apis, full_name_of, put, stored)
         return replace(feed, selector=f"metadata.name={name}", essential=False, alias="hami-config")
 
     def _config_map_feed(self) -> Feed:
@@ -176,48 +177,45 @@ class Store:
             return changed
 
         apis = (f"/api/v1/namespaces/{CONFIG_NAMESPACE}",)
-        feed = _keyed("ConfigMap", "configmaps", apis, _name, put, self.ratios.config_map)
+        feed = _keyed("ConfigMap", "configmaps", apis, name_of, put, self.ratios.config_map)
         return replace(feed, selector=f"metadata.name={CONFIG_MAP}", essential=False)
 
     def _budget_feed(self) -> Feed:
         kind, apis, budgets = "PodDisruptionBudget", ("/apis/policy/v1",), self.budgets
-        feed = _keyed(kind, "poddisruptionbudgets", apis, _full_name, budgets.set, budgets.by_name)
+        feed = _keyed(
+            kind, "poddisruptionbudgets", apis, full_name_of, budgets.set, budgets.by_name
+        )
         return replace(feed, essential=False)
 
     def _volume_claim_feed(self) -> Feed:
         kind, claims = "PersistentVolumeClaim", self.volume_claims
         feed = _keyed(
-            kind, f"{kind.lower()}s", ("/api/v1",), _full_name, claims.set, claims.by_name
-        )
-        return replace(feed, essential=False)
-
-    def _pod_group_feed(self) -> Feed:
-        apis, gang_index = ("/apis/scheduling.x-k8s.io/v1alpha1",), self.indexes.gangs
-        feed = _keyed(
-            "PodGroup",
-            "podgroups",
-            apis,
-            _full_name,
-            gang_index.set_pod_group,
-            gang_index.pod_groups,
+            kind, f"{kind.lower()}s", ("/api/v1",), full_name_of, claims.set, claims.by_name
         )
         return replace(feed, essential=False)
 
     def _dra_feeds(self) -> list[Feed]:
         claims, catalog, assumed, apis = self.claims, self.claims.catalog, self.assumed, DRA_APIS
         feeds = [
-            _keyed("DeviceClass", "deviceclasses", apis, _name, claims.set_class, catalog.classes),
+            _keyed(
+                "DeviceClass", "deviceclasses", apis, name_of, claims.set_class, catalog.classes
+            ),
             _keyed(
                 "DeviceTaintRule",
                 "devicetaintrules",
                 _TAINT_RULE_APIS,
-                _name,
+                name_of,
                 claims.set_taint_rule,
                 claims.taint_rules.by_name,
             ),
             replace(
                 _keyed(
-                    "ResourceSlice", "resourceslices", apis, _name, claims.set_slice, catalog.slices
+                    "ResourceSlice",
+                    "resourceslices",
+                    apis,
+                    name_of,
+                    claims.set_slice,
+                    catalog.slices,
                 ),
                 nodes=_node_in_spec,
             ),
@@ -226,11 +224,11 @@ class Store:
                     "ResourceClaim",
                     "resourceclaims",
                     apis,
-                    _full_name,
+                    full_name_of,
                     assumed.set_claim,
                     catalog.claims,
                 ),
-                apply=lambda raw, listed: assumed.set_claim(_full_name(raw), raw, listed),
+                apply=lambda raw, listed: assumed.set_claim(full_name_of(raw), raw, listed),
                 nodes=lambda raw: catalog.nodes_of(read_claim(raw)),
             ),
         ]
@@ -239,7 +237,7 @@ class Store:
     def _usage_feed(self) -> Feed:
         apis = ("/apis/metrics.k8s.io/v1beta1",)
         feed = _keyed(
-            "PodMetrics", "pods", apis, _full_name, self.usage.set_sample, self.usage.samples
+            "PodMetrics", "pods", apis, full_name_of, self.usage.set_sample, self.usage.samples
         )
         return replace(
             feed, essential=False, poll_seconds=self.config.usage_seconds, alias="podmetrics"
@@ -261,7 +259,7 @@ class Store:
             "Pod",
             "pods",
             ("/api/v1",),
-            _uid,
+            uid_of,
             apply,
             delete,
             lambda: ledger.pods.keys() - foreseen if foreseen else ledger.pods.keys(),
@@ -287,21 +285,9 @@ def _keyed(
     return Feed(kind, plural, apis, key, apply, lambda name: put(name, None), stored.keys)
 
 
-def _name(raw: Json) -> str:
-    return text(mapping(raw, "metadata"), "name")
-
-
-def _full_name(raw: Json) -> str:
-    return f"{text(mapping(raw, 'metadata'), 'namespace') or 'default'}/{_name(raw)}"
-
-
 def _own_node(raw: Json) -> list[str]:
-    return [_name(raw)]
+    return [name_of(raw)]
 
 
 def _node_in_spec(raw: Json) -> list[str]:
     return [text(mapping(raw, "spec"), "nodeName")]
-
-
-def _uid(raw: Json) -> str:
-    return text(mapping(raw, "metadata"), "uid")

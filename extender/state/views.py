@@ -46,14 +46,11 @@ class Views:
         reservations, failing = ledger.reserver.refresh(now), self._indexes.failures.ranked_last()
         if pod is None:
             return View(reservations, NOBODY, now, failing=failing)
-        view = View(reservations, as_waiting(pod), now, failing=failing)
+        key = self._indexes.gangs.key_of(pod)
+        view = View(reservations, as_waiting(pod, key), now, failing=failing)
         view.planned = ledger.reserver.planned_for(pod, now)
         view.may_name = lambda name: name.startswith(f"{pod.namespace}/")
-        if (
-            pod.gang
-            and pod.gang.within
-            and (gang := self._indexes.gangs.by_name.get(pod.gang.name))
-        ):
+        if pod.gang and pod.gang.within and (gang := self._indexes.gangs.by_key.get(key)):
             # A replacement is an ordinary pod, but of no use outside its gang's domain.
             placed = [member.node for member in gang.bound.values()]
             view.confined = ~domain_rows(ledger.cluster, pod.gang.within, placed), _OUTSIDE

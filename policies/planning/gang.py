@@ -4,7 +4,7 @@ A *domain* is the nodes that share a value of some label, such as a rack.
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from policies.model.placement import Placement, Tenant
 from policies.planning.neighbours import Neighbours
 from policies.trial import Trial
 from policies.workload.pod_counts import pod_counts
-from policies.workload.shapes import lone_shape
+from policies.workload.shapes import lone_shapes
 
 _MOST_COUNTED = 8
 """Of a gang's different demands, this many are counted before any member is placed."""
@@ -105,6 +105,13 @@ def most_that_fit(cluster: Cluster, gang: Gang) -> int:
     return len(gang.members) - int(counts.short(counts.roomiest()))
 
 
+def usable_rows(cluster: Cluster, gang: Gang) -> Bools:
+    """Says for each row whether it is open to the gang, and inside the domain that it must keep to."""
+    usable = np.ones(len(cluster.names), np.bool_)
+    usable[cluster.rows(gang.closed)] = False
+    return usable & domain_rows(cluster, gang.within, gang.placed) if gang.within else usable
+
+
 def domain_rows(cluster: Cluster, label: str, placed: Sequence[str]) -> Bools:
     """Returns the rows that a member may use, given the nodes that the others are on."""
     codes, _ = cluster.labels.column(label)
@@ -117,8 +124,14 @@ def domain_rows(cluster: Cluster, label: str, placed: Sequence[str]) -> Bools:
 
 def _seat(engine: Engine, gang: Gang, batches: Iterable[list[Member]], rows: Ints) -> Steps:
     cluster, plan = engine.cluster, GangPlan(rows=rows)
+    failed: set[Hashable] = set()
     for batch in batches:
         first = batch[0]
+        # Once one member has found no seat, neither will those that are just like it.
+        likeness = _likeness(first), gang.neighbours and gang.neighbours.group_of(first.key)
+        if likeness in failed:
+            plan.unseated += batch
+            continue
         own = cluster.rows_for(first.demand, rows)
         if first.rejected_by_scheduler is not None:
             own = own[~np.isin(own, first.rejected_by_scheduler)]
@@ -136,6 +149,7 @@ def _seat(engine: Engine, gang: Gang, batches: Iterable[list[Member]], rows: Int
             cluster.add(member.key, Tenant(member.key, member.demand, placement))
             plan.seats[member.key] = placement
         plan.unseated += batch[len(seats) :]
+        failed |= {likeness} if len(seats) < len(batch) else set()
         yield
     return plan
 
@@ -150,15 +164,11 @@ class _Counts:
             :_MOST_COUNTED
         ]
         self._wanted = np.array([demands[demand] for demand in self._demands])
-        rows = cluster.rows()
-        rows = rows[~np.isin(rows, cluster.rows(gang.closed))] if gang.closed else rows
-        self._rows = (
-            rows[domain_rows(cluster, gang.within, gang.placed)[rows]] if gang.within else rows
-        )
+        self._rows = cluster.rows()[usable_rows(cluster, gang)[cluster.rows()]]
         self._by_row = np.zeros((len(cluster.names), len(self._demands)))
         for number, demand in enumerate(self._demands):
             own = cluster.rows_for(demand, self._rows)
-            shape = lone_shape(demand, cluster.kinds)
+            shape = lone_shapes([demand], cluster.kinds)
             self._by_row[own, number] = pod_counts(cluster.table, own, shape, by_zone=False)[:, 0]
 
     def short(self, rows: Ints) -> float:
@@ -174,11 +184,7 @@ class _Counts:
         def kind(member: Member) -> object:
             if self._gang.neighbours or most.get(member.demand, 2) > 1:
                 return member.key
-            return (
-                member.demand,
-                member.hints,
-                member.rejected_by_scheduler is None or member.rejected_by_scheduler.tobytes(),
-            )
+            return _likeness(member)
 
         for _, equal in groupby(self._hardest_first(), kind):
             members = list(equal)
@@ -245,6 +251,11 @@ class _Counts:
         for domain in last[np.argsort(room[last, 0], kind="stable")][: _MOST_ATTEMPTS // 4]:
             if not self.short(some := rows[chosen[codes] | (codes == domain)]):
                 yield some
+
+
+def _likeness(member: Member) -> Hashable:
+    rejected = member.rejected_by_scheduler
+    return member.demand, member.hints, rejected is None or rejected.tobytes()
 
 
 def _size(demand: Demand, count: int = 1) -> tuple[int, int, int]:

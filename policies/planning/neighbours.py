@@ -92,6 +92,9 @@ class Neighbours:
             allowed &= labelled & self._within_skew(key, spread, labelled)
         return allowed
 
+    def group_of(self, key: str) -> int:
+        return self._group_of[key]
+
     def repelled_by_itself(self, key: str, cluster: Cluster, node: str) -> Bools:
         """Returns the rows from which the pod, while it is on `node`, keeps a copy of itself."""
         group, row = self._group_of[key], cluster.rows([node])[0]

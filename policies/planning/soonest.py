@@ -10,8 +10,6 @@ from policies.capacity.table import idle_by_row
 from policies.compiled.kernel import Ints
 from policies.engine import Engine
 from policies.model.demand import Demand
-from policies.model.hints import SERVICES
-from policies.model.placement import Tenant
 from policies.trial import Trial
 from policies.workload.possible import could_ever_fit
 
@@ -66,7 +64,7 @@ def estimate(
     free = np.array([room.cpu_milli, room.memory_bytes, sum(d.compute_milli for d in room.devices)])
     missing = _amounts(demand) - free
     ends = [
-        (_or_guessed(seconds, tenant), seconds, key)
+        (seconds if seconds < math.inf else _DAY, seconds, key)
         for key, tenant in engine.cluster.tenants(name).items()
         if not stays_put(key)
         for seconds in [engine.lifetimes.remaining(tenant)]
@@ -84,7 +82,3 @@ def estimate(
 
 def _amounts(demand: Demand) -> Ints:
     return np.array([demand.cpu_milli, demand.memory_bytes, demand.gpu_milli], np.int64)
-
-
-def _or_guessed(seconds: float, tenant: Tenant) -> float:
-    return seconds if seconds < math.inf else _DAY * (30 if tenant.hints.kind in SERVICES else 1)

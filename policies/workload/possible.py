@@ -9,13 +9,13 @@ from policies.constraints.rules import lacks
 from policies.constraints.search import is_hopeless
 from policies.constraints.zoning.zone_rules import NEVER, holds, needs_zone, zone_span
 from policies.model.demand import Demand
-from policies.workload.shapes import lone_shape
+from policies.workload.shapes import lone_shapes
 
 _NO_REQUESTS = np.empty(0, REQUEST)
 
 
 def could_ever_fit(cluster: Cluster, demand: Demand) -> bool:
-    records, accepts = lone_shape(demand, cluster.kinds)
+    records, accepts = lone_shapes([demand], cluster.kinds)
     rows = cluster.rows()
     if demand.reach:
         rows = rows[cluster.labels.reached(demand.reach)[rows]]

@@ -75,9 +75,10 @@ def shapes(weights: Mapping[Demand, float], kinds: Iterable[Kind]) -> Shapes:
     return Shapes(records, acceptance([a.gpu for a in accesses], kinds) & reached(accesses, kinds))
 
 
-def lone_shape(demand: Demand, kinds: Iterable[Kind]) -> Shapes:
-    """Returns one pod's shape, for a caller that checks its node pools and extras by itself."""
-    return Shapes(np.array([(1, *shape_fields(demand))], SHAPE), acceptance([demand.gpu], kinds))
+def lone_shapes(demands: Sequence[Demand], kinds: Iterable[Kind]) -> Shapes:
+    """Returns the pods' shapes, for a caller that checks their node pools and extras by itself."""
+    records = np.array([(1, *shape_fields(demand)) for demand in demands], SHAPE)
+    return Shapes(records, acceptance([demand.gpu for demand in demands], kinds))
 
 
 def shape_fields(demand: Demand) -> tuple[int, ...]:

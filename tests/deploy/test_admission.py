@@ -47,7 +47,7 @@ def test_a_name_that_the_chart_cannot_know_is_refused(how):
 
 def test_the_policies_know_every_gang_and_no_annotation_that_snugfit_does_not():
     needs = yaml.safe_load((CHART / "files/needs-snugfit.yaml").read_text())
-    assert set(needs["gangs"]) == {key for _, key, _ in _WAYS}
+    assert set(needs["gangs"]) == {way.key for way in _WAYS}
     assert needs["annotations"].keys() <= READ_ANNOTATIONS
 
 

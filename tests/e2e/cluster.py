@@ -7,7 +7,10 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.plane.objects import NODES, PODS, create_all, delete_pod, refusal_message
+from extender.config import Config
 from extender.scheduler_config import scheduler_config
+from extender.state.snapshot import fetch_snapshot, fill
+from extender.state.store import Store
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 PLURALS = {
@@ -15,6 +18,9 @@ PLURALS = {
     "NodeResourceTopology": "noderesourcetopologies",
     "PodMetrics": "pods",
     "PodGroup": "podgroups",
+    "LeaderWorkerSet": "leaderworkersets",
+    "JobSet": "jobsets",
+    "MPIJob": "mpijobs",
 }
 
 
@@ -120,6 +126,11 @@ class Cluster:
             return all(p["spec"].get("nodeName") or refusal_message(p) for p in pods) and pods
 
         return [pod for pod in await until(decided) if pod["spec"].get("nodeName")]
+
+    async def store(self, **config):
+        """The cluster as a command lists it."""
+        store = Store(Config(**config))
+        return fill(store, await fetch_snapshot(self.api, store.feeds))
 
     async def http(self, path, body=None):
         method = "GET" if body is None else "POST"

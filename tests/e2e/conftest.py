@@ -3,6 +3,7 @@ import pytest
 from bench.plane.control_plane import control_plane
 from bench.plane.objects import NODES, PODS, delete_all
 from tests.e2e.cluster import CRDS, Cluster, until
+from tests.e2e.workloads import workloads  # noqa: F401
 
 
 @pytest.fixture(scope="session")

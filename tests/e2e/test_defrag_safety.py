@@ -14,67 +14,35 @@ from extender.objects.earmark import EXPECTED, Earmark
 from extender.objects.ready_check import ANSWER, QUESTION, Question
 from tests.e2e.cluster import until
 from tests.e2e.release import LEASE, NAMESPACE
-from tests.e2e.test_making_room import (  # noqa: F401
-    APPS,
-    BUDGETS,
-    PRIORITIES,
+from tests.e2e.test_making_room import (
     Whole,
     annotations,
-    bound,
     defrag,
     earmarked,
     start_defrag,
-    workloads,
 )
 from tests.e2e.test_rollout import LABEL, STOCK, release, until_sent_to  # noqa: F401
+from tests.e2e.workloads import (
+    APPS,
+    BUDGETS,
+    JOBS,
+    PRIORITIES,
+    create,
+    evict,
+    pods_of,
+    set_ready,
+    template,
+    until_ready,
+)
 from tests.fleet import asking
 from tests.manifests import OPTED_IN, budget, pod
 
-JOBS = "/apis/batch/v1/namespaces/default/jobs"
 APPLY = ("--for", "big", "--apply")
 ELSEWHERE = """
 import runpy, socket
 socket.gethostname = lambda: "standby"
 runpy.run_module("extender", run_name="__main__")
 """
-
-
-@pytest.fixture
-def kubelet(workloads):  # noqa: F811
-    return workloads
-
-
-def template(name, annotations=None, **spec):
-    stated = asking("", terminationGracePeriodSeconds=0, **spec)["spec"]
-    return {"metadata": {"labels": {"app": name}, "annotations": annotations}, "spec": stated}
-
-
-async def create(cluster, plural, name, replicas, stated=None):
-    spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}}
-    body = {"metadata": {"name": name}, "spec": spec | {"template": stated or template(name)}}
-    await cluster.api.call("POST", f"{APPS}/{plural}", body)
-
-
-async def pods_of(cluster, name):
-    return await cluster.api.items(PODS, {"labelSelector": f"app={name}"})
-
-
-async def until_ready(cluster, name, count):
-    async def reached():
-        pods = await pods_of(cluster, name)
-        return [raw["status"]["phase"] for raw in pods] == ["Running"] * count and pods
-
-    return [raw["metadata"]["name"] for raw in await until(reached)]
-
-
-async def set_ready(cluster, name, status):
-    patch = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": status}]}}
-    await cluster.api.call("PATCH", f"{PODS}/{name}/status", patch)
-
-
-async def evict(cluster, name):
-    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    await cluster.api.call("POST", f"{PODS}/{name}/eviction", body)
 
 
 async def block(cluster):
@@ -99,7 +67,7 @@ async def refusal(cluster, *words):
     return printed
 
 
-async def test_a_service_keeps_a_ready_replica_at_every_step(cluster, kubelet):
+async def test_a_service_keeps_a_ready_replica_at_every_step(cluster, workloads):
     await cluster.create(Whole.node("a"))
     await cluster.start()
     await create(cluster, "deployments", "web", 1)
@@ -139,18 +107,18 @@ async def test_a_service_keeps_a_ready_replica_at_every_step(cluster, kubelet):
         await cluster.api.call("PATCH", f"{NODES}/b", {"metadata": {"annotations": written}})
         await until(check)
 
-    kubelet.slow = True
+    workloads.slow = True
     child = await start_defrag(cluster, *APPLY)
     await child.stdout.readuntil(b"is bound to b")
     ending = asyncio.create_task(child.communicate())
     assert not (await asyncio.wait([ending], timeout=3))[0], "it did not wait for the replacement"
     assert sum(raw["metadata"]["name"] in names for raw in await pods_of(cluster, "web")) == 1
-    kubelet.slow = False
+    workloads.slow = False
     await ending
     assert (child.returncode, await cluster.node_of("big")) == (0, "a")
 
 
-async def test_no_pod_is_evicted_that_its_controller_or_budget_would_not_bear(cluster, kubelet):
+async def test_no_pod_is_evicted_that_its_controller_or_budget_would_not_bear(cluster, workloads):
     """After each refusal, an eviction by hand shows what would have happened."""
     api = cluster.api
     await cluster.create(Whole.node("a"))
@@ -179,55 +147,48 @@ async def test_no_pod_is_evicted_that_its_controller_or_budget_would_not_bear(cl
         status = (await api.get(f"{APPS}/statefulsets/db"))["status"]
         return (status["replicas"], status.get("readyReplicas", 0)) == (1, 0)
 
-    try:
-        printed = await refusal(cluster)
-        rows = {line.split()[1]: line for line in printed.splitlines() if line[:1].isdigit()}
-        assert "an earlier pod of its StatefulSet is not ready" in rows["default/db-1"]
-        assert "no retry to spare" in rows[f"default/{once}"]
-        assert "priority is above the waiting pod's" in printed
-        assert f"default/{twice}" not in rows
-        assert "default/db-0" not in rows
+    printed = await refusal(cluster)
+    rows = {line.split()[1]: line for line in printed.splitlines() if line[:1].isdigit()}
+    assert "an earlier pod of its StatefulSet is not ready" in rows["default/db-1"]
+    assert "no retry to spare" in rows[f"default/{once}"]
+    assert "priority is above the waiting pod's" in printed
+    assert f"default/{twice}" not in rows
+    assert "default/db-0" not in rows
 
-        await evict(cluster, "db-1")
-        await evict(cluster, once)
-        assert (await until(job_ended))[0]["reason"] == "BackoffLimitExceeded"
-        await until(stalled)
-        assert not await cluster.pod("db-1")
-        await api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": True}})
-        await set_ready(cluster, "db-0", "True")
-        await until_ready(cluster, "db", 2)
-        await api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": False}})
-        await api.call("PATCH", f"{APPS}/deployments/top", {"spec": {"replicas": 0}})
+    await evict(cluster, "db-1")
+    await evict(cluster, once)
+    assert (await until(job_ended))[0]["reason"] == "BackoffLimitExceeded"
+    await until(stalled)
+    assert not await cluster.pod("db-1")
+    await api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": True}})
+    await set_ready(cluster, "db-0", "True")
+    await until_ready(cluster, "db", 2)
+    await api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": False}})
+    await api.call("PATCH", f"{APPS}/deployments/top", {"spec": {"replicas": 0}})
 
-        async def scaled_down():
-            return not await pods_of(cluster, "top")
+    async def scaled_down():
+        return not await pods_of(cluster, "top")
 
-        await until(scaled_down)
-        status, printed = await defrag(cluster, *APPLY)
-        assert (status, "3/3: evicted" in printed) == (0, True), printed
-        assert not (await api.get(f"{JOBS}/twice"))["status"].get("conditions")
+    await until(scaled_down)
+    status, printed = await defrag(cluster, *APPLY)
+    assert (status, "3/3: evicted" in printed) == (0, True), printed
+    assert not (await api.get(f"{JOBS}/twice"))["status"].get("conditions")
 
-        await until_ready(cluster, "db", 2)
-        loose = budget("db", 0)
-        loose["spec"]["maxUnavailable"] = 1
-        await api.call("POST", BUDGETS, loose)
-        await until(budget_status)
-        kubelet.controllers.kill()
-        await api.call("PATCH", f"{BUDGETS}/db", {"spec": {"maxUnavailable": 0}})
-        assert "default/db has changed, and its status is behind" in (await defrag(cluster))[1]
-        with pytest.raises(ApiError, match="disruption budget"):
-            await evict(cluster, "db-0")
-    finally:
-        kubelet.controllers.kill()
-        await api.call("DELETE", JOBS, {"propagationPolicy": "Background"})
-        for raw in await api.items(PODS):
-            patch = {"metadata": {"finalizers": None}}
-            await api.call("PATCH", f"{PODS}/{raw['metadata']['name']}", patch)
+    await until_ready(cluster, "db", 2)
+    loose = budget("db", 0)
+    loose["spec"]["maxUnavailable"] = 1
+    await api.call("POST", BUDGETS, loose)
+    await until(budget_status)
+    workloads.controllers.kill()
+    await api.call("PATCH", f"{BUDGETS}/db", {"spec": {"maxUnavailable": 0}})
+    assert "default/db has changed, and its status is behind" in (await defrag(cluster))[1]
+    with pytest.raises(ApiError, match="disruption budget"):
+        await evict(cluster, "db-0")
 
 
 async def test_nothing_is_evicted_unless_snugfit_would_place_the_replacement(
     cluster,
-    kubelet,
+    workloads,
     release,  # noqa: F811
 ):
     api, quickly = cluster.api, "--timeout=4"
@@ -271,7 +232,7 @@ async def test_nothing_is_evicted_unless_snugfit_would_place_the_replacement(
         status, printed = await defrag(cluster, *APPLY)
         assert (status, await cluster.node_of("big")) == (0, "a"), printed
     finally:
-        kubelet.controllers.kill()
+        workloads.controllers.kill()
         await api.call("DELETE", LEASE)
         for path in ("/apis/apps/v1/namespaces/snugfit/replicasets", f"{NAMESPACE}/pods"):
             await delete_all(api, path)

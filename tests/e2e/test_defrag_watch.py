@@ -11,14 +11,13 @@ from bench.plane.process import Process, answers, free_port
 from extender.defrag.history import MOVED_FROM
 from extender.kube.api import Api
 from tests.e2e.cluster import until
-from tests.e2e.test_making_room import (  # noqa: F401
+from tests.e2e.test_making_room import (
     Whole,
     annotations,
     bound,
     earmarked,
     scatter,
     start_defrag,
-    workloads,
 )
 from tests.manifests import pod
 from tests.programs import CHART, helm
@@ -27,7 +26,7 @@ EVENTS = "/api/v1/namespaces/default/events"
 
 
 @pytest.fixture
-async def deploy(cluster, workloads):  # noqa: F811
+async def deploy(cluster, workloads):
     await delete_all(cluster.api, EVENTS)
     return workloads
 

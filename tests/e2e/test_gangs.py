@@ -17,7 +17,9 @@ async def nodes_of(cluster, name, size=4):
 
 
 async def test_of_two_gangs_created_in_turns_one_runs_and_the_other_runs_next(cluster):
-    await cluster.create(*racks(6), *(pod_group(f"scheduler-plugins-{name}", 4) for name in "ab"))
+    await cluster.create(*racks(6))
+    for way in ("scheduler-plugins", "volcano"):
+        await cluster.create(*(pod_group(f"{way}-{name}", 4, way) for name in "ab"))
     await cluster.start()
     for way in WAYS:
         names = [f"{way}-{name}" for name in "ab"]

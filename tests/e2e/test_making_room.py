@@ -4,59 +4,15 @@ import re
 import signal
 import sys
 import time
-from contextlib import suppress
 
 import pytest
 
 from bench.plane.objects import NODES, PODS, delete_all
 from extender.defrag.lock import Lock
-from extender.kube.api import ApiError
 from extender.objects.affinity import REQUIRED
 from tests.e2e.cluster import until
-from tests.manifests import CGPU, INDEX, OPTED_IN, budget, labelled, node, pod, pod_affinity, share
-
-APPS = "/apis/apps/v1/namespaces/default"
-BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
-PRIORITIES = "/apis/scheduling.k8s.io/v1/priorityclasses"
-
-
-@pytest.fixture
-async def workloads(cluster):
-    """Controllers, and as much of a kubelet as makes bound pods ready.
-
-    It yields a function that deploys one replica, which has opted in to being moved.
-    """
-
-    async def kubelet():
-        ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
-        while True:
-            for raw in await cluster.api.items(PODS):
-                starting = raw["spec"].get("nodeName") and raw["status"]["phase"] == "Pending"
-                if starting and not deploy.slow:
-                    with suppress(ApiError):
-                        path = f"{PODS}/{raw['metadata']['name']}/status"
-                        await cluster.api.call("PATCH", path, {"status": ready})
-            await asyncio.sleep(0.2)
-
-    async def deploy(name, template):
-        template["spec"]["terminationGracePeriodSeconds"] = 0
-        template["metadata"] = {"annotations": OPTED_IN | template["metadata"]["annotations"]}
-        labelled(template, app=name, tier="all")
-        spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
-        await cluster.api.call(
-            "POST", f"{APPS}/deployments", {"metadata": {"name": name}, "spec": spec}
-        )
-
-    kinds = ("deployment", "replicaset", "statefulset", "job", "disruption")
-    deploy.controllers = controllers = await cluster.plane.start_controllers(*kinds)
-    deploy.slow = False
-    running = asyncio.create_task(kubelet())
-    yield deploy
-    running.cancel()
-    controllers.kill()
-    for path in ("deployments", "replicasets", "statefulsets", "controllerrevisions"):
-        await delete_all(cluster.api, f"{APPS}/{path}")
-    await delete_all(cluster.api, BUDGETS)
+from tests.e2e.workloads import BUDGETS, PRIORITIES
+from tests.manifests import CGPU, INDEX, budget, labelled, node, pod, pod_affinity, share
 
 
 async def start_defrag(cluster, *words):

@@ -72,7 +72,8 @@ def test_a_move_goes_to_a_kept_node_only_with_a_higher_priority(priority, expect
 def test_a_waiting_pod_is_seated_on_its_own_kept_node_but_not_on_anothers():
     starving = kept_for(gpu_pod("starving", 8), "a")
     fixed = gpu_pod("b", 4, "b"), gpu_pod("c", 8, "c")
-    store, snapshot = cluster_of(movable("x", 1, "a"), *fixed, starving, gpu_pod("big", 8))
+    (ending := movable("x", 1, "a"))["spec"]["activeDeadlineSeconds"] = 3600
+    store, snapshot = cluster_of(ending, *fixed, starving, gpu_pod("big", 8))
     plan = partial(make_plan, store, snapshot, schedulers=["snugfit"], max_moves=5)
     assert routes(plan(store.ledger.pods["starving"])) == [("x", "b")]
     assert not plan(store.ledger.pods["big"]).seat

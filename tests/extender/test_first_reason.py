@@ -307,7 +307,7 @@ async def test_all_askers_give_one_answer(cluster):
     asked = wire.read_candidates({"Pod": asker, "NodeNames": offered})
     passing = asked.names[service.verbs.filter(asked).passing]
     if waiting.gang:
-        await plan_round(store.indexes.gangs, service.verbs.gangs)
+        await plan_round(service.verbs.gangs)
         assert asked.names[service.verbs.filter(asked).passing] == ranked[:1]
     else:
         assert sorted(passing) == sorted(ranked)

@@ -28,11 +28,12 @@ def worth_clearing(
     fit even without the pods that it outranks.
     """
     view = views.of_gang(gang)
-    if ledger.indexes.gangs.objection(gang) or all(member.uid != pod.uid for member in view.pods):
+    if all(member.uid != pod.uid for member in view.pods):
         return []
     pods, asked, engine = view.pods, view.describe(), view.engine
     # Earlier evictions have fixed the domain.
-    asked = replace(asked, placed=[*asked.placed, *(p.nominated for p in pods if p.nominated)])
+    cleared = filter(None, (ledger.reserver.cleared.get(member.uid) for member in pods))
+    asked = replace(asked, placed=[*asked.placed, *(one.node for one in cleared)])
     trial, lowest = Trial(engine.cluster), min(member.priority for member in pods)
     outranked: dict[str, list[str]] = {name: [] for name in names}
     for other in ledger.pods.values():

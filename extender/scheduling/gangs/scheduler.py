@@ -1,344 +1,277 @@
-"""Holds seats for all of a gang's members or for none, and decides what filter tells each member.
+"""Decides which gang is planned when, and what filter tells each member.
 
-A Binding cannot be taken back. So no member passes until every one has a seat, and has itself been
-offered that node by kube-scheduler, whose own filters snugfit cannot all evaluate.
+Gangs take their turns by priority, each with a budget of CPU time. One that needs more goes on after
+the others have had theirs, so that no gang holds up the rest.
 """
 
+import asyncio
 import math
+import re
 import time
-from collections.abc import Generator
-from dataclasses import dataclass, field
-
-import numpy as np
+from functools import lru_cache
 
 from extender.containment import contained
 from extender.objects.pod import Pod
+from extender.scheduling.gangs.planner import GangPlanner, Progress, Work, waits
+from extender.scheduling.gangs.seats import WAKE_SECONDS, Seats
 from extender.scheduling.waker import Waker
-from extender.state.gang_view import GangView
 from extender.state.indexes.gangs import GangMembers
-from extender.state.ledger import Hold, Ledger, Stage
-from extender.state.views import Views
+from extender.state.ledger import Ledger
 from policies.compiled.kernel import Ints
 from policies.model.placement import Placement, Refusal
-from policies.planning.gang import Gang, GangPlan, most_that_fit
-from policies.planning.neighbours import TooEntangled
+from policies.trial import Trial
 
-_PATIENCE_SECONDS = 20
-"""For the next member to come back. kube-scheduler's longest back-off is half of this."""
-_REJECTION_SECONDS = 60
-_WAKE_SECONDS = 5
-_LEADING_SECONDS = 60
-_INLINE_SECONDS = 0.05
-"""Of CPU time in a verb. A longer plan is left to the background."""
-
-
-@dataclass(slots=True)
-class _Offer:
-    """What a member's latest call of filter showed."""
-
-    offered: bytes
-    """A bit for each row."""
-    rejected_by_scheduler: Ints
-    """The rows that have room for it, and were not offered."""
-    time: float
-
-    def offers(self, row: int) -> bool:
-        return row >> 3 < len(self.offered) and bool(self.offered[row >> 3] & 128 >> (row & 7))
-
-
-@dataclass(slots=True)
-class _Progress:
-    visits: dict[str, _Offer] = field(default_factory=dict)
-    seats: dict[str, Hold] = field(default_factory=dict)
-    """The holds of the members that have not passed filter yet."""
-    unconfirmed: set[str] = field(default_factory=set)
-    """Those among them that have not been offered their seats."""
-    absent: set[str] = field(default_factory=set)
-    """Members that did not come for a seat. The gang holds none until they have."""
-    woken: dict[str, float] = field(default_factory=dict)
-    expires: float = 0
-    judged: object = None
-    """The state in which it was last planned."""
-    refusal: Refusal | None = None
+_GANG_SECONDS = 0.25
+"""One gang gets this much CPU time in a round. All that need more share as much again."""
+_ROUND_SECONDS, _LATE_GANG_SECONDS = 0.5, 0.01
+"""Once a round has taken the first, each further gang gets only the second."""
+_INLINE_SECONDS, _BRIEF_SECONDS = 0.05, 0.005
+"""A verb may spend the first on partly bound gangs. After more than the second, verbs get a rest."""
+_REST_PER_SECOND = 20
+_EVENT_SECONDS = 3
+"""Each try lengthens a pod's back-off, so an event is corrected only once it is this old."""
 
 
 class GangScheduler:
-    """Plans each gang, holds its seats, and lets its members pass filter once all have one."""
+    """Has each waiting gang planned, and lets its members pass filter once all have a seat."""
 
-    def __init__(self, ledger: Ledger, views: Views, waker: Waker, scheduler_name: str) -> None:
-        self._ledger, self._views, self._waker = ledger, views, waker
-        self._gang_index, self._scheduler_name = ledger.indexes.gangs, scheduler_name
-        self._gangs: dict[str, _Progress] = {}
-        self._asked = -math.inf
+    def __init__(
+        self, ledger: Ledger, planner: GangPlanner, waker: Waker, scheduler_name: str
+    ) -> None:
+        self.changed = asyncio.Event()
+        self._ledger, self._planner, self._waker = ledger, planner, waker
+        self._index, self._scheduler_name = ledger.indexes.gangs, scheduler_name
+        self._index.on_change = self._make_due
+        self._gangs: dict[str, Progress] = {}
+        self._due: set[str] = set(self._index.by_key)
+        """The gangs for which a new plan may turn out differently."""
+        self._inline_from = -math.inf
+
+    # What the verbs ask.
 
     def seat_for(self, pod: Pod, rows: Ints) -> Placement | Refusal | None:
         """filter calls this for every pod. A pod that is in no waiting gang gets None."""
-        self._asked = time.monotonic()  # kube-scheduler calls this replica, so this one leads.
-        if self._gang_index.of(pod) and pod.uid not in self._ledger.pods:
+        self._planner.asked = time.monotonic()
+        if self._index.of(pod) and pod.uid not in self._ledger.pods:
             self._ledger.foresee(pod)
-        if gang := self._gang_index.of(pod):
+        if gang := self._index.of(pod):
             return self._visit(pod, gang, rows)
         self._ledger.release(pod.uid)
-        self._finish_partial()
+        if self._index.mixed and self._planner.asked >= self._inline_from:
+            self._finish_partial(pod.priority)
         return None
 
-    def _finish_partial(self) -> None:
-        """Gives the gangs that are partly bound their seats, before another pod can take the room."""
-        if not self._gang_index.mixed:
-            return  # Every pod comes by here, and reading the CPU clock is a system call.
-        started = time.thread_time()
-        for gang in list(self._gang_index.mixed.values()):
-            progress = self._gangs.get(gang.name)
-            if (
-                not (progress and progress.seats)
-                and not self._gang_index.has_started(gang)
-                and self.is_ours(gang)
-            ):
-                with contained("gangs", gang.name):
-                    for _ in self.review(gang):
-                        if time.thread_time() - started > _INLINE_SECONDS:
-                            self._gangs[gang.name].judged = None
-                            return
+    def give_way_to(self, pod: Pod, rows: Ints) -> bool:
+        """Gives back the seats of lower priority that keep a pod from a node. Says if there were any."""
+        lower = [
+            progress
+            for progress in self._gangs.values()
+            if progress.seats.held
+            and min(hold.pod.priority for hold in progress.seats.held.values()) < pod.priority
+        ]
+        if not lower:
+            return False
+        trial = Trial(self._ledger.cluster)
+        for uid in (uid for progress in lower for uid in progress.seats.held):
+            trial.remove(uid)
+        if not (seat := self._ledger.engine.on(trial).place(pod.needs.demand, rows)):
+            return False
+        for progress in lower:
+            if any(hold.placement.node == seat.node for hold in progress.seats.held.values()):
+                progress.seats.release()
+                progress.yielding_since = None
+        return True
+
+    def may_evict_for(self, pod: Pod, gang: GangMembers) -> bool:
+        """Whether kube-scheduler has shown that it would place every member, given the room."""
+        progress = self._progress(gang)
+        progress.proposed.add(pod.uid)
+        if self._index.objection(gang):
+            return False
+        if unproven := self._unproven(gang, progress):
+            progress.denied.add(pod.uid)
+        return not unproven
+
+    # What the loop calls.
+
+    def round(self) -> Work:
+        """Checks each waiting gang's seats, and plans those gangs that have none and may now fit."""
+        self._tidy()
+        waiting = [gang for gang in self._index.waiting() if self._is_ours(gang)]
+        self._due.update(self._planner.stalled.hopeful())
+        self._due.intersection_update(gang.key for gang in waiting)
+        spent, slow = 0.0, []
+        for gang in waiting:
+            with contained("gangs", gang.name):
+                progress = self._review(gang)
+                if progress.work and progress.cost:
+                    slow.append(gang)
+                elif progress.work:
+                    seconds = _GANG_SECONDS if spent < _ROUND_SECONDS else _LATE_GANG_SECONDS
+                    yield from self._advance(gang, progress, seconds)
+                    spent += progress.cost
+            yield
+        left = _GANG_SECONDS
+        for gang in slow:
+            with contained("gangs", gang.name):
+                before = (progress := self._progress(gang)).cost
+                yield from self._advance(gang, progress, left)
+                left -= progress.cost - before
+        if any(progress.work for progress in self._gangs.values()):
+            self.changed.set()
 
     def _visit(self, pod: Pod, gang: GangMembers, rows: Ints) -> Placement | Refusal:
         """Returns the member's seat if it may now take it, or why it must wait."""
-        if refusal := self._gang_index.objection(gang):
-            if pod.uid in gang.unbound and refusal.code != "gang_invalid":
-                self._note(pod, gang, rows)
+        refusal = self._index.objection(gang)
+        if refusal and (pod.uid not in gang.unbound or refusal.code == "gang_invalid"):
             return refusal
-        progress = self._gangs.setdefault(gang.name, _Progress())
-        if pod.uid not in progress.seats:
+        progress, cluster = self._progress(gang), self._ledger.cluster
+        seats = progress.seats
+        if pod.uid not in seats.held:
             self._ledger.give_up(pod.uid)  # It has passed before, and was not bound.
-        seat = self._ledger.holds.get(pod.uid) if pod.uid in progress.seats else None
-        cluster = self._ledger.cluster
+        hold = self._ledger.holds.get(pod.uid) if pod.uid in seats.held and not refusal else None
+        if hold and (rows == cluster.rows([hold.placement.node])[0]).any():
+            if seats.unconfirmed == {pod.uid}:
+                self.changed.set()
+            later = "all members have seats, and kube-scheduler has yet to offer some theirs"
+            return seats.confirm(pod, rows) or waits(gang, later)
         # A nominated pod is first asked about that node alone, which says nothing of the others.
-        only_nominated = (
-            bool(pod.nominated) and rows.tolist() == cluster.rows([pod.nominated]).tolist()
-        )
-        if seat and (rows == cluster.rows([seat.placement.node])[0]).any():
-            progress.visits[pod.uid] = _Offer(_bits(rows), rows[:0], time.monotonic())
-            return self._confirm(pod, gang, progress, seat)
-        if not only_nominated:
-            if seat:
-                self._release(progress)
-            self._note(pod, gang, rows, seat.placement.node if seat else None)
-        return progress.refusal or _waits(gang, "its seats are being planned")
+        if not (pod.nominated and rows.tolist() == cluster.rows([pod.nominated]).tolist()):
+            if hold:
+                seats.release()
+            seats.note(pod, rows, hold.placement.node if hold else "")
+            self._make_due(gang)
+        refusal = refusal or progress.refusal or waits(gang, "its seats are being planned")
+        progress.told[pod.uid] = refusal, time.monotonic()
+        return refusal
 
-    def is_ours(self, gang: GangMembers) -> bool:
-        """Another scheduler's gang must get no seats here."""
-        progress, ours = self._gangs.get(gang.name), self._scheduler_name
-        return bool(progress and progress.visits) or any(
-            p.scheduler == ours for p in gang.unbound.values()
-        )
+    def _finish_partial(self, priority: int) -> None:
+        """Seats the partly bound gangs of at least this priority, before the pod can take their room."""
+        index = self._index
+        self._due.update(self._planner.stalled.hopeful())
+        due = [index.by_key[key] for key in self._due if key in index.by_key]
+        partial = [index.terms(gang).priority for gang in due if gang.key in index.mixed]
+        if (lowest := min((p for p in partial if p >= priority), default=None)) is None:
+            return
+        started = time.thread_time()
+        for gang in filter(self._is_ours, index.waiting(due)):
+            left = _INLINE_SECONDS - (time.thread_time() - started)
+            if left <= 0 or (-index.terms(gang).priority, not gang.bound) > (-lowest, False):
+                break
+            with contained("gangs", gang.name):
+                for _ in self._advance(gang, self._review(gang), left):
+                    pass
+        if (spent := time.thread_time() - started) > _BRIEF_SECONDS:
+            self._inline_from = time.monotonic() + _REST_PER_SECOND * spent
 
-    def review(self, gang: GangMembers) -> Generator[None, None, None]:
-        """Checks the gang's seats, and plans it if it has none. Each step is short."""
-        progress = self._gangs.setdefault(gang.name, _Progress())
-        refusal, holds = self._gang_index.objection(gang), self._ledger.holds
-        needed = [] if refusal else self._gang_index.needed(gang)
-        in_flight = sum(uid in holds and uid not in progress.seats for uid in gang.unbound)
-        pods = [pod for pod in needed if pod.uid not in holds or pod.uid in progress.seats]
-        begun = bool(gang.bound or in_flight)
-        if progress.seats:
-            if self._waker.backlog(gang.name):  # A member that has not been woken yet is not late.
-                progress.expires = time.monotonic() + _PATIENCE_SECONDS
-            whole = begun or len(progress.seats) == len(pods)
-            if whole and self._still_stand(progress, {pod.uid for pod in pods}):
-                self._wake(
-                    progress, [p for p in pods if p.uid in (progress.unconfirmed or progress.seats)]
-                )
-                return
-            self._release(progress)
+    def _review(self, gang: GangMembers) -> Progress:
+        """Checks the gang's seats. If it has none and is due for a plan, begins one."""
+        progress, now = self._progress(gang), time.monotonic()
+        seats, holds = progress.seats, self._ledger.holds
+        if progress.denied:
+            self._prove(gang, progress)
         # Rejections and reservations also end by the clock.
-        state = (gang.version, self._ledger.cluster.revision, time.monotonic() // _WAKE_SECONDS)
-        if not pods or progress.judged == state:
-            return
-        progress.judged = state
-        try:
-            yield from self._plan(gang, progress, pods, begun)
-        except TooEntangled:
-            progress.refusal = _waits(gang, "its members' affinity is too much to evaluate")
+        rested = now - progress.planned
+        due = gang.key in self._due or rested > WAKE_SECONDS
+        too_soon = progress.cost > _GANG_SECONDS and rested < 4 * progress.cost
+        if progress.work or not (seats.held or (due and not too_soon)):
+            return progress
+        self._due.discard(gang.key)
+        objection = self._index.objection(gang)
+        needed = [] if objection else self._index.needed(gang)
+        pods = [pod for pod in needed if pod.uid not in holds or pod.uid in seats.held]
+        begun = bool(gang.bound) or any(u in holds and u not in seats.held for u in gang.unbound)
+        if seats.held:
+            if (begun or len(seats.held) == len(pods)) and seats.still_stand({p.uid for p in pods}):
+                seats.call(pods)
+                return progress
+            seats.release()
+        if refusal := objection or progress.refusal:
+            self._correct_events(gang, progress, refusal)
+        progress.planned, progress.version, progress.cost = now, gang.version, 0
+        if pods:
+            progress.work = self._planner.plan(gang, progress, pods, begun)
+        else:
+            self._planner.stalled.forget(gang.key)
+        return progress
 
-    def tidy(self) -> None:
+    def _advance(self, gang: GangMembers, progress: Progress, seconds: float) -> Work:
+        """Goes on with the gang's plan for about this much CPU time."""
+        most = progress.cost + seconds
+        while (work := progress.work) and progress.cost < most:
+            # An error, or a change to the gang, ends the plan.
+            progress.work, started = None, time.thread_time()
+            if gang.version == progress.version and next(work, work) is None:
+                progress.work = work
+            progress.cost += time.thread_time() - started
+            progress.planned = time.monotonic()
+            yield
+
+    def _correct_events(self, gang: GangMembers, progress: Progress, refusal: Refusal) -> None:
+        """A pod's event changes only when it is tried again, so it is woken if the cause has changed."""
+        for uid, (told, when) in list(progress.told.items()):
+            if uid not in gang.unbound:
+                del progress.told[uid]
+            elif time.monotonic() - when > _EVENT_SECONDS and _gist(told) != _gist(refusal):
+                del progress.told[uid]
+                self._waker.wake(gang.unbound[uid], gang.key)
+
+    def _unproven(self, gang: GangMembers, progress: Progress) -> list[Pod]:
+        """Returns the members that kube-scheduler may refuse for reasons that no eviction removes."""
+        seen = progress.proposed | progress.seats.offers.keys()
+        return [
+            pod
+            for pod in self._index.needed(gang)
+            if (pod.gang and pod.gang.opaque and pod.uid not in seen)
+            or self._planner.is_blocked(pod)
+        ]
+
+    def _prove(self, gang: GangMembers, progress: Progress) -> None:
+        """Wakes the members that have yet to come, and after them those that were denied victims."""
+        if unproven := self._unproven(gang, progress):
+            progress.seats.wake(unproven)
+        else:
+            for uid in progress.denied & gang.unbound.keys():
+                self._waker.wake(gang.unbound[uid], gang.key)
+            progress.denied.clear()
+
+    def _tidy(self) -> None:
         """Gives back the seats of gangs that have gone or started, and wakes their further pods."""
-        for name, progress in list(self._gangs.items()):
-            gang = self._gang_index.by_name.get(name)
-            if gang is None or self._gang_index.has_started(gang) or not gang.unbound:
-                self._release(self._gangs.pop(name))
-                for pod in gang.unbound.values() if gang else ():
-                    if pod.uid in progress.visits:
-                        self._waker.wake(pod, name)
-            elif len(progress.visits) + len(progress.woken) > 4 * len(gang.unbound):
-                progress.visits = {
-                    uid: v for uid, v in progress.visits.items() if uid in gang.unbound
-                }
-                progress.woken = {
-                    uid: t for uid, t in progress.woken.items() if uid in gang.unbound
-                }
+        for key, progress in list(self._gangs.items()):
+            gang, seats = self._index.by_key.get(key), progress.seats
+            if gang is None or self._index.has_started(gang) or not gang.unbound:
+                seats.release()
+                self._planner.stalled.forget(key)
+                del self._gangs[key]
+                for pod in filter(None, map(self._ledger.indexes.counts.unbound.get, seats.offers)):
+                    self._waker.wake(pod, key)
+                seats.wake(gang.unbound.values() if gang else ())
+            else:
+                if not seats.held.keys() <= gang.unbound.keys():
+                    seats.release()
+                seats.keep_only(gang.unbound)
+                if len(progress.proposed) > len(gang.unbound):
+                    progress.proposed &= gang.unbound.keys()
+        self._ledger.reserver.keep_cleared_nodes(self._index.key_of)
 
-    def _plan(
-        self, gang: GangMembers, progress: _Progress, pods: list[Pod], begun: bool
-    ) -> Generator[None, None, None]:
-        now, ledger, cluster = time.monotonic(), self._ledger, self._ledger.cluster
-        rejections = {
-            u: v.rejected_by_scheduler
-            for u, v in progress.visits.items()
-            if len(v.rejected_by_scheduler) and now - v.time < _REJECTION_SECONDS
-        }
-        view = self._views.of_gang(gang, pods)
-        asked, version = view.describe(rejections), gang.version
-        ledger.engine.lifetimes.advance(time.time())
-        revision = cluster.revision
-        plan = yield from view.plan(asked, begun)
-        closed = self._views.of(pods[0]).closed.keys() - set(asked.closed)
-        if (
-            gang.version != version
-            or progress.seats
-            or any(s.node in closed for s in plan.seats.values())
-        ):
-            return
-        if plan.unseated:
-            size, fitting = (
-                self._gang_index.terms(gang).size,
-                len(plan.seats) or most_that_fit(cluster, asked),
-            )
-            fit = size - len(pods) + min(fitting, len(pods) - 1)
-            where = f" within one {asked.within}" * bool(asked.within)
-            progress.refusal = Refusal(
-                "gang_short", f"gang {gang.name}: {fit} of {size} members fit{where}"
-            )
-            if not begun:
-                return
-        unseen = [
-            p
-            for p in pods
-            if p.uid not in progress.visits
-            and (p.uid in progress.absent or (p.gang and p.gang.opaque))
-        ]
-        leads = bool(progress.visits) or now - self._asked < _LEADING_SECONDS
-        if (unseen and not begun) or not leads:
-            if unseen:
-                progress.refusal = _waits(
-                    gang, f"kube-scheduler has offered no node to {unseen[0].name}"
-                )
-            self._wake(progress, unseen or pods[:1], pause=1 if leads else 3)
-            return
-        self._hold(
-            progress,
-            [pod for pod in pods if pod.uid in plan.seats],
-            plan,
-            revision,
-            begun,
-            asked,
-            view,
-        )
-        if progress.seats and not plan.unseated:
-            progress.refusal = None
-
-    def _hold(
-        self,
-        progress: _Progress,
-        pods: list[Pod],
-        plan: GangPlan,
-        revision: int,
-        begun: bool,
-        asked: Gang,
-        view: GangView,
-    ) -> None:
-        """The cluster may have changed while the plan was made. Seats on such nodes are found again."""
-        ledger, cluster = self._ledger, self._ledger.cluster
-        changed = set(cluster.changed_since(revision))
-        stale = {
-            p.uid
-            for p in pods
-            if (node := plan.seats[p.uid].node) in changed or node not in cluster.nodes
-        }
-        for pod in sorted(pods, key=lambda pod: pod.uid in stale):
-            seat: Placement | None = plan.seats[pod.uid]
-            if seat and pod.uid in stale:
-                engine, demand = view.engine, pod.needs.demand
-                seat = engine.place(demand, cluster.rows_for(demand, cluster.rows([seat.node])))
-                if not (seat or asked.neighbours):
-                    seat = engine.place(demand, cluster.rows_for(demand, plan.rows))
-            if seat is None or pod.uid in ledger.holds:
-                self._release(progress)
-                return
-            progress.seats[pod.uid] = hold = ledger.hold(pod, seat)
-            ledger.renew(hold, lasting=True)
-            visit = progress.visits.get(pod.uid)
-            if not (begun or (visit and visit.offers(cluster.rows([seat.node])[0]))):
-                progress.unconfirmed.add(pod.uid)
-        progress.expires = time.monotonic() + _PATIENCE_SECONDS
-        progress.woken.clear()
-        self._wake(progress, [p for p in pods if p.uid in (progress.unconfirmed or progress.seats)])
-
-    def _confirm(
-        self, pod: Pod, gang: GangMembers, progress: _Progress, seat: Hold
-    ) -> Placement | Refusal:
-        progress.expires = time.monotonic() + _PATIENCE_SECONDS
-        if pod.uid in progress.unconfirmed:
-            progress.unconfirmed.remove(pod.uid)
-            if not progress.unconfirmed:
-                progress.woken.clear()
-                self._gang_index.on_change()
-        if progress.unconfirmed:
-            return _waits(
-                gang, "all members have seats, and kube-scheduler has yet to offer some theirs"
-            )
-        del progress.seats[pod.uid]
-        self._ledger.renew(seat, pod)
-        return seat.placement
-
-    def _note(
-        self, pod: Pod, gang: GangMembers, rows: Ints, refused_seat: str | None = None
-    ) -> None:
-        cluster, progress = self._ledger.cluster, self._gangs.setdefault(gang.name, _Progress())
-        others = np.ones(len(cluster.names), np.bool_)
-        others[rows] = False
-        rejected_by_scheduler = cluster.rows_for(
-            pod.needs.demand, cluster.rows()[others[cluster.rows()]]
-        )
-        rejected_by_scheduler = rejected_by_scheduler[
-            self._ledger.engine.fit(pod.needs.demand, rejected_by_scheduler).passing
-        ]
-        if refused_seat:
-            rejected_by_scheduler = np.append(rejected_by_scheduler, cluster.rows([refused_seat]))
-        progress.visits[pod.uid] = _Offer(_bits(rows), rejected_by_scheduler, time.monotonic())
-        progress.absent.discard(pod.uid)
-        progress.judged = None
-        self._gang_index.on_change()
-
-    def _still_stand(self, progress: _Progress, wanted: set[str]) -> bool:
-        if time.monotonic() > progress.expires:
-            for uid in progress.unconfirmed or progress.seats:
-                progress.absent.add(uid)
-                progress.visits.pop(uid, None)
-            return False
-        nodes, holds = self._ledger.cluster.nodes, self._ledger.holds
-        return all(
-            uid in wanted and holds.get(uid) is seat and seat.placement.node in nodes
-            for uid, seat in progress.seats.items()
+    def _is_ours(self, gang: GangMembers) -> bool:
+        """Another scheduler's gang must get no seats here."""
+        progress, ours = self._gangs.get(gang.key), self._scheduler_name
+        return bool(progress and progress.seats.offers) or any(
+            pod.scheduler == ours for pod in gang.unbound.values()
         )
 
-    def _release(self, progress: _Progress) -> None:
-        for uid, seat in progress.seats.items():
-            if self._ledger.holds.get(uid) is seat and seat.stage is Stage.HELD:
-                self._ledger.release(uid)
-        progress.seats, progress.unconfirmed, progress.judged = {}, set(), None
+    def _progress(self, gang: GangMembers) -> Progress:
+        if gang.key not in self._gangs:
+            self._gangs[gang.key] = Progress(Seats(self._ledger, self._waker, gang.key))
+        return self._gangs[gang.key]
 
-    def _wake(self, progress: _Progress, pods: list[Pod], pause: float = 1) -> None:
-        """A pod that kube-scheduler has not tried yet will come by itself."""
-        now = time.monotonic()
-        for pod in pods:
-            tried = pod.unschedulable or pod.uid in progress.visits
-            if tried and now - progress.woken.get(pod.uid, -math.inf) > pause * _WAKE_SECONDS:
-                progress.woken[pod.uid] = now
-                self._waker.wake(pod, pod.gang.name if pod.gang else "")
+    def _make_due(self, gang: GangMembers) -> None:
+        self._due.add(gang.key)
+        self.changed.set()
 
 
-def _waits(gang: GangMembers, why: str) -> Refusal:
-    return Refusal("gang_waiting", f"gang {gang.name} waits: {why}", resolvable=False)
-
-
-def _bits(rows: Ints) -> bytes:
-    return np.packbits(np.bincount(rows) > 0).tobytes()
+@lru_cache(maxsize=256)
+def _gist(refusal: Refusal) -> str:
+    """Returns what the refusal says, less its numbers and the name of a member."""
+    return re.sub(r"\d+|(?<=no node to ).*", "", refusal.message)

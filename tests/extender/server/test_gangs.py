@@ -2,22 +2,24 @@
 
 import asyncio
 import time
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from types import SimpleNamespace
 
 import pytest
 
 from extender.config import Config
+from extender.objects.gang import GANG, LINKED, SIZE
 from extender.objects.pod import RESERVED_NODE
 from extender.reports.status import status
 from extender.scheduling.gangs.loop import plan_round, schedule_gangs
+from extender.scheduling.gangs.planner import GangPlanner
 from extender.scheduling.gangs.scheduler import GangScheduler
 from extender.scheduling.waker import Waker
 from extender.state.store import Store
 from tests.extender.state.test_kept import keeper_of
 from tests.fleet import asking, ranked
-from tests.gangs import WAYS, gang, member, pod_group, racks
-from tests.manifests import ago, pod, pod_affinity, update, with_uid
+from tests.gangs import WAYS, annotated, gang, lws, lws_pod, member, pod_group, racks
+from tests.manifests import ago, labelled, pod, pod_affinity, update, with_uid
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -38,7 +40,7 @@ class Scheduler:
         )
 
     async def plan(self):
-        await plan_round(self.store.indexes.gangs, self.client.service.verbs.gangs)
+        await plan_round(self.client.service.verbs.gangs)
 
     async def run(self, pods, rounds=4, but=()):
         """Tries each waiting pod a few times. Returns the nodes of those that are then bound."""
@@ -71,7 +73,7 @@ def start(serve):
 @pytest.mark.parametrize("way", WAYS)
 async def test_of_two_gangs_one_runs_and_the_other_holds_nothing(start, way):
     pods = [member(name, number, way=way) for number in range(4) for name in "ab"]
-    scheduler = await start(*racks(6), pod_group("a", 4), pod_group("b", 4), *pods)
+    scheduler = await start(*racks(6), pod_group("a", 4, way), pod_group("b", 4, way), *pods)
     await scheduler.run(pods)
     assert ["nodeName" in raw["spec"] for raw in pods] == [True, False] * 4
     assert not scheduler.store.ledger.holds
@@ -149,7 +151,7 @@ async def test_seats_go_back_when_a_member_is_deleted_or_never_comes(start, monk
     assert len(scheduler.store.ledger.holds) == 2
     later = time.monotonic() + 30
     with monkeypatch.context() as patch:
-        patch.setattr("extender.scheduling.gangs.scheduler.time.monotonic", lambda: later)
+        patch.setattr("time.monotonic", lambda: later)
         await scheduler.plan()
     assert not scheduler.store.ledger.holds
     assert "offered no node to g-1" in await scheduler.ask(pods[0])
@@ -175,7 +177,7 @@ async def test_a_partly_bound_gang_comes_before_other_pods_and_stays_in_its_rack
     pods = gang("g", 2, within="rack")
     pods[0]["spec"]["nodeName"] = "r0-0"
     scheduler = await start(*racks(2, 1), *pods)
-    assert await scheduler.ask(asking("single", 8, priority=5)) == ["r1-0"]
+    assert await scheduler.ask(asking("single", 8)) == ["r1-0"]
     assert await scheduler.run(pods, rounds=1) == ["r0-0", "r0-1"]
 
 
@@ -276,12 +278,160 @@ async def test_room_is_gathered_for_one_starving_gang_at_a_time(start):
 @pytest.mark.parametrize("turns", range(4))
 async def test_a_shutdown_that_meets_a_change_to_a_gang_still_ends_the_loop(turns):
     store = Store(Config())
-    scheduler = GangScheduler(store.ledger, store.views, Waker(None), "snugfit")
-    running = asyncio.create_task(schedule_gangs(store.indexes.gangs, scheduler, str))
+    scheduler = GangScheduler(
+        store.ledger, GangPlanner(store.ledger, store.views, bool), Waker(None), "snugfit"
+    )
+    running = asyncio.create_task(schedule_gangs(scheduler, str))
     await asyncio.sleep(0.01)
-    store.indexes.gangs.on_change()
+    scheduler.changed.set()
     for _ in range(turns):
         await asyncio.sleep(0)
     running.cancel()
     await asyncio.wait([running], timeout=5)
     assert running.cancelled()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "cause"),
+    [
+        ('["default/b"]', '["a"]', None),
+        ('["default/a", "default/b"]', "[]", "is linked to default/b, which has no member"),
+        ('{"a": 1}', "[]", "groups must be a JSON list"),
+        ("[" * 5000, "[]", "groups must be a JSON list"),
+    ],
+    ids=["each names the other", "one-sided", "no list", "nested"],
+)
+async def test_gangs_are_linked_only_if_both_say_so(start, ours, theirs, cause):
+    a, b = (
+        [annotated(raw, {LINKED: stated}) for raw in gang(name, 1, way="koordinator")]
+        for name, stated in (("a", ours), ("b", theirs))
+    )
+    scheduler = await start(*racks(2), *a, *b)
+    assert len(await scheduler.run([*a, *b])) == (1 if cause else 2)
+    assert cause is None or cause in await scheduler.ask(a[0])
+
+
+async def test_a_pod_group_can_link_gangs_and_surplus_members_fill_no_other(start):
+    groups = [annotated(pod_group(name, 2), {LINKED: '["a", "b"]'}) for name in "ab"]
+    pods = [member(name, n, way="scheduler-plugins") for name, n in ("a0", "a1", "a2", "b0", "b1")]
+    scheduler = await start(*racks(4), *pods[:4], *groups)
+    assert await scheduler.run(pods[:4]) == []
+    assert "lacks 1 members so far, from default/b" in await scheduler.ask(pods[0])
+    update(scheduler.store, pods[4])
+    await scheduler.run(pods)
+    assert ["nodeName" in raw["spec"] for raw in pods] == [True, True, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("objects", "age", "starts"),
+    [([], 0, False), ([], 90, True), ([lws("s", "LeaderCreated")], 90, False)],
+)
+async def test_a_leader_whose_set_cannot_be_read_waits_only_a_minute(start, objects, age, starts):
+    leader = lws_pod("s", 0, 0)
+    leader["metadata"]["creationTimestamp"] = ago(age)
+    assert bool(await (await start(*racks(1), leader, *objects)).run([leader])) is starts
+
+
+async def test_a_label_in_the_template_does_not_merge_the_groups_of_a_set(start):
+    pods = [lws_pod("s", group, worker, 2, 4) for worker in (0, 1) for group in (0, 1)]
+    for raw in pods:
+        annotated(labelled(raw, **{GANG: "s"}), {SIZE: "2"})
+    await (await start(*racks(1), *pods)).run(pods)
+    assert ["nodeName" in raw["spec"] for raw in pods] == [True, False, True, False]
+
+
+async def test_jobs_are_told_apart_by_their_pods_where_the_objects_cannot_be_read(start):
+    pods = [member("g", f"{job}{n}", 2) for n in (0, 1) for job in "ab"]
+    for raw, job in zip(pods, "abab", strict=True):
+        raw["metadata"]["ownerReferences"] = [{"kind": "Job", "uid": job, "controller": True}]
+    scheduler = await start(*racks(3), *pods)
+    await scheduler.run(pods)
+    assert ["nodeName" in raw["spec"] for raw in pods] == [True, False, True, False]
+    for raw in pods:
+        scheduler.store.ledger.forget(raw["metadata"]["name"])
+    index = scheduler.store.indexes.gangs
+    assert not (index.by_key or index._by_name or index._role_of or index.roles._dependents)
+
+
+async def test_seats_give_way_to_a_pod_of_higher_priority(start):
+    pods = gang("g", 2, priority=1)
+    scheduler = await start(*racks(2), *pods)
+    await scheduler.ask(pods[0])
+    assert "nvidia.com/gpu free" in await scheduler.ask(asking("equal", 8, priority=1))
+    assert isinstance(await scheduler.ask(asking("urgent", 8, priority=2)), list)
+
+
+async def test_a_gang_waits_only_so_long_for_a_higher_pod_that_never_comes(start, monkeypatch):
+    pods = gang("g", 2)
+    scheduler = await start(*racks(2), asking("urgent", 8, priority=1), *pods)
+    assert await scheduler.run(pods) == []
+    assert "pods of higher priority come first" in await scheduler.ask(pods[0])
+    later = time.monotonic() + 25
+    monkeypatch.setattr("time.monotonic", lambda: later)
+    assert len(await scheduler.run(pods)) == 2
+
+
+async def test_a_member_of_a_partial_gang_that_does_not_come_gets_one_seat_only(start, monkeypatch):
+    pods = [member("g", 0, 2, on="r0-0"), member("g", 1, 2)]
+    scheduler, now = await start(*racks(2), *pods), time.monotonic()
+    assert "nvidia.com/gpu free" in await scheduler.ask(asking("single", 8))
+    for seconds in (25, 35):
+        with monkeypatch.context() as patch:
+            patch.setattr("time.monotonic", lambda: now + seconds)  # noqa: B023
+            await scheduler.plan()
+        assert not scheduler.store.ledger.holds
+
+
+async def test_a_stalled_gang_is_planned_again_only_when_a_member_could_fit(start, monkeypatch):
+    pods = [
+        member(f"g{n}", m, 2, m * 8, on=None if m else "r0-0") for n in range(9) for m in (0, 1)
+    ]
+    tenants = [asking(f"t{n}", on=f"r0-{n}") for n in (0, 1)]
+    scheduler, plans = await start(*racks(2), *tenants, *pods), []
+    monkeypatch.setattr("extender.scheduling.gangs.scheduler.WAKE_SECONDS", 1e6)
+    await scheduler.plan()
+    plan = GangPlanner.plan
+    monkeypatch.setattr(GangPlanner, "plan", lambda *args: plans.append(1) or plan(*args))
+    for number in range(5):
+        await scheduler.run([asking(f"single-{number}")])
+        scheduler.store.ledger.forget(f"single-{number}")
+    assert not plans
+    scheduler.store.ledger.forget("t1")
+    assert await scheduler.ask(asking("late")) == ["r0-0"]
+
+
+async def test_a_gang_that_is_slow_to_plan_goes_on_behind_the_others(start, monkeypatch):
+    large, small = gang("large", 8, count=1, priority=1), gang("small", 2, count=1)
+    scheduler = await start(*racks(2), *large, *small)
+    clock = SimpleNamespace(monotonic=time.monotonic, thread_time=count(step=0.06).__next__)
+    monkeypatch.setattr("extender.scheduling.gangs.scheduler.time", clock)
+    await scheduler.ask(asking("single"))
+    assert "large-0" not in scheduler.store.ledger.holds
+    assert len(await scheduler.run(small)) == 2
+    assert len(await scheduler.run(large)) == 8
+
+
+async def test_a_member_gets_victims_once_unless_an_equal_takes_its_room(start):
+    pods = gang("g", 1, priority=5)
+    scheduler = await start(*racks(1), asking("a", 8, on="r0-0"), *pods)
+    assert await scheduler.victims(pods[0], r0_0="a") == ["r0-0"]
+    for stated in ({"nominatedNodeName": "r0-0"}, {}):
+        update(scheduler.store, pods[0] | {"status": stated})
+    scheduler.store.ledger.forget("a")
+    update(scheduler.store, asking("b", 8, on="r0-0"))
+    assert await scheduler.victims(pods[0], r0_0="b") == []
+    update(scheduler.store, asking("equal", 0, on="r0-0", priority=5))
+    assert await scheduler.victims(pods[0], r0_0="b") == ["r0-0"]
+
+
+async def test_a_cleared_node_is_kept_while_other_victims_leave_and_no_longer(start, monkeypatch):
+    pods, slow = gang("g", 2, priority=5), asking("slow", 8, on="r0-1")
+    slow["metadata"]["deletionTimestamp"] = ago(0)
+    scheduler, now = await start(*racks(2), slow, *pods), time.time()
+    for number, raw in enumerate(pods):
+        for stated in ({"nominatedNodeName": f"r0-{number}"}, {}):
+            update(scheduler.store, raw | {"status": stated})
+    for seconds, is_kept in ((100, True), (800, True), (1000, False)):
+        monkeypatch.setattr("time.time", lambda: now + seconds)  # noqa: B023
+        await scheduler.plan()
+        assert (await scheduler.ask(asking("replacement")) != ["r0-0"]) is is_kept

@@ -102,7 +102,9 @@ def test_a_restart_keeps_the_node_that_was_chosen():
 
 
 def test_a_pod_that_does_not_take_its_ready_node_gives_it_back(monkeypatch):
-    store = store_of(operator_node("a"), waiting("stuck", reserved="a,0"), reserve_after_seconds=1)
+    store = store_of(
+        operator_node("a"), waiting("stuck", reserved="a,0"), reserve_after_seconds=600
+    )
     keeper, now = keeper_of(store), time.time()
     assert keeper.review() == []
     monkeypatch.setattr(time, "time", lambda: now + 100)
@@ -116,3 +118,20 @@ def test_status_shows_a_reservation_or_suggests_one():
     assert "a default/big 11m" in printed(waiting("big", reserved="a,0"))
     assert "big has waited 11m. With reserve_after_seconds" in printed(waiting("big"))
     assert "reserve_after_seconds" not in printed(waiting("huge", 9))
+
+
+def test_nothing_is_kept_behind_tenants_that_are_not_expected_to_end():
+    old = asking("old", on="b") | {"status": {"startTime": ago(2 * 86_400)}}
+    nodes = [operator_node("a"), replica(asking("web", on="a")), operator_node("b"), old]
+    store, kept = reviewed([*nodes, waiting("big")])
+    assert kept == {}
+    printed = " ".join(status_text(status(store), False).split())
+    assert "No node is kept for it. Try: snugfit defrag --for default/big" in printed
+
+
+@pytest.mark.parametrize(
+    ("hours", "is_kept"),
+    [(0.9, True), (1.5, False), (3.9, True), (4.1, False), (63, True), (87, False), (111, True)],
+)
+def test_a_node_is_kept_in_turns_that_double_up_to_a_day(hours, is_kept):
+    assert bool(reviewed([*busy("a"), waiting("big", seconds=600 + 3600 * hours)])[1]) is is_kept

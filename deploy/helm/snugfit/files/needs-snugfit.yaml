@@ -2,11 +2,13 @@
 # Tests hold these lists to what the extender reads.
 
 # The labels and annotations that name a gang. Any value but an empty one counts.
+# A LeaderWorkerSet's labels are not among them, since its owner has asked for no gang.
 gangs:
   - snugfit.io/gang
   - scheduling.x-k8s.io/pod-group
   - gang.scheduling.koordinator.sh/name
   - kueue.x-k8s.io/pod-group-name
+  - scheduling.k8s.io/group-name
 
 # The annotations that ask for a share, certain devices or a NUMA zone, with the values that count.
 annotations:

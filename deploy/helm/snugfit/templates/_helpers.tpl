@@ -100,3 +100,13 @@ a pod that has an emptyDir, or that is in kube-system with no disruption budget.
 {{- end -}}
 {{- merge $config .Values.config | toYaml -}}
 {{- end -}}
+
+{{- define "snugfit.gangRules" -}}
+# To know a gang's size, and whether its controller makes the members in stages.
+- {apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
+- {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
+- {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
+- {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+- {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [list, watch]}
+{{- end }}

@@ -20,8 +20,8 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [list, watch]}
   # To know whether an evicted pod is made again, and which scheduler then gets it.
   - {apiGroups: [""], resources: [replicationcontrollers], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [list, watch]}
+  {{- include "snugfit.gangRules" . | nindent 2 }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     verbs: [list, watch]

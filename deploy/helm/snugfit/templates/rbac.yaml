@@ -14,7 +14,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
-  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+  {{- include "snugfit.gangRules" . | nindent 2 }}
   - {{ include "snugfit.hamiConfigRule" . }}
   - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch]}
   {{- if .Values.hami.enabled }}
