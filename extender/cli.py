@@ -3,6 +3,7 @@
 import click
 
 from extender.commands.defrag import defrag
+from extender.commands.deletion_costs import deletion_costs
 from extender.commands.explain import explain
 from extender.commands.options import Commands, example
 from extender.commands.record import record
@@ -13,7 +14,7 @@ from extender.commands.status import status
 
 @click.group(
     cls=Commands,
-    commands=[serve, print_scheduler_config, status, explain, defrag, record],
+    commands=[serve, print_scheduler_config, status, explain, deletion_costs, defrag, record],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
     epilog=example("snugfit status"),
 )

@@ -23,12 +23,16 @@ def _resource_name(name: str) -> str:
 
 
 _ResourceName = Annotated[str, AfterValidator(_resource_name)]
+_PriceKey = Annotated[str, Field(pattern=r"\w", max_length=253)]
+_Price = Annotated[float, Field(ge=0, le=1e9)]
 
 
 class Config(BaseModel):
     """Every setting of the extender, with its default. An unknown key is an error."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
 
     policy: str = DEFAULT_POLICY
     seed: int = Field(default=0, ge=0)
@@ -47,6 +51,8 @@ class Config(BaseModel):
     accelerators: tuple[_ResourceName, ...] = Field(default=(), max_length=64)
     spread_replicas: Literal["if-free", "always", "never"] = "if-free"
     pack_cpu_nodes: bool = False
+    pack_time_sliced: bool | None = None
+    prices: dict[_PriceKey, _Price] = Field(default={}, max_length=1000)
     reserve_after_seconds: float | None = Field(default=None, ge=0)
     reserve_max_percent: float = Field(default=10, gt=0, le=100)
     dra_allocate: bool = False

@@ -4,6 +4,7 @@ from extender.dialects.names import HamiConfig
 from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json
 
+DEFAULT_SCHEDULER = "default-scheduler"
 DEFAULT_URL = "http://127.0.0.1:8888"
 VERB_TIMEOUT_SECONDS = 30
 """A HAMi bind takes up to five calls to the API server, for which the default of 5 s can be short."""

@@ -1,7 +1,7 @@
 """The one engine behind the server, the replay and every report: fit a demand, rank, pick devices."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,6 +20,7 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT, cpu_costs, packing_cpu_costs
 from policies.scoring.crowding import with_crowding
 from policies.scoring.domains import Domains
+from policies.scoring.idle_nodes import opening_costs
 from policies.scoring.snug.busy_time import busy_time_costs, takes_whole_devices
 from policies.workload.lifetimes import Lifetimes
 from policies.workload.mix import Mix
@@ -62,6 +63,13 @@ class Ranking:
     @cached_property
     def rows(self) -> Ints:
         return self.fit.rows[self.positions]
+
+    def by_position(self, by_node: Mapping[str, int]) -> Ints:
+        """Returns each ranked node's number, which is 0 if it has none."""
+        cluster = self.fit.cluster
+        by_row = np.zeros(len(cluster.names), np.int64)
+        by_row[cluster.rows(list(by_node))] = list(by_node.values())
+        return by_row[self.rows]
 
     def without(self, where: Bools, refusal: Refusal) -> "Ranking":
         """Refuses some positions of the fit after all, and returns the ranking of the rest."""
@@ -124,6 +132,8 @@ class Engine:
         self.policy = POLICIES[policy](self.cluster, self.mix)
         self.cpu_weight = cpu_weight if self.policy.weighs_cpu else 0.0
         self.packs_cpu = packs_cpu
+        self.packs_slices: bool | None = None
+        """Whether time-sliced nodes are filled one by one. With None, those of autoscaled pools are."""
         self.pools = Pools(self.cluster, self.mix)
         self.lifetimes = Lifetimes(self.cluster)
         self.domains = Domains()
@@ -164,7 +174,12 @@ class Engine:
         else:
             some, stand_ins = one_of_each(self.cluster.table.nodes, rows)
             ranking = self._rank_each(demand, some, None).spread(rows, stand_ins)
-        if len(ranking) < 2 or not (self.policy.uses_time and demand.gpu):
+        if len(ranking) < 2 or not self.policy.uses_time:
+            return ranking
+        slices = self.packs_slices is True, self.packs_slices is False
+        nodes = self.cluster.table.nodes
+        ranking = ranking.plus(opening_costs(nodes, ranking.rows, bool(demand.gpu), *slices))
+        if not demand.gpu:
             return ranking
         if self.domains:
             ranking = ranking.plus(self.domains.costs(self.cluster, ranking.rows))

@@ -24,6 +24,8 @@ T = TypeVar("T", Fit, Ranking)
 
 ROOM_RESERVED, NODE_RESERVED = "room_reserved", "node_reserved"
 _ELSEWHERE = Refusal("defrag", "a defragmentation plan has room for the pod on another node")
+_COST_PER_GIB, _MOST_FOR_IMAGES = 0.01, 0.25
+"""An image that need not be pulled decides only between nodes that are about equally good."""
 _MOST_NAMED = 3
 """kube-scheduler lists each different reason in the pod's event, so few may name an owner."""
 
@@ -52,6 +54,10 @@ class View:
     """The nodes, each with its devices, at which a plan of moves expects the pod."""
     spreader: Spreader | None = None
     siblings: Mapping[str, int] = field(default_factory=dict)
+    outgoing: Mapping[str, int] = field(default_factory=dict)
+    """By node: the older replicas that a rolling update is replacing with this pod and its siblings."""
+    images: Sequence[Mapping[str, int]] = ()
+    """For each of the pod's large images: its size in GiB, on the nodes that have it already."""
     filters: Sequence[Filter] = ()
     """Those of kube-scheduler's filters that need more than the pod's demand to be judged."""
     may_name: Callable[[str], bool] = lambda _: True
@@ -108,7 +114,12 @@ class View:
             return ranking
         if (avoided := self.last_resort[ranking.rows]).any():
             ranking = ranking.plus(np.where(avoided, LAST_RESORT_COST, 0.0))
-        return self.spreader.spread(ranking, self.siblings) if self.spreader else ranking
+        if self.images:
+            pulled = sum(ranking.by_position(sizes) for sizes in self.images)
+            ranking = ranking.plus(-np.minimum(_COST_PER_GIB * pulled, _MOST_FOR_IMAGES))
+        if self.spreader:
+            return self.spreader.spread(ranking, self.siblings, self.outgoing)
+        return ranking
 
     def refusals(self) -> dict[Refusal, Ints]:
         """Returns the rows of all the nodes that refuse the pod, each under its most basic reason."""

@@ -6,13 +6,15 @@ from typing import Any
 
 import click
 
-from bench.commands import inputs, job_lists, options
+from bench.commands import inputs, job_lists, options, service_lists
 from bench.sim import replay as sim
 from bench.sim.churn import churn
 from bench.sim.deschedule import METHODS, deschedule
 from bench.sim.inflation import DEFAULT_INFLATION_PCT, inflate
 from bench.sim.jobs import replay_jobs
 from bench.sim.outcome import write_placements
+from bench.sim.services import ScaleDown, replay_services, write_replicas
+from bench.traces.services import read_services
 from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
 from extender.parsing.fields import Json
@@ -26,6 +28,7 @@ from policies.scoring import DEFAULT_POLICY
         "snugfit-bench replay --nodes nodes.csv --pods pods.csv --json",
         "snugfit-bench replay --snapshot cluster.json --policy least-allocated",
         "snugfit-bench replay --job-list jobs.csv --setup fixed --movable 50",
+        "snugfit-bench replay --service-list services.csv --deletion-costs",
     )
 )
 @inputs.nodes
@@ -72,6 +75,9 @@ from policies.scoring import DEFAULT_POLICY
 @click.option("--max-moves", type=click.IntRange(0, 10_000), default=50, help="Of those.")
 @job_lists.setup_options()
 @job_lists.move_options
+@service_lists.service_list
+@service_lists.deletion_costs
+@service_lists.consolidate
 @options.placements
 @as_json
 def replay(
@@ -96,9 +102,23 @@ def replay(
     placements: Path | None,
     as_json: bool,
     accelerators: tuple[str, ...],
+    service_list: tuple[Path, ...],
+    deletion_costs: bool,
+    consolidate_below: float,
     **job_options: Any,
 ) -> None:
     """Run a trace through snugfit's engine, in process, and audit the result."""
+    also = ("pods", "policy", "seed", "mix", "cpu_weight", "placements", "as_json")
+    if lists := service_lists.chosen(service_list, [pods] if pods else [], also):
+        if len(lists) > 1:
+            raise click.UsageError("give one service list; `compare` takes several")
+        settings = sim.Settings(policy, seed, None, mix, cpu_weight)
+        scale_down = ScaleDown(deletion_costs, consolidate_below)
+        summary, records = replay_services(read_services(lists[0]), settings, scale_down)
+        if placements:
+            write_replicas(placements, records)
+        options.report(summary, as_json)
+        return
     jobs = job_lists.chosen([pods] if pods else [], job_options)
     if timestamps + departures + in_order > 1 or (timestamps and load):
         raise click.UsageError("give one of --timestamps, --departures and --in-order")

@@ -76,7 +76,7 @@ def over_time(
     for controller in controllers:
         controller(sim, records)
     sim.run(records)
-    summary = _summary(trace, settings, measure(records), started)
+    summary = summary_of(trace, settings, measure(records), started)
     return Replay(summary | {"violations": sim.audit.violations}, engine, *placements_of(records))
 
 
@@ -115,7 +115,7 @@ def replay(
             )
         if watch:
             watch(judge, arrived)
-    summary = _summary(trace, settings, figures(outcomes, capacity), started) | {
+    summary = summary_of(trace, settings, figures(outcomes, capacity), started) | {
         "fragmentation": asdict(judge.fragmentation()),
         "violations": audit(trace.nodes, outcomes, refusals=not numa_blind),
         "curve": curve,
@@ -125,7 +125,7 @@ def replay(
     return Replay(summary, engine, outcomes)
 
 
-def _summary(trace: Trace, settings: Settings, measured: Json, started: float) -> Json:
+def summary_of(trace: Trace, settings: Settings, measured: Json, started: float) -> Json:
     run = {
         "trace": trace.name,
         "policy": settings.policy,

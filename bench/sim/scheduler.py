@@ -1,5 +1,6 @@
 """Stands in for kube-scheduler and snugfit together. Every replay places its pods here."""
 
+import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -12,7 +13,7 @@ from extender.config import Config
 from extender.objects.node import ZONE_LABEL
 from extender.state.indexes.learner import without_ids
 from policies.compiled.kernel import Ints
-from policies.engine import Engine
+from policies.engine import Engine, Ranking
 from policies.model.hints import SERVICES
 from policies.model.placement import Placement, Refusal, Tenant
 from policies.planning.gang import Gang, Member, finish, plan_gang
@@ -37,17 +38,26 @@ class Scheduler:
     """
 
     def __init__(
-        self, engine: Engine, config: Config = _DEFAULTS, neighbours: Neighbours | None = None
+        self,
+        engine: Engine,
+        config: Config = _DEFAULTS,
+        neighbours: Neighbours | None = None,
+        ties: random.Random | None = None,
     ) -> None:
-        """`neighbours` must know every pod's key. Leave it out if no pod has affinity or spread."""
+        """`neighbours` must know every pod's key. Leave it out if no pod has affinity or spread.
+
+        With `ties`, a policy other than snugfit's picks at random among its best nodes, as
+        kube-scheduler does. Otherwise the seed gives the nodes a fixed order.
+        """
         self.engine, self.cluster, self.neighbours = engine, engine.cluster, neighbours
         self.reservations = Reservations(engine)
         self.nodes_of: dict[Hashable, Counter[str]] = defaultdict(Counter)
         """For each gang and each service, this counts its running pods by node."""
-        ours, spread = engine.policy_name == DEFAULT_POLICY, config.spread_replicas
+        ours = engine.policy_name == DEFAULT_POLICY
         engine.packs_cpu = ours and config.pack_cpu_nodes
-        spreads = ours and spread != "never"
-        self._spreader = Spreader(engine, spread == "always", ZONE_LABEL) if spreads else None
+        engine.packs_slices = config.pack_time_sliced
+        self._spreader = Spreader(engine, config.spread_replicas, ZONE_LABEL) if ours else None
+        self._ties = None if ours else ties
 
     def observe(self, pod: Arrival) -> None:
         """Tells the policy that the pod has arrived."""
@@ -92,7 +102,14 @@ class Scheduler:
             some = self.cluster.rows(nodes)
             rows = some[np.isin(some, rows)]
         ranking = view.rank(rows)
-        return ranking.placement() if len(ranking) else None
+        return self.pick(ranking) if len(ranking) else None
+
+    def pick(self, ranking: Ranking) -> Placement:
+        if self._ties is None:
+            return ranking.placement()
+        return ranking.placement(
+            self._ties.choice(np.flatnonzero(ranking.costs == ranking.costs.min()).tolist())
+        )
 
     def place_all(
         self, pods: Sequence[PodRecord], now: float, nodes: Sequence[str]

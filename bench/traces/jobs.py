@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from bench.traces.openb import POD_COLUMNS
-from bench.traces.sheet import has_columns, read_rows
+from bench.traces.sheet import has_columns, read_rows, without_totals
 from bench.traces.trace import Arrival, Trace
 from extender.dialects.whole import NVIDIA
 from extender.errors import UserError
@@ -48,17 +48,8 @@ class Setup:
         return NODE_GPUS * (min(self.rack_nodes or self.fleet, self.fleet) if self.gangs else 1)
 
     def nodes(self) -> list[Node]:
-        counted = Counted(NVIDIA, "", NODE_GPUS)
-        node = Node(
-            "",
-            128_000,
-            1024 * _GIB,
-            (counted.device,) * NODE_GPUS,
-            extras=((NVIDIA, NODE_GPUS),),
-            counted=(counted,),
-        )
         count = self.fleet * (2 if self.name == "elastic" else 1)
-        return [replace(node, name=f"node-{n:03}", labels=self._labels(n)) for n in range(count)]
+        return [replace(whole_gpu_node(n), labels=self._labels(n)) for n in range(count)]
 
     def _labels(self, number: int) -> dict[str, str]:
         return {RACK: f"rack-{number // self.rack_nodes:03}"} if self.rack_nodes else {}
@@ -86,13 +77,13 @@ def is_job_list(path: Path) -> bool:
 def read_jobs(path: Path, setup: Setup) -> Trace:
     """Returns a trace with one entry for each job, however large, on the set-up's nodes."""
     jobs = []
-    for row in read_rows(path, _COLUMNS):
+    for row in without_totals(read_rows(path, _COLUMNS), "gpus"):
         gpus, seconds = row.whole("gpus", _MOST_GPUS), row.number("seconds", _MOST_SECONDS)
         if not gpus:
             raise row.error("gpus must be 1 or more")
         if seconds is None:
             raise row.error("seconds is empty")
-        jobs.append(Arrival("job", _demand(gpus), gpus * WHOLE, lifetime=float(seconds)))
+        jobs.append(Arrival("job", whole_gpu_demand(gpus), gpus * WHOLE, lifetime=float(seconds)))
     if not any(job.lifetime for job in _small_enough(jobs, setup)):
         raise UserError(f"{path}: no job of up to {setup.most_gpus} GPUs has a run time above 0")
     return Trace(path.stem, setup.nodes(), jobs)
@@ -147,10 +138,20 @@ def _members(job: Arrival, name: str, setup: Setup) -> Iterator[Arrival]:
     gang = Membership(name, len(sizes), RACK if setup.rack_nodes else "") if sizes[1:] else None
     for number, size in enumerate(sizes):
         own = f"{name}-{number}" if gang else name
-        yield replace(job, name=own, demand=_demand(size), gpu_milli=size * WHOLE, gang=gang)
+        yield replace(
+            job, name=own, demand=whole_gpu_demand(size), gpu_milli=size * WHOLE, gang=gang
+        )
+
+
+def whole_gpu_node(number: int) -> Node:
+    counted = Counted(NVIDIA, "", NODE_GPUS)
+    devices, extras = (counted.device,) * NODE_GPUS, ((NVIDIA, NODE_GPUS),)
+    return Node(
+        f"node-{number:03}", 128_000, 1024 * _GIB, devices, extras=extras, counted=(counted,)
+    )
 
 
 @cache
-def _demand(gpus: int) -> Demand:
+def whole_gpu_demand(gpus: int) -> Demand:
     gpu = GpuDemand(NVIDIA, (GpuRequest(gpus, memory_percent=100),), indexed=False)
     return Demand(12_000 * gpus, 100 * _GIB * gpus, gpu)

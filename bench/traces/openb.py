@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from bench.traces.sheet import Row, read_rows
+from bench.traces.sheet import Row, is_total, read_rows
 from bench.traces.trace import (
     POOL,
     Arrival,
@@ -46,7 +46,7 @@ def _name(row: Row, column: str) -> str:
     name = row.text(column)
     if not name:
         raise row.error(f"{column} is empty")
-    if name.lower().rstrip(":") in ("total", "totals", "grand total", "subtotal", "sum"):
+    if is_total(name):
         raise row.error(f"{shown(name)} looks like a row of sums; delete or rename it")
     return name
 

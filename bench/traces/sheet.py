@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
@@ -88,6 +88,23 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
         return marks
 
     return _rows(path, lines, required, decimal_marks)
+
+
+def is_total(cell: str) -> bool:
+    return cell.lower().rstrip(":") in ("total", "totals", "grand total", "subtotal", "sum")
+
+
+def without_totals(rows: Iterable[Row], column: str) -> Iterator[Row]:
+    """Passes over the rows of sums. One that does not add up in this column could be data."""
+    overall = since_last = 0
+    for row in rows:
+        if not (label := next(filter(is_total, row.cells.values()), "")):
+            yield row
+            overall, since_last = overall + row.whole(column), since_last + row.whole(column)
+        elif row.text(column) in ("", label) or row.whole(column) in (overall, since_last):
+            since_last = 0
+        else:
+            raise row.error(f"{shown(label)} looks like a row of sums. Delete it, or rename it")
 
 
 def has_columns(path: Path, columns: Sequence[str]) -> bool:

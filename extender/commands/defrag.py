@@ -1,8 +1,6 @@
 """`snugfit defrag`."""
 
 import asyncio
-import logging
-from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +18,8 @@ from extender.errors import Invalid, UserError
 from extender.kube.api import COMMAND_RETRIES, Api, ApiError
 from extender.reports.text import printable
 from extender.server.address import Address
-from extender.server.guard import only_probes_from_afar
-from extender.server.listener import open_port
 from extender.state.snapshot import find_pod, open_cluster, read_cluster
-
-_ONLY_WITH_WATCH = ("after", "moves_per_hour", "empty_below", "ops_listen")
-_NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
+from extender.watching.loop import watch as run_watch
 
 
 @click.command(
@@ -48,13 +42,7 @@ _NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
     default=120,
     help="Seconds to wait for each replacement.",
 )
-@click.option(
-    "--scheduler",
-    "schedulers",
-    multiple=True,
-    help="Repeatable: the schedulers that call snugfit. Only their pods move. [default: snugfit]",
-)
-@click.option("--watch", is_flag=True, help="Keep running, and make room for pods that wait.")
+@options.watching("Keep running, and make room for pods that wait.", "move")
 @click.option(
     "--after",
     type=click.IntRange(0, 1 << 31),
@@ -76,10 +64,6 @@ _NOT_WITH_WATCH = ("name", "namespace", "anyway", "snapshot", "as_json")
     show_default=False,
     metavar="PERCENT",
     help="With --watch: also empty nodes that are used less than this, for an autoscaler to remove.",
-)
-@options.address(
-    "--ops-listen",
-    help="With --watch: serve /metrics, /healthz and /readyz. With no HOST, on IPv4 and IPv6.",
 )
 @options.cluster
 @options.as_json
@@ -103,20 +87,19 @@ def defrag(
     ops_listen: Address | None,
 ) -> None:
     """Plan moves that gather scattered GPUs, for one waiting pod or for the cluster."""
-    if watch:
-        options.refuse_flags(_NOT_WITH_WATCH, "does not go with --watch")
-    else:
-        options.refuse_flags(_ONLY_WITH_WATCH, "needs --watch")
-    if apply and snapshot:
-        raise click.UsageError("--apply needs a cluster, not --snapshot")
+    options.check_watching(
+        ("after", "moves_per_hour", "empty_below"), ("name", "namespace", "anyway")
+    )
     config = load_config(config_file)
     # One Api reads and evicts, so the plan is applied to the cluster that it was made for.
     api = Api(kubeconfig, context, COMMAND_RETRIES)
     if watch:
         ours = schedulers or (config.scheduler_name,)
         settings = Settings(apply, after, moves_per_hour, max_moves, timeout, ours, empty_below)
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-        options.run_until_signalled(_watch(api, config, settings, ops_listen))
+        work = run_watch(
+            api, lambda: Watcher(api, WatchedCluster(api, config), settings), ops_listen
+        )
+        options.run_until_signalled(work)
         return
     if apply:
         store, objects = read_cluster(
@@ -146,18 +129,6 @@ def defrag(
     if waiting and plan.moves and plan.report["for"]["not_evaluated"] and not anyway:
         raise UserError(f"{name} may not be allowed on that node; if it is, add --anyway")
     options.run_until_signalled(_apply(api, config, plan, timeout, as_json))
-
-
-async def _watch(api: Api, config: Config, settings: Settings, ops_listen: Address | None) -> None:
-    with suppress(asyncio.CancelledError):  # A signal is how a watch is meant to end.
-        async with api, AsyncExitStack() as stack:
-            logging.info("%s", printable(api.destination()))
-            watcher = Watcher(api, WatchedCluster(api, config), settings)
-            if ops_listen:
-                app = watcher.metrics.app()
-                app.middlewares.append(only_probes_from_afar)
-                await open_port(stack, app, ops_listen, 1 / 2, 1)
-            await watcher.run()
 
 
 async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bool) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import signal
 import sys
-from collections.abc import Callable, Container, Coroutine
+from collections.abc import Callable, Collection, Container, Coroutine
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -56,6 +56,33 @@ def refuse_flags(names: Container[str], reason: str) -> None:
         typed = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
         if typed and option.name in names:
             raise click.UsageError(f"{option.opts[-1]} {reason}")
+
+
+def watching(what: str, verb: str) -> Callable[[_F], _F]:
+    """The options of a command that can keep running. `verb` says what happens to the chosen pods."""
+    schedulers = click.option(
+        "--scheduler",
+        "schedulers",
+        multiple=True,
+        help=f"Repeatable. Only the pods of these schedulers {verb}. [default: snugfit]",
+    )
+    watch = click.option("--watch", is_flag=True, help=what)
+    ops_listen = address(
+        "--ops-listen",
+        help="With --watch: serve /metrics, /healthz and /readyz. With no HOST, on IPv4 and IPv6.",
+    )
+    return lambda command: schedulers(watch(ops_listen(command)))
+
+
+def check_watching(only: Collection[str] = (), never: Collection[str] = ()) -> None:
+    """Refuses the options that go `only` with --watch, or `never` with it, where they do not belong."""
+    given = click.get_current_context().params
+    if given["watch"]:
+        refuse_flags((*never, "snapshot", "as_json"), "does not go with --watch")
+    else:
+        refuse_flags((*only, "ops_listen"), "needs --watch")
+    if given["apply"] and given["snapshot"]:
+        raise click.UsageError("--apply needs a cluster, not --snapshot")
 
 
 class Commands(click.Group):

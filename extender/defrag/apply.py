@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from extender.config import Config
 from extender.defrag.cluster import ListedCluster, WatchedCluster
-from extender.defrag.lock import Lock
 from extender.defrag.plan import Plan, check, check_eviction, chosen_gpus
 from extender.defrag.presence import Presence
 from extender.defrag.recorder import Recorder
@@ -22,6 +21,7 @@ from extender.objects.workloads import is_ready
 from extender.parsing.fields import Json, mapping, number, text
 from extender.scheduling.waker import Waker
 from extender.state.snapshot import Snapshot
+from extender.watching.lock import Lock
 from policies.model.placement import Placement
 
 T = TypeVar("T")
@@ -32,6 +32,10 @@ _ANSWER_SECONDS = 10
 _RENEWAL_SECONDS = 30
 """kube-scheduler renews its lease every two seconds by default."""
 _POLL_SECONDS = 0.5
+
+
+def defrag_lock(api: Api) -> Lock:
+    return Lock(api, "snugfit.io/defrag-lock", "another defragmentation is under way")
 
 
 class Applier:
@@ -52,7 +56,7 @@ class Applier:
         self._api, self._plan, self._recorder = api, plan, recorder
         self._view = view or ListedCluster(api, config)
         self._seconds, self._say = seconds, say
-        self._lock, self._waker = Lock(api), Waker(api)
+        self._lock, self._waker = defrag_lock(api), Waker(api)
         self._earmarked: set[tuple[str, str]] = set()
         self._asked: Pod | None = None
         """The pod that may bear an extender's answer, until it is evicted."""

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 
 from extender.defrag.pins import Pins
-from extender.defrag.routing import DEFAULT_SCHEDULER, rollout_schedulers
+from extender.defrag.routing import rollout_schedulers
 from extender.defrag.rules import NO_RESTRAINTS, Movability, Restraints, lowest_priority
 from extender.errors import UserError
 from extender.objects.pod import Pod, read_any_pod
@@ -14,6 +14,7 @@ from extender.objects.workloads import Workload
 from extender.parsing.fields import Json
 from extender.reports.cards import named_devices
 from extender.reports.shapes import describe_shape
+from extender.scheduler_config import DEFAULT_SCHEDULER
 from extender.state.indexes.gangs import GangMembers
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store

@@ -11,13 +11,13 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from extender.defrag.routing import DEFAULT_SCHEDULER
 from extender.errors import Invalid, UserError
 from extender.kube.api import Api, ApiError
 from extender.objects.pod import Pod
 from extender.objects.ready_check import ANSWER, Answer, Question
 from extender.objects.workloads import is_ready
 from extender.parsing.fields import Json, mapping, objects, text, timestamp
+from extender.scheduler_config import DEFAULT_SCHEDULER
 
 _LEASES = "/apis/coordination.k8s.io/v1/leases"
 

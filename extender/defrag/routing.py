@@ -15,9 +15,9 @@ from extender.objects.pod import Pod
 from extender.objects.volumes import how_to_read
 from extender.parsing.fields import Json, mapping, objects, text, text_map, timestamp
 from extender.parsing.selectors import read_selector
+from extender.scheduler_config import DEFAULT_SCHEDULER
 from extender.state.snapshot import Snapshot
 
-DEFAULT_SCHEDULER = "default-scheduler"
 _LABEL = "snugfit.io/scheduler"
 _WEBHOOKS = "MutatingWebhookConfiguration"
 _HAMI_WEBHOOK = "vgpu.hami.io"

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
 
-from extender.containment import keep_running
+from prometheus_client import CollectorRegistry
+
 from extender.defrag.apply import Applier
-from extender.defrag.cluster import WatchedCluster, annotations
+from extender.defrag.cluster import WatchedCluster
 from extender.defrag.history import History
 from extender.defrag.metrics import FOR_NODE, FOR_POD, Metrics
-from extender.defrag.plan import Plan, is_daemon, make_plan, plan_emptying
+from extender.defrag.plan import Plan, make_plan, plan_emptying
 from extender.defrag.recorder import Recorder
 from extender.defrag.rules import Restraints
 from extender.defrag.text import gathered, no_plan
@@ -20,16 +21,15 @@ from extender.errors import Invalid, UserError
 from extender.kube.api import Api, ApiError
 from extender.objects.pod import Pod, importance
 from extender.reports.text import printable
+from extender.watching.loop import say
 from policies.planning.emptying import use_of_busy_nodes
 
 log = logging.getLogger(__name__)
 
-_ROUND_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 120
 _LONGEST_NODE_PAUSE_SECONDS = 30
 _REST_PER_SECOND = 4
 """After a search that led to no move, so that such searches take a fifth of a core at most."""
-_NOT_REMOVED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,42 +66,32 @@ class _Case:
     def say(self, gist: Hashable, line: str) -> None:
         if gist != self.said:
             self.said = gist
-            _say(line)
+            say(line)
 
 
 class Watcher:
     """Follows the cluster, and plans and makes moves for one case at a time."""
 
+    name = "defrag"
     _history: History
 
     def __init__(self, api: Api, view: WatchedCluster, settings: Settings) -> None:
-        self.metrics = Metrics(view.sync.not_ready_reason)
+        self.sync, self.registry = view.sync, CollectorRegistry()
+        self.metrics = Metrics(self.registry)
         self._api, self._view, self._store, self._settings = api, view, view.store, settings
         self._max_moves = min(settings.max_moves, settings.moves_per_hour)
         self._cases: dict[Hashable, _Case] = {}
         self._emptying = _Case(FOR_NODE, _LONGEST_NODE_PAUSE_SECONDS)
         self._light_since: dict[str, float] = {}
 
-    async def run(self) -> None:
-        """Runs until it is cancelled."""
-        view, settings = self._view, self._settings
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(view.sync.run())
-            await view.sync.synced.wait()
-            self._history = History(
-                self._store.ledger.pods, view.raw["Pod"], settings.moves_per_hour
-            )
-            self.metrics.moves_left.set_function(self._history.moves_left)
-            only = "" if settings.apply else "; without --apply, nothing is changed"
-            _say(f"Watching the pods of {', '.join(settings.schedulers)}{only}")
-            await keep_running("defrag", self._make_rounds)
+    def begin(self) -> None:
+        settings, pods = self._settings, self._store.ledger.pods
+        self._history = History(pods, self._view.raw["Pod"], settings.moves_per_hour)
+        self.metrics.moves_left.set_function(self._history.moves_left)
+        only = "" if settings.apply else "; without --apply, nothing is changed"
+        say(f"Watching the pods of {', '.join(settings.schedulers)}{only}")
 
-    async def _make_rounds(self) -> None:
-        while True:
-            if self._view.sync.not_ready_reason() or not await self._round():
-                await asyncio.sleep(_ROUND_SECONDS)
-
-    async def _round(self) -> bool:
+    async def round(self) -> bool:
         """Gives each case that is due one search, up to the first move. Says if there was one."""
         unbound = self._store.indexes.counts.unbound
         waiting = sorted(filter(self._has_waited, unbound.values()), key=importance)
@@ -175,13 +165,13 @@ class Watcher:
 
     def _plan_emptying(self, _: _Case) -> Plan | None:
         (store, snapshot), settings, now = self._view.now(), self._settings, time.monotonic()
-        use = use_of_busy_nodes(store.cluster, partial(is_daemon, store))
+        use = use_of_busy_nodes(store.cluster)
         self._light_since = {
             name: self._light_since.get(name, now)
             for name, percent in use.items()
             if percent < settings.empty_below_percent
             and not store.cluster.nodes[name].unavailable
-            and annotations(self._view.raw["Node"][name]).get(_NOT_REMOVED) != "true"
+            and not store.inventory.nodes[name].is_kept
         }
         names = [n for n, at in self._light_since.items() if now - at >= settings.after_seconds]
         if not names:
@@ -214,7 +204,7 @@ class Watcher:
             case.say("budget", f"{needs}, and --moves-per-hour leaves {left} for now")
             return "over_budget"
         case.said = None
-        _say(f"Moving {intent}")
+        say(f"Moving {intent}")
         evictions = self.metrics.evictions.labels(case.goal)
         recorder = Recorder(self._api, self._history, evictions, purpose)
         applier = Applier(
@@ -222,7 +212,7 @@ class Watcher:
             self._store.config,
             plan,
             settings.timeout_seconds,
-            _say,
+            say,
             self._view,
             recorder,
         )
@@ -233,7 +223,3 @@ class Watcher:
             log.warning("%s", printable(f"Stopped after {done}: {error}"))
             return "failed"
         return "applied"
-
-
-def _say(line: str) -> None:
-    log.info("%s", printable(line))

@@ -9,6 +9,8 @@ from extender.dialects.dialect import NodeFacts
 from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.objects.earmark import Earmark, read_earmarks
+from extender.objects.images import large_images_of_node
+from extender.objects.pools import NOT_REMOVED
 from extender.objects.reporters import koordinator
 from extender.parsing.fields import Json, integer, mapping, objects, text, text_map
 from extender.parsing.quantity import quantities
@@ -45,6 +47,10 @@ class NodeObject:
     earmarks: Mapping[str, Earmark] = field(default_factory=dict)
     conflicts: tuple[str, ...] = ()
     """How its labels contradict each other or its resources."""
+    images: Mapping[str, int] = field(default_factory=dict)
+    """The size in GiB of each large image that it has."""
+    is_kept: bool = False
+    """Its annotations tell the autoscalers not to remove it."""
 
 
 def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
@@ -56,7 +62,7 @@ def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
         allocatable = quantities(status, "allocatable") or capacity
         labels, annotations = text_map(metadata, "labels"), text_map(metadata, "annotations")
         view = NodeFacts(allocatable, labels, annotations, capacity, names)
-        taints = _taints(mapping(raw, "spec"), status)
+        taints, images = _taints(mapping(raw, "spec"), status), large_images_of_node(status)
     except Invalid as error:
         return NodeObject(Node(name, 0, 0, unreadable=str(error)), None, ())
 
@@ -103,6 +109,8 @@ def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
         lock,
         earmarks,
         tuple(conflicts),
+        images,
+        annotations.get(NOT_REMOVED) == "true",
     )
 
 

@@ -16,6 +16,7 @@ from extender.errors import Invalid
 from extender.objects.affinity import Label, affinity_labels
 from extender.objects.eligibility import read_reach
 from extender.objects.gang import Membership, read_membership
+from extender.objects.images import images_of_pod
 from extender.objects.neighbours import required_relations
 from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
@@ -111,6 +112,8 @@ class Pod:
     owner_name: str = ""
     scheduler_message: str = ""
     """kube-scheduler's own words on why the pod has no node."""
+    images: tuple[str, ...] = ()
+    """The images of its containers, while it has no node."""
 
     @property
     def full_name(self) -> str:
@@ -184,6 +187,7 @@ def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "")
         required_relations(spec, namespace, own_labels),
         owner_name,
         sys.intern(text(unscheduled, "message")[:_LONGEST_MESSAGE]),
+        () if node else images_of_pod(spec),
     )
 
 

@@ -12,7 +12,7 @@ def having(names: str, **nested: Any) -> Any:
     return TypedDict("Fields", dict.fromkeys(names.split(), Any) | nested, total=False)  # type: ignore[operator]
 
 
-_CONTAINERS: Any = list[having("name resources restartPolicy ports")] | None  # type: ignore[misc]
+_CONTAINERS: Any = list[having("name image resources restartPolicy ports")] | None  # type: ignore[misc]
 _VOLUMES: Any = list[having("name persistentVolumeClaim ephemeral")] | None  # type: ignore[misc]
 _STATUSES: Any = list[having("name resources allocatedResources")] | None  # type: ignore[misc]
 

@@ -1,4 +1,4 @@
-"""The routes that kubelets and Prometheus call, on the extender and on `defrag --watch` alike."""
+"""The routes that kubelets and Prometheus call, on the extender and on each `--watch` alike."""
 
 from collections.abc import Awaitable, Callable
 

@@ -3,21 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from extender.objects.pools import POOL_LABELS, pool_label
 from policies.model.node import Node
 from policies.model.reach import NAME, Reach
 
-_POOL_LABELS = (
-    "karpenter.sh/nodepool",
-    "cloud.google.com/gke-nodepool",
-    "eks.amazonaws.com/nodegroup",
-    "kubernetes.azure.com/agentpool",
-)
 _UNTELLING = (
     NAME,
     "kubernetes.io/hostname",
     "kubernetes.io/os",
     "kubernetes.io/arch",
-    *_POOL_LABELS,
+    *POOL_LABELS,
 )
 _MOST_KEYS = 3
 
@@ -31,7 +26,7 @@ class PoolNames:
 
     def __call__(self, node: Node) -> str:
         """Returns a name such as "training, team=vision", or else the node's GPU model."""
-        stated = next((node.labels[key] for key in _POOL_LABELS if key in node.labels), "")
+        stated = pool_label(node)
         models = "+".join(sorted({device.model or "unknown" for device in node.devices}))
         labels = [f"{key}={node.labels[key]}" for key in self._keys if key in node.labels]
         # A taint that is named after the node's own resource is on every GPU node.

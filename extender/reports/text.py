@@ -29,6 +29,10 @@ def listed(values: Iterable[object], separator: str = ",") -> str:
     return separator.join(map(str, values)) or "-"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
 def duration(seconds: int) -> str:
     """Returns a time as kubectl shows an age, such as 90s, 14m or 3h."""
     for unit, length in (("d", 86_400), ("h", 3600), ("m", 60)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 
 from extender.objects.pod import Pod
 from extender.objects.workloads import deployment_of
+from extender.scheduler_config import DEFAULT_SCHEDULER
 from extender.state.claims import Claims
 from extender.state.indexes.gangs import GangMembers
 from extender.state.ledger import Ledger
@@ -107,7 +108,7 @@ class Reasons:
             gates = ", ".join(pod.gates)
             message = f"It has the scheduling gate {gates}, and no scheduler looks at it yet."
             yield "scheduling_gate", message
-        known = ("", "default-scheduler", self._scheduler_name, *self._indexes.counts.schedulers)
+        known = ("", DEFAULT_SCHEDULER, self._scheduler_name, *self._indexes.counts.schedulers)
         if pod.scheduler not in known:
             message = (
                 f"No scheduler named {pod.scheduler} has tried any pod. Check its schedulerName"

@@ -88,12 +88,12 @@ async def fetch_snapshot(api: Api, feeds: Iterable[Feed], for_moves: bool = Fals
                 # Two feeds can list the same kind.
                 found[feed.kind] += map(slim, items) if feed.fields is OWNER_FIELDS else items
         except ApiError as error:
-            _pass_over(feed.plural, error, feed.essential)
+            pass_over(feed.plural, error, feed.essential)
     for kind, path in (_UNWATCHED | FOR_MOVES if for_moves else _UNWATCHED).items():
         try:
             found[kind] = [slim(raw) async for page in api.pages(path) for raw in page["items"]]
         except ApiError as error:
-            _pass_over(path.rpartition("/")[2], error, essential=False)
+            pass_over(path.rpartition("/")[2], error, essential=False)
     return found
 
 
@@ -107,7 +107,7 @@ def slim(raw: Json) -> Json:
     return raw
 
 
-def _pass_over(plural: str, error: ApiError, essential: bool) -> None:
+def pass_over(plural: str, error: ApiError, essential: bool) -> None:
     """A kind that was only throttled exists, so a report without it would be wrong."""
     if essential or error.status == 429:
         raise UserError(f"cannot list {plural}: {error}") from None
@@ -155,12 +155,18 @@ def open_cluster(
 ) -> tuple[Store, Snapshot]:
     if not file:
         return read_cluster(config, Api(kubeconfig, context, COMMAND_RETRIES), None, for_moves)
+    snapshot = read_nodes_and_pods(file, kubeconfig)
+    return fill(Store(config), snapshot), snapshot
+
+
+def read_nodes_and_pods(file: Path, kubeconfig: Path | None) -> Snapshot:
+    """Reads the file that a command has been given in place of a cluster."""
     if kubeconfig:
         raise UserError("give --kubeconfig or --snapshot, not both")
     snapshot = read_dump(file)
     if not snapshot.get("Node"):
         raise UserError(f"{file}: no Node in it; save `kubectl get nodes,pods -A -o json`")
-    return fill(Store(config), snapshot), snapshot
+    return snapshot
 
 
 def find_pod(pods: Iterable[Json], wanted: str, namespace: str | None) -> Json:

@@ -17,6 +17,7 @@ from extender.objects.budget import Budgets
 from extender.objects.node import read_node
 from extender.objects.pod import read_any_pod
 from extender.objects.pod_fields import POD_FIELDS
+from extender.objects.pools import STATUS_NAME, STATUS_NAMESPACE, Prices, read_node_groups
 from extender.objects.reporters import katalyst, kubelet
 from extender.objects.reporters.koordinator import CONFIG_MAP, CONFIG_NAMESPACE
 from extender.parsing.fields import Json, mapping, text
@@ -57,6 +58,8 @@ class Store:
             cpu_weight=config.cpu_weight,
             packs_cpu=config.pack_cpu_nodes,
         )
+        self.engine.packs_slices = config.pack_time_sliced
+        self.prices = Prices(config.prices)
         self.ratios = Ratios(config.cpu_normalization)
         self.usage = Usage(Estimator(config.reclaim, config.requestless_cpu_milli))
         self.inventory = Inventory(self.cluster, self.ratios, config.topology_settle_seconds, clock)
@@ -68,7 +71,7 @@ class Store:
         self.assumed = Assumed(self.claims)
         self.unknown_room = UnknownRoom(self.inventory)
         self.kept = KeptNodes(ledger.reservations, ledger.pods, self.indexes.gangs, config)
-        self.views = Views(ledger, self.claims, config)
+        self.views = Views(ledger, self.claims, self.inventory.images, config)
         self.volume_claims = VolumeClaims(partial(ledger.follow_volume, view_of=self.views.of))
         self.listed: set[str] = set()
         """The kinds of which every object is known."""
@@ -79,6 +82,7 @@ class Store:
         self.budgets = Budgets()
         optional = (
             self._config_map_feed(),
+            self._autoscaler_feed(),
             self._budget_feed(),
             self._volume_claim_feed(),
             *gang_feeds(self.indexes.gangs.roles),
@@ -179,6 +183,16 @@ class Store:
         apis = (f"/api/v1/namespaces/{CONFIG_NAMESPACE}",)
         feed = _keyed("ConfigMap", "configmaps", apis, name_of, put, self.ratios.config_map)
         return replace(feed, selector=f"metadata.name={CONFIG_MAP}", essential=False)
+
+    def _autoscaler_feed(self) -> Feed:
+        def put(name: str, raw: Json | None) -> bool:
+            groups = None if raw is None else read_node_groups(raw)
+            return name == STATUS_NAME and self.inventory.set_node_groups(name, groups)
+
+        apis = (f"/api/v1/namespaces/{STATUS_NAMESPACE}",)
+        feed = _keyed("ConfigMap", "configmaps", apis, name_of, put, self.inventory.node_groups)
+        selector = f"metadata.name={STATUS_NAME}"
+        return replace(feed, selector=selector, essential=False, alias="autoscaler-status")
 
     def _budget_feed(self) -> Feed:
         kind, apis, budgets = "PodDisruptionBudget", ("/apis/policy/v1",), self.budgets

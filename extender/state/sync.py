@@ -4,8 +4,9 @@ import asyncio
 import gc
 
 from extender.containment import keep_running
-from extender.kube.api import Api
+from extender.kube.api import Api, ApiError
 from extender.kube.mirror import Mirror
+from extender.state.snapshot import pass_over
 from extender.state.store import Store
 
 _ALLOCATIONS_PER_COLLECTION = 20_000
@@ -57,6 +58,16 @@ class Sync:
             await asyncio.sleep(self._store.config.resync_seconds)
             for mirror in self.mirrors:
                 await mirror.compare()
+
+
+async def list_once(api: Api, store: Store) -> None:
+    """Brings a store up to date, for a command that needs no object whole and so keeps none."""
+    for feed in store.feeds:
+        try:
+            await Mirror(api, store.unknown_room.guarding(feed), store.config.stale_seconds).list()
+        except ApiError as error:
+            pass_over(feed.plural, error, feed.essential)
+    store.open()
 
 
 async def _listed(mirrors: list[Mirror]) -> None:

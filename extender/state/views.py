@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from extender.config import Config
@@ -30,11 +30,18 @@ _OUTSIDE = Refusal("gang_domain", "node is outside the domain of the pod's gang"
 class Views:
     """Whoever wants to know where a pod may go gets its view here."""
 
-    def __init__(self, ledger: Ledger, claims: Claims, config: Config) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        claims: Claims,
+        images: Mapping[str, Mapping[str, int]],
+        config: Config,
+    ) -> None:
+        """`images` has, for each large image, its size in GiB on the nodes that have it."""
+        self._images = images
         self._ledger, self._claims, self._indexes = ledger, claims, ledger.indexes
-        self._picks_devices, spread = config.dra_allocate, config.spread_replicas
-        always = spread == "always"
-        self._spreader = None if spread == "never" else Spreader(ledger.engine, always, ZONE_LABEL)
+        self._picks_devices = config.dra_allocate
+        self._spreader = Spreader(ledger.engine, config.spread_replicas, ZONE_LABEL)
 
     def of(self, pod: Pod | None) -> View:
         """Returns a view for a caller that has kube-scheduler's verdict on the nodes already.
@@ -54,10 +61,13 @@ class Views:
             # A replacement is an ordinary pod, but of no use outside its gang's domain.
             placed = [member.node for member in gang.bound.values()]
             view.confined = ~domain_rows(ledger.cluster, pod.gang.within, placed), _OUTSIDE
-        if self._spreader and is_replica(pod):
+        if is_replica(pod):
             siblings = Counter(self._indexes.counts.replicas.get(pod.owner, ()))
             siblings.update(ledger.held_nodes_of(pod.owner))
             view.spreader, view.siblings = self._spreader, siblings
+            view.outgoing = self._indexes.counts.outgoing(pod)
+        if self._images:
+            view.images = [self._images[image] for image in pod.images if image in self._images]
         return view
 
     def standalone(self, pod: Pod, seconds: float = math.inf) -> View:

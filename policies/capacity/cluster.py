@@ -223,7 +223,7 @@ class Cluster:
         unreadable = node.unreadable, node.unreadable_gpus, node.unreadable_zones
         counts = [(counted, free.extras[counted.resource]) for counted in node.counted]
         state = state_number((facts, free.zones, unreadable, *counts, *devices, *zones))
-        self._table.nodes[row] = (order, state, *facts)
+        self._table.nodes[row] = (order, state, free.occupants, node.autoscaled, *facts)
         self._table.devices[row, : len(kinds)] = devices
         if zones:
             self._table.zones[row, : len(zones)] = zones

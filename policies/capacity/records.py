@@ -12,7 +12,7 @@ from policies.model.node import Alignment
 
 
 def node_record(free: Room, companions: Sequence[str] = ()) -> tuple[object, ...]:
-    """Returns a NODE record without its first two fields, `order` and `state`."""
+    """Returns a NODE record from its field `cpu` on."""
     node, zones = free.node, free.zones
     alignment = zones.alignment if zones else Alignment.NONE
     return (

@@ -33,12 +33,13 @@ class Room:
     """How many more pods it may take, if it has a limit."""
     extras: Mapping[str, int] = field(default_factory=dict)
     """What is left of each of the node's other resources, its counted devices included."""
+    occupants: int = 0
 
 
 def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
     cpu, memory = node.cpu_milli, node.memory_bytes
     reclaimed_cpu, reclaimed_memory = node.reclaimed_cpu_milli, node.reclaimed_memory_bytes
-    expected_cpu = sizes = 0
+    expected_cpu = sizes = occupants = 0
     indexed = set()
     unreadable = False
     extras = dict(node.extras) | {counted.resource: counted.units for counted in node.counted}
@@ -49,6 +50,7 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         reclaimed_cpu -= demand.reclaimed_cpu_milli
         reclaimed_memory -= demand.reclaimed_memory_bytes
         expected_cpu += demand.cpu_milli if estimate is None else estimate
+        occupants += tenant.occupies
         unreadable |= bool(tenant.unreadable)
         for name, value in demand.extras:
             if name in extras:
@@ -89,6 +91,7 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
         problems=tuple(problems),
         pods=None if node.max_pods is None else max(node.max_pods - len(tenants), 0),
         extras=extras,
+        occupants=occupants,
     )
 
 

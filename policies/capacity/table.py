@@ -16,7 +16,9 @@ COMPANIONS = 3
 NODE = np.dtype(
     [
         ("order", np.int64),  # breaks ties
-        ("state", np.int64),  # nodes that share it differ in name and order only
+        ("state", np.int64),  # nodes that share it have the same room
+        ("occupants", np.int32),  # the tenants that keep an autoscaler from removing it
+        ("autoscaled", np.bool_),
         ("cpu", np.int64),
         ("memory", np.int64),
         ("cpu_size", np.int64),

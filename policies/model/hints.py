@@ -15,3 +15,5 @@ class LifetimeHints(NamedTuple):
 NO_HINTS = LifetimeHints()
 SERVICES = ("ReplicaSet", "StatefulSet", "ReplicationController")
 """The kinds of controller whose pods are replicas, and run until they are replaced."""
+DAEMONS = ("DaemonSet", "Node")
+"""Their pods come and go with their node. A static pod's owner is its Node."""

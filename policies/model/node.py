@@ -145,6 +145,8 @@ class Node:
     extras: Amounts = ()
     """Every resource that it advertises besides CPU, memory and pods."""
     counted: tuple[Counted, ...] = ()
+    autoscaled: bool = False
+    """An autoscaler removes the node once it is empty."""
 
     @property
     def resources(self) -> set[str]:

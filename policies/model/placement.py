@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from policies.model.demand import Demand
-from policies.model.hints import NO_HINTS, LifetimeHints
+from policies.model.hints import DAEMONS, NO_HINTS, LifetimeHints
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,11 @@ class Tenant:
     terminating: bool = False
     loads: tuple[tuple[int, int, int, int], ...] = field(init=False, compare=False, repr=False)
     """Each device, with the most compute, memory and tenancies that the pod takes at one time."""
+
+    @property
+    def occupies(self) -> bool:
+        """Whether it keeps an autoscaler from removing its node."""
+        return not (self.terminating or self.hints.kind in DAEMONS)
 
     def __post_init__(self) -> None:
         running: dict[int, tuple[int, int, int]] = {}

@@ -1,6 +1,6 @@
 """The moves that empty one lightly used node, so that an autoscaler can remove it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,14 +9,17 @@ from policies.engine import Engine
 from policies.planning.move_trial import Move, MoveTrial, Rules
 
 
-def use_of_busy_nodes(cluster: Cluster, is_daemon: Callable[[str], bool]) -> dict[str, float]:
+def use_of_busy_nodes(cluster: Cluster, names: Iterable[str] | None = None) -> dict[str, float]:
     """Returns, for each node with a pod other than a daemon, the percentage that such pods request.
 
     A GPU node is judged by its GPUs, and any other by the greater of its CPU and its memory.
     """
     use = {}
-    for name, node in cluster.nodes.items():
-        demands = [t.demand for key, t in cluster.tenants(name).items() if not is_daemon(key)]
+    for name in cluster.nodes if names is None else names:
+        node, demands = (
+            cluster.nodes[name],
+            [t.demand for t in cluster.tenants(name).values() if t.occupies],
+        )
         if demands and node.devices:
             free = sum(device.compute_milli for device in cluster.room(name).devices)
             use[name] = 100 - free / 10 / len(node.devices)

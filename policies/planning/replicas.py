@@ -6,12 +6,18 @@ import numpy as np
 
 from policies.compiled.kernel import Bools
 from policies.engine import LAST_RESORT_COST, Engine, Ranking
+from policies.scoring.idle_nodes import GPU_POD_COST
+from policies.scoring.snug.busy_time import takes_whole_devices
 from policies.scoring.snug.forecast import forecast
 from policies.workload.pod_counts import pod_counts
 from policies.workload.shapes import Shapes
 
 _NEGLIGIBLE = 0.01
 """A difference in GPU cost, in percent of one GPU."""
+_JOINING_COST = 25.0
+"""A replica joins its siblings unless that wastes this much more GPU than the best node would."""
+_OUTGOING_COST, _OUTGOING_EACH = 1.5 * GPU_POD_COST, 20.0
+"""A node that only outgoing pods hold ranks behind an empty one, and further behind for each."""
 _MOST_SHAPES = 16
 
 
@@ -19,48 +25,65 @@ class Spreader:
     """Changes a replica's ranking for the sake of its siblings, the other pods of its controller.
 
     A service on one node is lost with that node, so a second node comes before any packing. Beyond
-    two nodes, a replica leaves its siblings only where that costs no GPU, unless `always` is set.
+    two nodes, a replica leaves its siblings where that costs no GPU. But in an autoscaled pool one of
+    whole GPUs joins them, so that a scale-down can empty their node.
+    `spread` can also be "always" or "never".
     """
 
-    def __init__(self, engine: Engine, always: bool, zone_label: str = "") -> None:
-        self._engine, self._always, self._zone_label = engine, always, zone_label
+    def __init__(self, engine: Engine, spread: str, zone_label: str = "") -> None:
+        self._engine, self._zone_label = engine, zone_label
+        self._always, self._never = spread == "always", spread == "never"
         self._learned = (-1, -1)
 
-    def spread(self, ranking: Ranking, siblings: Mapping[str, int]) -> Ranking:
-        """`siblings` counts them by node."""
+    def spread(
+        self, ranking: Ranking, siblings: Mapping[str, int], outgoing: Mapping[str, int]
+    ) -> Ranking:
+        """Both count pods by node. The `outgoing` ones are those that a rolling update is replacing."""
+        if len(ranking) < 2 or not (siblings or outgoing):
+            return ranking
         cluster = self._engine.cluster
-        if len(ranking) < 2 or not siblings:
+        nodes = cluster.table.nodes[["device_count", "occupants"]][ranking.rows]
+        old = ranking.by_position(outgoing)
+        # A GPU node is spared if it is empty, or will be once the update is done.
+        spared = (nodes["device_count"] > 0) & (nodes["occupants"] <= old)
+        if outgoing:
+            ranking = ranking.plus(
+                np.where(spared & (old > 0), _OUTGOING_COST + _OUTGOING_EACH * old, 0.0)
+            )
+        if len(siblings) == 1 and not self._never:
+            return self._to_second_node(ranking, int(cluster.rows(list(siblings))[0]), spared)
+        counts, free = ranking.by_position(siblings), _is_sound(ranking)
+        best = cluster.table.nodes[ranking.rows[ranking.winner]]
+        joins = best["autoscaled"] and not (best["time_sliced"] or self._always)
+        if joins and takes_whole_devices(ranking.fit.demand):
+            affordable = ranking.gpu_costs <= ranking.gpu_costs[ranking.winner] + _JOINING_COST
+            return _preferring(ranking, free & affordable & (counts > 0))
+        if self._never or not counts[ranking.winner]:
             return ranking
-        if len(siblings) == 1:
-            return self._to_second_node(ranking, int(cluster.rows(list(siblings))[0]))
-        if cluster.names[ranking.rows[ranking.winner]] not in siblings:
-            return ranking
-        by_row = np.zeros(len(cluster.names), np.int64)
-        by_row[cluster.rows(list(siblings))] = list(siblings.values())
-        counts, free = by_row[ranking.rows], _is_sound(ranking)
         if not self._always:
-            free &= self._costs_no_gpu(ranking)
+            free &= self._costs_no_gpu(ranking, spared)
         fewest = counts[free].min(initial=counts[ranking.winner])
         if fewest == counts[ranking.winner]:
             return ranking
         return _preferring(ranking, free & (counts == fewest))
 
-    def _to_second_node(self, ranking: Ranking, first: int) -> Ranking:
+    def _to_second_node(self, ranking: Ranking, first: int, spared: Bools) -> Ranking:
         """Prefers a node that is paid for already, and then one in another zone if that is free."""
         cluster = self._engine.cluster
         others = (ranking.rows != first) & _is_sound(ranking)
-        busy = others & ~_is_idle_gpu_node(ranking)
-        needs_no_gpu_node = not cluster.table.nodes["device_count"][first] and not self._always
-        if busy.any() or (needs_no_gpu_node and not ranking.fit.demand.gpu):
+        busy = others & ~spared
+        # A service that runs on a CPU node gets no second node at the price of a GPU node.
+        on_cpu_node = not (cluster.table.nodes["device_count"][first] or ranking.fit.demand.gpu)
+        if busy.any() or (on_cpu_node and not self._always):
             others = busy
         ranking = _preferring(ranking, others)
         zones, _ = cluster.labels.column(self._zone_label)
         elsewhere = others & (zones[ranking.rows] != zones[first])
         if not elsewhere.any() or elsewhere[ranking.winner]:
             return ranking
-        return _preferring(ranking, elsewhere & self._costs_no_gpu(ranking))
+        return _preferring(ranking, elsewhere & self._costs_no_gpu(ranking, spared))
 
-    def _costs_no_gpu(self, ranking: Ranking) -> Bools:
+    def _costs_no_gpu(self, ranking: Ranking, spared: Bools) -> Bools:
         free: Bools = ranking.gpu_costs <= ranking.gpu_costs[ranking.winner] + _NEGLIGIBLE
         nodes = ranking.fit.nodes[ranking.positions]
         has_gpus = nodes["device_count"] > 0
@@ -71,8 +94,6 @@ class Spreader:
             free |= ((before == after).all(axis=1) & ~options.sites["misaligned"])[
                 ranking.best_options
             ]
-        # Any pod keeps an autoscaler from removing its node.
-        spared = _is_idle_gpu_node(ranking)
         free &= ~spared | spared[ranking.winner]
         return free & (has_gpus | (not self._engine.packs_cpu))
 
@@ -92,12 +113,6 @@ class Spreader:
             chosen = real[first[np.argsort(-counts * expected.milli[real[first]])[:_MOST_SHAPES]]]
             self._shapes = Shapes(expected.pods[chosen], expected.accepts[expected.access[chosen]])
         return self._shapes
-
-
-def _is_idle_gpu_node(ranking: Ranking) -> Bools:
-    nodes = ranking.fit.nodes[ranking.positions]
-    idle: Bools = (nodes["device_count"] > 0) & (nodes["tenant_sizes"] == 0)
-    return idle
 
 
 def _is_sound(ranking: Ranking) -> Bools:

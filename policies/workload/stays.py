@@ -48,7 +48,7 @@ class Stays:
                     t.demand.gpu_count,
                 )
                 for t in cluster.tenants(name).values()
-                if t.demand.gpu
+                if t.demand.gpu and not t.terminating
                 for started in [now if t.started is None else t.started]
             ][:MAX_DEVICES]
             self._grow(row + 1, len(stays) + 1)

@@ -44,10 +44,11 @@ def test_a_bad_value_is_refused(setting):
 def test_monitoring_is_optional():
     assert not of_kind(rendered(), "ServiceMonitor") + of_kind(rendered(), "PrometheusRule")
     objects = rendered(*MONITORING)
-    (service,), (monitor,) = of_kind(objects, "Service"), of_kind(objects, "ServiceMonitor")
-    assert (
-        monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
-    )
+    for service in of_kind(objects, "Service"):
+        selectors = (
+            m["spec"]["selector"]["matchLabels"] for m in of_kind(objects, "ServiceMonitor")
+        )
+        assert sum(one.items() <= service["metadata"]["labels"].items() for one in selectors) == 1
     (rules,) = of_kind(objects, "PrometheusRule")
     assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
     (dashboard,) = (m for m in of_kind(objects, "ConfigMap") if "snugfit.json" in m["data"])
@@ -56,8 +57,9 @@ def test_monitoring_is_optional():
 
 @pytest.mark.parametrize("hami", [False, True])
 def test_only_a_hami_cluster_lets_it_patch_nodes(hami):
-    (role,) = of_kind(rendered(f"hami.enabled={str(hami).lower()}"), "ClusterRole")
-    assert any("nodes" in rule["resources"] for rule in role["rules"]) == hami
+    roles = of_kind(rendered(f"hami.enabled={str(hami).lower()}"), "ClusterRole")
+    rules = [rule for role in roles for rule in role["rules"] if "patch" in rule["verbs"]]
+    assert any("nodes" in rule["resources"] for rule in rules) == hami
 
 
 @pytest.mark.parametrize(("cluster", "tag"), [("1.33.2", "v1.33.2"), ("v1.34.3-gke.1", "v1.34.3")])

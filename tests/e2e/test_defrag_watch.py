@@ -1,13 +1,8 @@
-import sys
 import time
-from functools import partial
 
-import aiohttp
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from bench.plane.objects import NODES, PODS, delete_all
-from bench.plane.process import Process, answers, free_port
 from extender.defrag.history import MOVED_FROM
 from extender.kube.api import Api
 from tests.e2e.cluster import until
@@ -19,8 +14,8 @@ from tests.e2e.test_making_room import (
     scatter,
     start_defrag,
 )
+from tests.e2e.watching import Watch, installed, program
 from tests.manifests import pod
-from tests.programs import CHART, helm
 
 EVENTS = "/api/v1/namespaces/default/events"
 
@@ -29,33 +24,6 @@ EVENTS = "/api/v1/namespaces/default/events"
 async def deploy(cluster, workloads):
     await delete_all(cluster.api, EVENTS)
     return workloads
-
-
-class Watch(Process):
-    @classmethod
-    async def begin(cls, cluster, *words, kubeconfig=None):
-        port, plane = free_port(), cluster.plane
-        url = f"http://127.0.0.1:{port}"
-        where = (f"--kubeconfig={kubeconfig or plane.kubeconfig}", f"--ops-listen=127.0.0.1:{port}")
-        command = [sys.executable, "-m", "extender", "defrag", "--watch", *words, *where]
-        log = plane.write(f"snugfit-defrag-{port}.log", "")
-        watch = cls(command, log, partial(answers, f"{url}/readyz"))
-        watch.url = url
-        plane.processes.append(watch)
-        await watch.start()
-        return watch
-
-    async def metric(self, name, **labels):
-        async with aiohttp.request("GET", f"{self.url}/metrics") as reply:
-            families = text_string_to_metric_families(await reply.text())
-        samples = [s for f in families for s in f.samples if s.name == f"snugfit_defrag_{name}"]
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
-
-    async def until_plans(self, result, count=1):
-        async def reached():
-            return await self.metric("plans_total", result=result) >= count
-
-        await until(reached)
 
 
 async def evictions(cluster):
@@ -70,34 +38,14 @@ async def node_lists(cluster):
     return sum(float(line.split()[-1]) for line in lines)
 
 
-async def test_the_charts_watch_makes_room_with_its_own_arguments_and_rights(
-    cluster, deploy, tmp_path
-):
-    api, space = cluster.api, "/api/v1/namespaces/unattended"
-    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-    await api.call(
-        "POST", "/api/v1/namespaces", {"metadata": {"name": "unattended", "labels": labels}}
-    )
+async def test_the_charts_watch_makes_room_with_its_own_arguments_and_rights(cluster, deploy):
+    api = cluster.api
     await cluster.create(Whole.pod("hopeless", 16))
     before = await scatter(cluster, deploy, Whole)
 
-    where = ("-n", "unattended", "--kubeconfig", cluster.plane.kubeconfig)
     settings = "defrag.enabled=true,defrag.afterSeconds=1,defrag.movesPerHour=3"
-    result = helm("install", "u-snugfit", CHART, f"--set={settings}", *where)
-    assert result.returncode == 0, result.stderr
-    try:
-        deployments = "/apis/apps/v1/namespaces/unattended/deployments"
-        template = (await api.get(f"{deployments}/u-snugfit-defrag"))["spec"]["template"]
-        template["metadata"]["name"] = "restricted"
-        await api.call("POST", f"{space}/pods", template, {"dryRun": "All"})
-        account = template["spec"]["serviceAccountName"]
-        token = await api.call("POST", f"{space}/serviceaccounts/{account}/token", {"spec": {}})
-        kubeconfig = cluster.plane.write_kubeconfig({"token": token["status"]["token"]})
-        config = (await api.get(f"{space}/configmaps/u-snugfit"))["data"]["snugfit.yaml"]
-        (tmp_path / "snugfit.yaml").write_text(config)
-        words = template["spec"]["containers"][0]["args"][1:]
-        words = [word.replace("/etc/snugfit", str(tmp_path)) for word in words]
-
+    async with installed(cluster, settings):
+        words, kubeconfig = await program(cluster, "defrag")
         lists = await node_lists(cluster)
         watch = await Watch.begin(cluster, *words, kubeconfig=kubeconfig)
         await watch.until_plans("applied")
@@ -125,10 +73,6 @@ async def test_the_charts_watch_makes_room_with_its_own_arguments_and_rights(
                 asked = {"spec": {"resourceAttributes": {"resource": resource, "verb": verb}}}
                 path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
                 assert not (await own.call("POST", path, asked))["status"]["allowed"]
-    finally:
-        helm("uninstall", "u-snugfit", *where)
-        for path in ("/apis/apps/v1/namespaces/unattended/replicasets", f"{space}/pods"):
-            await delete_all(api, path)
 
 
 async def test_it_reports_once_keeps_to_its_budget_and_cleans_up_on_sigterm(cluster, deploy):

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from bench.plane.objects import NODES, PODS, delete_all
-from extender.defrag.lock import Lock
+from extender.defrag.apply import defrag_lock
 from extender.objects.affinity import REQUIRED
 from tests.e2e.cluster import until
 from tests.e2e.workloads import BUDGETS, PRIORITIES
@@ -154,7 +154,7 @@ async def test_sigterm_leaves_no_annotation_behind(cluster, workloads):
 
 async def test_of_runs_that_start_at_once_only_one_gets_the_lock(cluster):
     await cluster.create(node("a"), node("b"))
-    nodes, locks = await cluster.api.items(NODES), [Lock(cluster.api) for _ in range(4)]
+    nodes, locks = await cluster.api.items(NODES), [defrag_lock(cluster.api) for _ in range(4)]
     taking = (lock.take(nodes, int(time.time()) + 60) for lock in locks)
     errors = await asyncio.gather(*taking, return_exceptions=True)
     assert sum("under way" in str(error) for error in errors) == 3

@@ -79,9 +79,9 @@ async def pods_of(cluster, name):
 async def until_ready(cluster, name, count):
     async def reached():
         pods = await pods_of(cluster, name)
-        return [raw["status"]["phase"] for raw in pods] == ["Running"] * count and pods
+        return [raw["status"]["phase"] for raw in pods] == ["Running"] * count and [pods]
 
-    return [raw["metadata"]["name"] for raw in await until(reached)]
+    return [raw["metadata"]["name"] for raw in (await until(reached))[0]]
 
 
 async def set_ready(cluster, name, status):

@@ -8,7 +8,7 @@ import pytest
 from extender.config import Config
 from extender.defrag.cluster import WatchedCluster
 from extender.defrag.pins import ONLY_READY, OUTRANKS
-from extender.defrag.plan import is_daemon, plan_emptying
+from extender.defrag.plan import plan_emptying
 from extender.defrag.rules import Movability, Restraints
 from extender.errors import UserError
 from extender.state.snapshot import fill, read_dump
@@ -82,7 +82,7 @@ def load(tmp_path):
 
 
 def emptying(store, snapshot):
-    use = use_of_busy_nodes(store.cluster, partial(is_daemon, store))
+    use = use_of_busy_nodes(store.cluster)
     plan = plan_emptying(store, snapshot, ["a"], use, ["snugfit"], 5, Restraints())
     return [move.to.node for move in plan.moves] if plan else []
 

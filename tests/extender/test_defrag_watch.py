@@ -9,7 +9,7 @@ from extender.config import Config
 from extender.defrag.cluster import WatchedCluster
 from extender.defrag.history import MOVED_FROM, History
 from extender.defrag.opt_outs import SAFE_TO_EVICT
-from extender.defrag.plan import is_daemon, make_plan, plan_emptying
+from extender.defrag.plan import make_plan, plan_emptying
 from extender.defrag.rules import Restraints
 from extender.defrag.watch import Settings, Watcher
 from policies.planning.emptying import use_of_busy_nodes
@@ -41,14 +41,14 @@ def routes(plan):
 
 def emptying(*objects, most=10):
     store, snapshot = cluster_of(*objects)
-    use = use_of_busy_nodes(store.cluster, partial(is_daemon, store))
+    use = use_of_busy_nodes(store.cluster)
     return routes(plan_emptying(store, snapshot, ["a"], use, ["snugfit"], most, Restraints()))
 
 
 def test_use_counts_gpus_on_gpu_nodes_and_leaves_out_daemons():
     daemon = owned(pod("agent", on="b"), "DaemonSet")
     store, _ = cluster_of(gpu_pod("p", 2, "a"), daemon, node("cpu"), pod("q", on="cpu", cpu=16))
-    assert use_of_busy_nodes(store.cluster, partial(is_daemon, store)) == {"a": 25, "cpu": 50}
+    assert use_of_busy_nodes(store.cluster) == {"a": 25, "cpu": 50}
 
 
 def test_a_node_is_emptied_whole_onto_busier_nodes_or_not_at_all():
@@ -113,16 +113,14 @@ async def test_pods_go_by_priority_then_age_and_none_is_searched_for_in_a_loop(c
         update(view.store, raw | {"status": {"conditions": [{"reason": "Unschedulable"}]}})
     assert not any(word in str(view.raw) for word in ("hidden", "managedFields"))
     view.store.open()
-    view.sync.not_ready_reason, view.sync.run = str, asyncio.Event().wait
-    view.sync.synced.set()
+    view.sync.not_ready_reason = str
 
     caplog.set_level(logging.INFO)
     watcher = Watcher(None, view, Settings(False, 60, 10, 10, 1, ["snugfit"], 0))
-    watching = asyncio.create_task(watcher.run())
-    while len(caplog.messages) < 4 and not watching.done():
-        await asyncio.sleep(0.05)
-    await asyncio.sleep(1.6)
-    watching.cancel()
+    watcher.begin()
+    for _ in range(3):
+        await watcher.round()
+        await asyncio.sleep(0.6)
     assert caplog.messages[1:] == [
         "No plan of up to 10 moves lets default/vast fit",
         "Would move default/x from a to b, to make room for default/old",
@@ -154,7 +152,7 @@ def test_the_chart_leaves_it_off_and_gives_a_reporter_no_right_to_write():
     template = objects["Deployment"]["spec"]["template"]
     assert "--apply" not in template["spec"]["containers"][0]["args"]
     assert template["metadata"]["annotations"][SAFE_TO_EVICT] == "true"
-    (own,) = (r for r in rendered() if r["kind"] == "Deployment")
+    (own,) = (r for r in rendered("deletionCosts.enabled=false") if r["kind"] == "Deployment")
     assert template["spec"]["affinity"] == own["spec"]["template"]["spec"]["affinity"] != {}
     assert objects["RoleBinding"]["metadata"]["namespace"] == "koordinator-system"
     labels = template["metadata"]["labels"].items()

@@ -61,7 +61,7 @@ class Simulation:
 
     def run(self, records: Sequence[PodRecord], changes: Iterable[NodeChange] = ()) -> None:
         for change in changes:
-            self.at(change.time, Stage.NODE, 0, partial(self._change, change))
+            self.at(change.time, Stage.NODE, 0, partial(self.change, change))
         for record in records:
             self.submit(record)
         while self._events:
@@ -119,7 +119,7 @@ class Simulation:
             self.audit.refuse(job[0].pod)
         return bool(placements)
 
-    def _change(self, change: NodeChange) -> None:
+    def change(self, change: NodeChange) -> None:
         self._tell_the_time()
         if change.node:
             self.scheduler.cluster.set_node(change.node)

@@ -46,6 +46,16 @@ hami:
 koordinator:
   enabled: false
 
+# Runs `snugfit deletion-costs --watch`, so that scale-downs empty whole nodes. It evicts nothing.
+# See docs/scale-down.md.
+deletionCosts:
+  enabled: true
+  apply: true  # false only reports, and gets no right to change anything
+  schedulers: []  # whose pods get costs; by default, schedulerName's
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
 # Runs `snugfit defrag --watch`, which evicts pods to make room. See docs/making-room.md.
 defrag:
   enabled: false

@@ -1,10 +1,12 @@
 """Counts over all pods, kept as they change, because filter has no time to go through them."""
 
+import math
 from collections import Counter
 from typing import TypeVar
 
 from extender.objects.affinity import ANY_LABEL, Label
 from extender.objects.pod import Pod
+from extender.objects.workloads import Workload, deployment_of
 from policies.model.hints import SERVICES
 
 K = TypeVar("K")
@@ -23,6 +25,8 @@ class PodCounts:
         """By scheduler: the pods that it has bound or refused, which show that it exists."""
         self.replicas: dict[str, Counter[str]] = {}
         """By Deployment, StatefulSet or the like: how many of its pods are bound to each node."""
+        self._revisions: dict[Workload, dict[str, float]] = {}
+        """By Deployment and ReplicaSet: when the earliest of its bound pods was made."""
 
     def replace(self, before: Pod | None, after: Pod | None) -> None:
         if after and not after.node:
@@ -42,12 +46,31 @@ class PodCounts:
                 _count(nodes := self.replicas.setdefault(pod.owner, Counter()), pod.node, step)
                 if not nodes:
                     del self.replicas[pod.owner]
+                self._note_revision(pod, bool(nodes))
             for label in pod.affinity_labels:
                 _count(self._selected, label, step)
+
+    def outgoing(self, pod: Pod) -> Counter[str]:
+        """Returns how many pods of earlier revisions of this pod's Deployment each node has."""
+        deployment, found = deployment_of(pod), Counter[str]()
+        revisions = self._revisions.get(deployment, {}) if deployment else {}
+        for owner, created in revisions.items():
+            if created < revisions.get(pod.owner, math.inf):
+                found.update(self.replicas.get(owner, ()))
+        return found
 
     def queued(self, scheduler: str) -> int:
         """The pods that this scheduler has neither bound nor refused."""
         return self._queued[scheduler]
+
+    def _note_revision(self, pod: Pod, has_pods: bool) -> None:
+        if deployment := deployment_of(pod):
+            revisions = self._revisions.setdefault(deployment, {})
+            revisions[pod.owner] = min(revisions.get(pod.owner, math.inf), pod.created)
+            if not has_pods:
+                del revisions[pod.owner]
+            if not revisions:
+                del self._revisions[deployment]
 
     def is_selected(self, pod: Pod) -> bool:
         """Whether some pod's affinity may draw this one to a node, or push it away."""

@@ -9,6 +9,7 @@ from extender.containment import report as report_error
 from extender.errors import Invalid
 from extender.objects.earmark import Earmark
 from extender.objects.node import NodeObject
+from extender.objects.pools import is_autoscaled
 from extender.objects.reporters.katalyst import KatalystReport
 from extender.objects.reporters.kubelet import KubeletReport
 from extender.objects.reporters.topology import with_allocations
@@ -41,6 +42,10 @@ class Inventory:
         self.unknown: dict[str, str] = {}
         """By node: why its room is not known, although the Node itself could be read."""
         self.earmarked: dict[str, Mapping[str, Earmark]] = {}
+        self.images: dict[str, dict[str, int]] = {}
+        """By large image: the nodes that have it, each with its size in GiB."""
+        self.node_groups: dict[str, Mapping[str, bool]] = {}
+        """It has one entry if Cluster Autoscaler runs: whether each of its groups can shrink."""
         self.warnings: dict[str, tuple[str, ...]] = {}
         """By node: what was ignored because it could not be read."""
         self.bound: Callable[[str], list[tuple[str, Amounts]]] | None = None
@@ -55,7 +60,20 @@ class Inventory:
         self.earmarked.pop(name, None)
         if node and node.earmarks:
             self.earmarked[name] = node.earmarks
+        for image in self.nodes[name].images if name in self.nodes else ():
+            del self.images[image][name]
+            if not self.images[image]:
+                del self.images[image]
+        for image, size in node.images.items() if node else ():
+            self.images.setdefault(image, {})[name] = size
         return self._store(self.nodes, name, node)
+
+    def set_node_groups(self, key: str, groups: Mapping[str, bool] | None) -> bool:
+        if changed := groups != self.node_groups.get(key):
+            self.node_groups.clear()
+            self.node_groups.update({} if groups is None else {key: groups})
+            self.join_all()
+        return changed
 
     def set_claimable(self, name: str, devices: tuple[Device, ...] | None) -> bool:
         return self._store(self.claimable, name, devices)
@@ -144,6 +162,8 @@ class Inventory:
         node = replace(
             self.nodes[name].node,
             topology=topology,
+            autoscaled=not self.nodes[name].is_kept
+            and is_autoscaled(self.nodes[name].node, next(iter(self.node_groups.values()), None)),
             cpu_ratio=self._ratio(name, kubelet, known),
             reclaimed_cpu_milli=katalyst.reclaimed_cpu_milli,
             reclaimed_memory_bytes=katalyst.reclaimed_memory_bytes,

@@ -6,6 +6,7 @@ from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Floats
 from policies.constraints.options import Options
 from policies.scoring.policy import Policy
+from policies.scoring.snug.busy_time import takes_whole_devices
 from policies.scoring.snug.forecast import forecast
 from policies.scoring.snug.promising import Estimate, how_many
 from policies.scoring.snug.worth import Worth
@@ -81,4 +82,11 @@ def _zones_entered(options: Options) -> Floats:
 def _priced(worth: Worth, options: Options) -> Floats:
     before, after = worth(options.before, options.rows), worth(options.after)
     # The pod's own share is put to use, not lost. Rounding lets equal costs tie.
-    return ((before - after - options.fit.demand.gpu_milli) / _MILLI_PER_POINT).round(6)
+    costs = ((before - after - options.fit.demand.gpu_milli) / _MILLI_PER_POINT).round(6)
+    # The look ahead can show a gain where there is none. Taking CPU frees no GPU, and an idle node
+    # is no waste to be recovered, however unlike the usual pods' nodes it is.
+    if not (demand := options.fit.demand).gpu:
+        return costs.clip(0)
+    if takes_whole_devices(demand):
+        return np.where(options.before.nodes["tenant_sizes"][options.rows], costs, costs.clip(0))
+    return costs

@@ -78,7 +78,7 @@ SPREADS = {
     "a StatefulSet": (cpu_nodes, lambda: web("StatefulSet"), {}, 6),
     "not a Job": (cpu_nodes, lambda: web("Job"), {}, 1),
     "CPU replicas on busy GPU nodes": (lambda: in_use(gpu_nodes()), web, {}, 6),
-    "CPU replicas on idle GPU nodes": (gpu_nodes, web, {}, 6),
+    "CPU replicas open only a second idle GPU node": (gpu_nodes, web, {}, 2),
     "GPU replicas on equally good nodes": (lambda: in_use(gpu_nodes(), 5), inference, {}, 6),
     "GPU replicas open only a second idle node": (gpu_nodes, inference, {}, 2),
     "always": (gpu_nodes, inference, {"spread_replicas": "always"}, 6),

@@ -16,6 +16,8 @@ rules:
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
   {{- include "snugfit.gangRules" . | nindent 2 }}
   - {{ include "snugfit.hamiConfigRule" . }}
+  # To tell which pools Cluster Autoscaler shrinks.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cluster-autoscaler-status], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch]}
   {{- if .Values.hami.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}

@@ -1,0 +1,47 @@
+"""The options with which `replay`, `compare` and `live` run a service list."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import click
+
+from bench.commands.options import Number
+from bench.traces.services import is_service_list
+from extender.commands.options import FILE, refuse_flags
+
+service_list = click.option(
+    "--service-list",
+    type=FILE,
+    multiple=True,
+    help="In place of nodes and pods: autoscaled services, as CSV with `minute`, `service`, `gpus` "
+    "and `replicas`.",
+)
+deletion_costs = click.option(
+    "--deletion-costs",
+    is_flag=True,
+    help="For a service list: scale-downs follow snugfit's deletion costs.",
+)
+consolidate = click.option(
+    "--consolidate-below",
+    type=Number(0, 100),
+    default=0,
+    metavar="PCT",
+    help="For a service list: an autoscaler evicts the pods of nodes that are used less than this.",
+)
+_OWN = ("service_list", "deletion_costs", "consolidate_below")
+
+
+def chosen(named: Sequence[Path], pods: Sequence[Path], also: Collection[str]) -> list[Path]:
+    """Returns the service lists, which may be given as `pods` too. Only the options in `also` go
+    with them, besides their own."""
+    listed = [path for path in pods if is_service_list(path)]
+    if not (paths := list(dict.fromkeys([*named, *listed]))):
+        refuse_flags(
+            _OWN, "needs a service list: CSV with the columns minute, service, gpus and replicas"
+        )
+    elif other := next((path for path in pods if path not in listed), None):
+        raise click.UsageError(f"{other} is no service list, so it needs a run of its own")
+    else:
+        others = click.get_current_context().params.keys() - {*_OWN, *also}
+        refuse_flags(others, "does not go with a service list")
+    return paths

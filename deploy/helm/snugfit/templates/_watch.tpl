@@ -1,0 +1,132 @@
+{{/*
+One command under --watch, with a service account, a Deployment and a Service of its own. It takes a
+list: the chart's context, the command, the command's values, its arguments and its RBAC rules.
+*/}}
+{{- define "snugfit.watch" }}
+{{- $command := index . 1 }}
+{{- $values := index . 2 }}
+{{- $args := index . 3 }}
+{{- $rules := index . 4 }}
+{{- with index . 0 }}
+{{- $name := printf "%s-%s" (include "snugfit.name" .) $command }}
+{{- /* Its own app name keeps it out of the extender's Service and disruption budget. */}}
+{{- $app := dict "app.kubernetes.io/name" (print "snugfit-" $command) }}
+{{- $selector := merge (dict) $app (include "snugfit.selector" . | fromYaml) }}
+{{- $labels := merge (dict) $app (include "snugfit.labels" . | fromYaml) }}
+{{- $metadata := dict "name" $name "namespace" .Release.Namespace "labels" $labels }}
+{{- $subjects := list (dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{ toJson $metadata }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{ omit $metadata "namespace" | toJson }}
+rules:
+{{- $rules }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{ omit $metadata "namespace" | toJson }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects: {{ toJson $subjects }}
+{{- if and .Values.koordinator.enabled (eq $command "defrag") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{ merge (dict "namespace" "koordinator-system") $metadata | toJson }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "snugfit.name" . }}-ratios}
+subjects: {{ toJson $subjects }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{ merge (dict "annotations" (.Values.annotations | default dict)) $metadata | toJson }}
+spec:
+  # Two at once would each keep their own count of what they have done.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{ toJson $selector }}
+  template:
+    metadata:
+      labels: {{ merge (dict) $labels (.Values.podLabels | default dict) | toJson }}
+      annotations:
+        {{- with omit (include "snugfit.podAnnotations" . | fromJson) "checksum/config" "snugfit.io/movable" }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        checksum/config: {{ include "snugfit.config" . | sha256sum }}
+        snugfit.io/movable: "false"
+    spec:
+      serviceAccountName: {{ $name }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ include "snugfit.affinity" . }}
+      tolerations: {{ toJson .Values.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: {{ $command }}
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - {{ $command }}
+            - --watch
+            {{- if $values.apply }}
+            - --apply
+            {{- end }}
+            {{- range $args }}
+            - {{ quote . }}
+            {{- end }}
+            - --ops-listen=:8080
+            - --config=/etc/snugfit/snugfit.yaml
+          env: {{ toJson .Values.env }}
+          ports:
+            - {name: ops, containerPort: 8080}
+          # It answers no probe during a search.
+          livenessProbe:
+            httpGet: {path: /healthz, port: ops}
+            periodSeconds: 30
+            timeoutSeconds: 20
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: ops}
+            timeoutSeconds: 10
+          resources: {{ toJson $values.resources }}
+          securityContext: {{- include "snugfit.confined" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/snugfit, readOnly: true}
+            - {name: scratch, mountPath: /tmp}
+      volumes:
+        - name: config
+          configMap: {name: {{ include "snugfit.name" . }}}
+        - name: scratch
+          emptyDir: {sizeLimit: 64Mi}
+---
+apiVersion: v1
+kind: Service
+metadata: {{ toJson $metadata }}
+spec:
+  selector: {{ toJson $selector }}
+  ports:
+    - {name: ops, port: 8080, targetPort: ops}
+{{- if .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ merge (dict) $labels .Values.serviceMonitor.labels | toJson }}
+spec:
+  selector:
+    matchLabels: {{ toJson $selector }}
+  endpoints:
+    - {port: ops, interval: 30s}
+{{- end }}
+{{- end }}
+{{- end }}

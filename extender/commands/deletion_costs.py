@@ -1,0 +1,114 @@
+"""`snugfit deletion-costs`."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import click
+
+from extender.commands import options
+from extender.config import load_config
+from extender.defrag.plan import default_schedulers
+from extender.deletion_costs.costs import OVERTAKEN, REFUSED, WRITTEN, Costs, Writes
+from extender.deletion_costs.report import costs_report, costs_text
+from extender.deletion_costs.watch import CostsWatcher
+from extender.errors import UserError
+from extender.kube.api import COMMAND_RETRIES, Api
+from extender.parsing.fields import Json
+from extender.reports.text import counted, printable
+from extender.server.address import Address
+from extender.state.snapshot import fill, read_nodes_and_pods
+from extender.state.sync import list_once
+from extender.watching.loop import watch as run_watch
+
+_ATTEMPTS = 5
+
+
+@click.command(
+    "deletion-costs",
+    epilog=options.example(
+        "snugfit deletion-costs --scheduler default-scheduler",
+        "snugfit deletion-costs --scheduler default-scheduler --watch --apply",
+        "snugfit deletion-costs --remove --apply",
+    ),
+)
+@click.option("--apply", is_flag=True, help="Write the costs. Without it, nothing is changed.")
+@click.option("--remove", is_flag=True, help="Remove the costs that snugfit has set.")
+@options.watching("Keep running, and keep the costs in order.", "get costs")
+@options.everything
+@options.cluster
+@options.as_json
+def deletion_costs(
+    apply: bool,
+    remove: bool,
+    schedulers: tuple[str, ...],
+    watch: bool,
+    ops_listen: Address | None,
+    everything: bool,
+    kubeconfig: Path | None,
+    context: str | None,
+    snapshot: Path | None,
+    config_file: Path | None,
+    as_json: bool,
+) -> None:
+    """Set pods' deletion costs, so that a scale-down empties whole nodes. Nothing is evicted."""
+    options.check_watching(never=("remove", "everything"))
+    config, api = load_config(config_file), Api(kubeconfig, context, COMMAND_RETRIES)
+    if watch:
+        make = partial(CostsWatcher, api, config, schedulers or (config.scheduler_name,), apply)
+        options.run_until_signalled(run_watch(api, make, ops_listen))
+        return
+    costs = Costs(api, config)
+
+    def plan() -> tuple[Json, Writes]:
+        if remove:
+            return costs_report(
+                costs, schedulers, None, writes := costs.removals(schedulers)
+            ), writes
+        ours = schedulers or default_schedulers(costs.store, {}, None)
+        writes = (found := costs.plan(ours)).writes()
+        return costs_report(costs, ours, found, writes), writes
+
+    def show() -> Writes:
+        report, writes = plan()
+        if as_json:
+            options.print_json(report)
+        else:
+            click.echo(costs_text(report, everything))
+        return writes
+
+    async def look_and_write() -> None:
+        async with api:
+            if apply:
+                click.echo(printable(api.destination()), err=as_json)
+            await list_once(api, costs.store)
+            writes = show()
+            if apply:
+                written = await _write_all(api, costs, writes, lambda: plan()[1])
+                done = "Removed" if remove else "Set"
+                click.echo(f"\n{done} {counted(written, 'cost')}.", err=as_json)
+
+    if snapshot:
+        fill(costs.store, read_nodes_and_pods(snapshot, kubeconfig))
+        show()
+    else:
+        options.run_until_signalled(look_and_write())
+
+
+async def _write_all(api: Api, costs: Costs, writes: Writes, again: Callable[[], Writes]) -> int:
+    """Returns how many costs it has written. Pods that have changed meanwhile are judged `again`."""
+    results: Counter[str] = Counter()
+    for _ in range(_ATTEMPTS):
+        await costs.write(writes, results)
+        if not results.pop(OVERTAKEN, 0):
+            break
+        await list_once(api, costs.store)
+        writes = costs.worth_trying(again())
+    else:
+        if writes:
+            raise UserError(f"{counted(len(writes), 'pod')} kept changing; run it again")
+    if refused := results[REFUSED]:
+        counts = f"{results[WRITTEN]} written, {refused} refused"
+        raise UserError(f"not all costs were changed ({counts}): {costs.refusal}")
+    return results[WRITTEN]

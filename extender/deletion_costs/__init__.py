@@ -1,0 +1,1 @@
+"""`snugfit deletion-costs`: sets the order in which ReplicaSets lose their pods."""

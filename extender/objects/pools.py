@@ -1,0 +1,95 @@
+"""What a node's pool says about the bill: its name, its price, and whether an autoscaler shrinks it."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from extender.parsing.fields import Json, mapping, text
+from policies.model.node import Node
+
+KARPENTER = "karpenter.sh/nodepool"
+POOL_LABELS = (
+    KARPENTER,
+    "cloud.google.com/gke-nodepool",
+    "eks.amazonaws.com/nodegroup",
+    "kubernetes.azure.com/agentpool",
+)
+NOT_REMOVED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+STATUS_NAMESPACE, STATUS_NAME = "kube-system", "cluster-autoscaler-status"
+_MARKS = (
+    "DeletionCandidateOfClusterAutoscaler",
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+)
+_GROUP = re.compile(
+    r"^[ -]*name:\s*(\S+)|m(in|ax)Size[:=] ?(\d{1,9})", re.IGNORECASE | re.MULTILINE
+)
+"""Cluster Autoscaler writes its status as YAML from release 1.30, and as plain text before."""
+
+
+def pool_label(node: Node) -> str:
+    return next((node.labels[key] for key in POOL_LABELS if key in node.labels), "")
+
+
+def is_marked_for_removal(node: Node) -> bool:
+    return any(taint.key in _MARKS for taint in (*node.taints, *node.soft_taints))
+
+
+def read_node_groups(config_map: Json) -> dict[str, bool]:
+    """Returns the groups in Cluster Autoscaler's status, each with whether its size can change."""
+    sizes: dict[str, set[str]] = {}
+    for name, _, size in _GROUP.findall(text(mapping(config_map, "data"), "status")):
+        if name:
+            sizes[name.strip("\"'").rpartition("/")[2]] = set()
+        elif sizes:
+            sizes[next(reversed(sizes))].add(size)
+    return {name: len(limits) != 1 for name, limits in sizes.items()}
+
+
+def is_autoscaled(node: Node, groups: Mapping[str, bool] | None) -> bool:
+    """`groups` is None if Cluster Autoscaler does not run.
+
+    A node does not name its group. The clouds name a group after its pool, or its nodes after it.
+    """
+    if KARPENTER in node.labels or groups is None:
+        return KARPENTER in node.labels
+    pool = pool_label(node)
+    own = [
+        shrinks
+        for name, shrinks in groups.items()
+        if node.name.startswith(name.removesuffix("-grp")) or (pool and f"-{pool}-" in f"-{name}-")
+    ]
+    return any(own) if own or (pool and groups) else any(groups.values()) or not groups
+
+
+class Prices:
+    """The config's `prices`, each for one GPU for an hour. A key names a pool, or else a model."""
+
+    def __init__(self, stated: Mapping[str, float]) -> None:
+        self._stated = stated
+        self._of_model = lru_cache(maxsize=1024)(self._match)
+
+    def per_gpu(self, node: Node) -> float | None:
+        if (pool := pool_label(node)) in self._stated:
+            return self._stated[pool]
+        return self._of_model(node.devices[0].model) if node.devices else None
+
+    def per_node(self, node: Node) -> float | None:
+        return None if (price := self.per_gpu(node)) is None else price * node.gpus
+
+    def worth(self, node: Node) -> float:
+        """Returns what it is worth to release the node: its price, or else its GPUs."""
+        return node.gpus if (price := self.per_node(node)) is None else price
+
+    def of_model(self, model: str) -> float | None:
+        """A key matches whole words, so "L4" is no "NVIDIA-L40S". The longest such key counts."""
+        return self._of_model(model)
+
+    def _match(self, model: str) -> float | None:
+        matching = [key for key in self._stated if _words(key) in _words(model)]
+        return self._stated[max(matching, key=len)] if matching else None
+
+
+def _words(name: str) -> str:
+    return f" {' '.join(re.findall(r'[^-_ ]+', name.lower()))} "

@@ -1,0 +1,1 @@
+"""What the commands that follow a cluster and change it share: their loop, lock and metrics."""
