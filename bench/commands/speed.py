@@ -101,8 +101,9 @@ def speed(
             click.echo("Measuring ranking", err=True)
             found["ranking"] = ranking(seed, ranking_nodes)
         if "odd-pods" in wanted:
-            click.echo("Fuzzing pods", err=True)
-            found["odd_pods"] = odd_pods(seed, len(trace.nodes), odd)
+            click.echo("Fuzzing pods, gangs and claims", err=True)
+            found["odd_pods"] = await odd_pods(seed, len(trace.nodes), range(odd))
+            found["violations"] = found["odd_pods"].pop("violations")
         if "gangs" in wanted:
             click.echo("Measuring gangs", err=True)
             found["gangs"] = await gangs(seed, gang_nodes, gang_members)

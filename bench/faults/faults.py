@@ -3,13 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
+from bench.faults import pods
 from bench.faults.scene import Scene, until
 from bench.plane.control_plane import metric
-from bench.plane.objects import PODS, current_version, delete_pod
+from bench.plane.objects import PODS, current_version, delete_pod, refusal_message
+from bench.traces.trace import gpu_node, gpu_pod
 from extender.errors import UserError
 from extender.kube.api import ApiError
+from extender.parsing.fields import Json
+from policies.model.reach import Reach, Requirement, Taint, Toleration
 
 
 async def sigkill(scene: Scene) -> None:
@@ -94,7 +99,9 @@ async def pod_deleted(scene: Scene) -> None:
 async def pod_recreated(scene: Scene) -> None:
     async def recreate(pod: str, _: str) -> None:
         await delete_pod(scene.api, pod)
-        await scene.api.call("POST", PODS, scene.new_pod(pod))
+        await scene.api.call(
+            "POST", PODS, scene.workload.render(replace(scene.workload.draw(), name=pod))
+        )
 
     await _during_a_bind(scene, recreate)
 
@@ -105,9 +112,41 @@ async def node_deleted(scene: Scene) -> None:
 
 
 async def winner_overruled(scene: Scene) -> None:
-    scene.choosy = True
+    scene.workload.choosy = True
     await asyncio.sleep(2)
-    scene.choosy = False
+    scene.workload.choosy = False
+
+
+async def gang_partly_bound(scene: Scene) -> None:
+    """Its last member and a pod of higher priority that may not preempt both wait for one GPU."""
+    api, workload, gang = scene.api, scene.workload, scene.workload.new_name("job")
+    taint = Taint("only-for", gang, "NoSchedule")
+    node = gpu_node(f"node-of-{gang}", 8000, 8192, 2, "a100")
+    await scene.add_node(replace(node, labels={taint.key: gang}, taints=(taint,)))
+    there = Reach(((Requirement(taint.key, "In", (gang,)),),), (Toleration(taint, False),))
+    shape = gpu_pod("", 1000, 1024, 1)
+    shape = replace(shape, demand=replace(shape.demand, reach=there))
+    first, last = (workload.member(gang, 2, shape, "low") for _ in range(2))
+    tenant, rival = (
+        workload.render(replace(shape, name=f"{gang}-{role}"), priority)
+        for role, priority in (("tenant", "low"), ("rival", "patient"))
+    )
+    for index, raw in enumerate((first, tenant)):
+        raw["spec"]["nodeName"], raw["metadata"]["labels"][pods.BY_HAND] = node.name, "true"
+        raw["metadata"]["annotations"]["alibabacloud.com/gpu-index"] = str(index)
+    for raw in (first, tenant, rival):  # In this order, or the rival would find the node empty.
+        await api.call("POST", PODS, raw)
+    await workload.create_job(last, 1, seconds=1)
+
+    async def count(check: Callable[[Json], object], wanted: int) -> bool:
+        numbers = ",".join(raw["metadata"]["labels"][pods.NUMBER] for raw in (last, rival))
+        both = await api.items(PODS, {"labelSelector": f"{pods.NUMBER} in ({numbers})"})
+        return sum(bool(check(raw)) for raw in both) >= wanted
+
+    await until(partial(count, refusal_message, 2), "both pods to be refused")
+    await delete_pod(api, pods.name_of(tenant))
+    await until(partial(count, pods.node_of, 1), "one of the pods to get the GPU")
+    await delete_pod(api, pods.name_of(rival))
 
 
 FAULTS: dict[str, Callable[[Scene], Awaitable[None]]] = {
@@ -126,6 +165,7 @@ FAULTS: dict[str, Callable[[Scene], Awaitable[None]]] = {
     "pod-recreated": pod_recreated,
     "node-deleted": node_deleted,
     "winner-overruled": winner_overruled,
+    "gang-partly-bound": gang_partly_bound,
 }
 
 

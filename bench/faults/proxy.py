@@ -1,4 +1,4 @@
-"""Stands between snugfit and the API server on loopback, for the faults that the server cannot show."""
+"""Stands between a client and the API server on loopback, for the faults that the server cannot show."""
 
 import asyncio
 import random
@@ -14,6 +14,7 @@ from aiohttp import web
 from bench.plane.control_plane import ControlPlane
 from bench.plane.process import free_port
 
+_HEADERS = ("Authorization", "Content-Type", "Accept", "User-Agent")
 _EXPIRED = {"type": "ERROR", "object": {"code": 410, "message": "too old resource version"}}
 
 
@@ -27,8 +28,12 @@ class Proxy:
         """Bindings go through, some of them late, but their replies do not come back."""
         self.hung = False
         """Watches pass nothing on, and never end."""
+        self.lagging = ""
+        """The watches of this resource hold their events back, and pass them on later."""
         self.delay: Callable[[web.Request], float] = lambda _: 0
         """The seconds for which a request is held back."""
+        self.before_request: Callable[[web.Request], Awaitable[object]] | None = None
+        """Holds a request back for as long as it takes."""
         self.before_binding: Callable[[str, str], Awaitable[object]] | None = None
         """Is given the pod and the node, and called once."""
         self._plane, self._http, self._rng = plane, http, random.Random(seed)
@@ -56,11 +61,14 @@ class Proxy:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
         await asyncio.sleep(self.delay(request))
+        if self.before_request:
+            await self.before_request(request)
         if request.headers.get("Authorization") != f"Bearer {self._token}":
             return self._refuse(401)
         if self.fail_with and self._rng.random() < 0.5:
             return self._refuse(self.fail_with)
-        if "watch" in request.query and int(request.query["resourceVersion"]) < self._expired_below:
+        version = int(request.query.get("resourceVersion") or 0)
+        if "watch" in request.query and version < self._expired_below:
             self.injected["410"] += 1
             return web.Response(body=orjson.dumps(_EXPIRED) + b"\n")
         if request.transport is None:  # snugfit has hung up, or was killed.
@@ -85,15 +93,19 @@ class Proxy:
         self, request: web.Request, body: bytes, transport: asyncio.BaseTransport
     ) -> web.StreamResponse:
         url = f"https://127.0.0.1:{self._plane.port}{request.path_qs}"
-        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
+        headers = {name: request.headers[name] for name in _HEADERS if name in request.headers}
         async with self._http.request(request.method, url, data=body, headers=headers) as upstream:
+            kind = {"Content-Type": upstream.headers.get("Content-Type", "text/plain")}
             if "watch" not in request.query:
-                return web.Response(status=upstream.status, body=await upstream.read())
+                content = await upstream.read()
+                return web.Response(status=upstream.status, body=content, headers=kind)
             self._watches.add(transport)
-            reply = web.StreamResponse(status=upstream.status)
+            reply = web.StreamResponse(status=upstream.status, headers=kind)
             await reply.prepare(request)
             dead = False
             async for chunk in upstream.content.iter_any():
+                while request.path.endswith(f"/{self.lagging}"):
+                    await asyncio.sleep(0.02)
                 if not (dead := dead or self.hung):
                     await reply.write(chunk)
         if dead or self.hung:
@@ -118,7 +130,7 @@ async def open_proxy(plane: ControlPlane, seed: int = 0) -> AsyncIterator[Proxy]
     tls.load_cert_chain(certificate, plane.folder / "apiserver.key")
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust, limit=0)) as http:
         proxy = Proxy(plane, http, seed)
-        app = web.Application()
+        app = web.Application(client_max_size=4 << 20)
         app.router.add_route("*", "/{path:.*}", proxy.handle)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await runner.setup()

@@ -1,156 +1,122 @@
-"""A seeded fuzz: the most CPU time that any pod within the stated limits costs one verb."""
+"""A seeded fuzz of what one tenant can do to a server with valid pods, gangs and claims.
 
-import json
+It looks for exits, unexpected errors, long hold-ups, and memory that outlasts the objects. The
+server runs with all its background work, in a process of its own, since a crash is a finding.
+"""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import multiprocessing
+import os
 import random
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+import resource
+from collections import defaultdict
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
 
-import orjson
-
-from bench.plane.render import RENDERINGS
-from bench.traces.trace import gpu_node, gpu_pod
+from bench.speed.odd.cases import case
+from bench.speed.odd.cluster import cluster
+from bench.speed.odd.hold_ups import HoldUps
+from bench.speed.odd.memory_api import MemoryApi
+from bench.speed.odd.tenants import Tenants
 from extender.config import Config
-from extender.dialects.lists import MAX_IDS, MAX_MODELS, MAX_NAME
-from extender.kube.api import Api
+from extender.containment import ERRORS, keep_running
 from extender.parsing.fields import Json
-from extender.parsing.requests import MAX_CONTAINERS, MAX_RESOURCES
-from extender.server import wire
 from extender.server.service import Service
 from extender.server.warm_up import compile_kernels
 from extender.state.snapshot import fill
 from extender.state.sync import settle_collector
 
-_HAMI = RENDERINGS["hami"]
-_MIB = 81_920
-_VICTIM_NODES = 100
-"""kube-scheduler looks for victims on about a tenth of a large cluster."""
+_CONFIG = Config(dra_allocate=True, reserve_after_seconds=1)
+_MEMORY_SAMPLES = 4
 
 
 class Offline(Service):
-    """A service that is ready although it never calls its API server."""
+    """A service that is ready although it follows no watches."""
 
     def not_ready_reason(self) -> str:
         return ""
 
+    def _sees_dra(self) -> bool:
+        return True
 
-def odd_pods(seed: int, nodes: int, pods: int) -> Json:
-    """Returns the worst CPU seconds of each step, with reading the request and writing the reply."""
+
+async def odd_pods(seed: int, nodes: int, numbers: Sequence[int]) -> Json:
+    """Plays the cases with these numbers. The figures name a case by its kind and its number."""
+    context = multiprocessing.get_context("spawn")
+    results, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_serve, args=(sender, seed, nodes, numbers), daemon=True)
+    child.start()
+    sender.close()
+    latest: str | Json = "its start"
+    try:
+        while isinstance(latest := await asyncio.to_thread(results.recv), str):
+            pass
+        return {"cases": len(numbers), "exits": 0, **latest}
+    except EOFError:
+        child.join()
+        return {"exits": 1, "violations": [f"the server exited with {child.exitcode} in {latest}"]}
+    finally:
+        child.kill()
+
+
+def _serve(sender: Connection, seed: int, nodes: int, numbers: Sequence[int]) -> None:
+    """Sends the name of each case as it begins, and then the figures."""
+    logging.disable(logging.WARNING)
     compile_kernels()
-    rng, service = random.Random(seed), Offline(Api(None), Config())
-    objects: dict[str, list[Json]] = {"Node": [], "Pod": [], "NodeResourceTopology": []}
-    for number in range(nodes):
-        for raw in _node(rng, f"n{number}"):
-            objects[raw["kind"]].append(raw)
-    store = fill(service.store, objects)
-    store.cluster.refresh()
+    sender.send(asyncio.run(_fuzz(sender, seed, nodes, numbers)))
+
+
+async def _fuzz(sender: Connection, seed: int, nodes: int, numbers: Sequence[int]) -> Json:
+    api, hold_ups = MemoryApi(), HoldUps()
+    service = _service(api, seed, nodes)
     settle_collector()  # As a server does.
-    watch = next(feed for feed in store.feeds if feed.kind == "Pod")
-    names = list(store.cluster.nodes)
-    worst = dict.fromkeys(("watch", "filter", "prioritize", "preempt", "bind"), 0.0)
-    placed = 0
-
-    def timed(step: str, work: Callable[[], object]) -> None:
-        started = time.thread_time()
-        work()
-        worst[step] = max(worst[step], time.thread_time() - started)
-
-    def ask(raw: Json) -> None:
-        victims: Json = {
-            name: {"Pods": []} for name in rng.sample(names, min(nodes, _VICTIM_NODES))
-        }
-        offered = orjson.dumps({"Pod": raw, "NodeNames": names})
-        evicting = orjson.dumps({"Pod": raw, "NodeNameToMetaVictims": victims})
-
-        def answer(verb: str) -> bytes:
-            if verb == "preempt":
-                body = wire.read_body(evicting)
-                kept = service.verbs.preempt(wire.read_subject(body), wire.read_victims(body))
-                return wire.preempt_reply(kept)
-            asked = wire.read_candidates(wire.read_body(offered))
-            if verb == "filter":
-                return wire.filter_reply(asked, service.verbs.filter(asked))
-            return wire.prioritize_reply(asked, service.verbs.prioritize(asked))
-
-        timed("watch", partial(watch.apply, raw, False))
-        for verb in ("preempt", "filter", "prioritize"):
-            timed(verb, partial(answer, verb))
-
-    for number in range(pods):
-        ask(_pod(rng, uid := f"odd-{number}", names))
-        if hold := store.ledger.holds.get(uid):
-            store.ledger.release(uid)  # Or bind would take the hold as it stands.
-            node = hold.placement.node
-            timed("bind", partial(store.ledger.confirm, hold.pod, node, store.views.of))
-            placed += 1
-        store.ledger.forget(uid)
-    return {"pods": pods, "placed": placed, "worst_cpu_seconds": worst}
-
-
-def _node(rng: random.Random, name: str) -> Iterator[Json]:
-    """Yields a partly used HAMi node like no other, its tenants, and mostly a topology report."""
-    plain = gpu_node(name, 512_000, 1 << 21, 8, f"model-{rng.randrange(12)}", _MIB)
-    yield _HAMI.node(
-        replace(plain, devices=tuple(replace(d, max_tenants=40) for d in plain.devices))
-    )
-    for number in range(rng.randrange(1, 16)):
-        mib, cores = rng.randrange(100, 10_000), rng.randrange(10)
-        raw = _HAMI.pod(f"{name}-{number}", gpu_pod("", 1000, 1024, 1, 10 * cores, "", mib))
-        held = f"GPU-{name}-{rng.randrange(8)},NVIDIA,{mib},{cores}:;"
-        raw["metadata"]["annotations"]["hami.io/vgpu-devices-allocated"] = held
-        raw["metadata"]["uid"], raw["spec"]["nodeName"] = raw["metadata"]["name"], name
-        yield raw
-    if count := rng.choice((0, 2, 2, 4, 8, 16)):
-        size = 512 // count
-        zones = [
-            {"name": f"node-{zone}", "type": "Node", "resources": [cpu]}
-            for zone in range(count)
-            for cpu in [{"name": "cpu", "capacity": size, "available": size - rng.randrange(9)}]
-        ]
-        policy = rng.choice(("BestEffort", "Restricted", "SingleNUMANode")) + "ContainerLevel"
-        yield {
-            "kind": "NodeResourceTopology",
-            "metadata": {"name": name},
-            "topologyPolicies": [policy],
-            "zones": zones,
-        }
-
-
-def _pod(rng: random.Random, name: str, nodes: list[str]) -> Json:
-    count = rng.choice((1, 2, 3, 9, 12, 24, 64, MAX_CONTAINERS))
-    usual_mib = int(rng.choice((0.01, 0.3, 0.8, 0.9, 1, 1.1)) * min(8 / count, 1) * _MIB)
-    spread, guaranteed, gpus = rng.choice((0, 0.05, 0.5)), rng.random() < 0.5, rng.random() < 0.8
-    extras = {f"example.com/r{n}": 1 for n in range(rng.choice((0, 0, MAX_RESOURCES - 8)))}
-    spec: Json = {"priority": 10, "initContainers": [], "containers": []}
-    for number in range(count):
-        limits: Json = {
-            "cpu": rng.choice((1, 2, 256 // count, 400 // count)),
-            "memory": "1Gi",
-            **extras,
-        }
-        if gpus:
-            limits["nvidia.com/gpu"] = rng.choice((1, 1, 1, 2)) if count < 128 else 1
-            limits["nvidia.com/gpumem"] = 1 + int(usual_mib * rng.uniform(1 - spread, 1 + spread))
-            limits["nvidia.com/gpucores"] = rng.choice((0, min(600 // count, 100))) * (spread > 0.1)
-        resources = {"limits": limits, "requests": {} if guaranteed else {"memory": "1Mi"}}
-        role = "initContainers" if number and rng.random() < spread else "containers"
-        spec[role].append({"name": f"c{number}", "resources": resources})
-    options = {
-        "nvidia.com/nouse-gputype": ",".join(
-            f"{rng.getrandbits(400):0{MAX_NAME}}" for _ in range(MAX_MODELS)
-        ),
-        "nvidia.com/use-gpuuuid": ",".join(
-            f"GPU-{rng.choice(nodes)}-{n % 8}" for n in range(MAX_IDS)
-        ),
-        "nvidia.com/nouse-gpuuuid": ",".join(f"GPU-{rng.choice(nodes)}-0" for _ in range(MAX_IDS)),
-        "nvidia.com/numa-bind": "true",
-        "katalyst.kubewharf.io/qos_level": "dedicated_cores",
-        "katalyst.kubewharf.io/memory_enhancement": json.dumps(
-            {"numa_binding": "true", "numa_exclusive": rng.choice(("true", "false"))}
-            | {f"numa_key_{n}": "" for n in range(rng.choice((0, 200)))}
-        ),
-        "example.com/note": "x" * 150_000,
+    tenants = Tenants(service, api, hold_ups, seed)
+    tasks = [asyncio.create_task(tenants.watch())]
+    tasks += [hold_ups.start(n, keep_running(n, loop)) for n, loop in service._loops().items()]
+    resident, violations = [_resident_mib()], []
+    for done, number in enumerate(numbers, 1):
+        errors = ERRORS.total()
+        hold_ups.subject, objects = case(seed, number, nodes)
+        sender.send(hold_ups.subject)
+        await tenants.play(objects)
+        if ERRORS.total() > errors:
+            violations.append(f"{hold_ups.subject} caused an unexpected error")
+        if done * _MEMORY_SAMPLES // len(numbers) >= len(resident):
+            await hold_ups.start("page", service.overview.picture())
+            resident.append(_resident_mib())
+    for task in tasks:
+        task.cancel()
+    longest = sorted(hold_ups.longest.items(), key=lambda entry: entry[1], reverse=True)
+    return {
+        "objects": tenants.objects,
+        "pods_bound": tenants.placed,
+        "contained_errors": ERRORS.total(),
+        "longest_hold_up_cpu_seconds": round(longest[0][1][0], 3),
+        "longest_by_step": {step: f"{seconds:.3f} in {name}" for step, (seconds, name) in longest},
+        "resident_mib_by_quarter": " ".join(f"{mib:.0f}" for mib in resident),
+        "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        "growth_mib_in_second_half": round(resident[-1] - resident[len(resident) // 2], 1),
+        "violations": violations,
     }
-    annotations = {key: value for key, value in options.items() if rng.random() < 0.25}
-    return {"metadata": {"name": name, "uid": name, "annotations": annotations}, "spec": spec}
+
+
+def _service(api: MemoryApi, seed: int, nodes: int) -> Service:
+    service = Offline(api, _CONFIG)
+    objects: dict[str, list[Json]] = defaultdict(list)
+    for raw in cluster(random.Random(seed), nodes):
+        objects[raw["kind"]].append(raw)
+    fill(service.store, objects).cluster.refresh()
+    return service
+
+
+def _resident_mib() -> float:
+    """Returns the memory in use, with what has been freed given back. It is 0 without /proc."""
+    if not (statm := Path("/proc/self/statm")).exists():
+        return 0
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20

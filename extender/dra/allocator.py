@@ -1,34 +1,46 @@
 """Finds devices for claims on one node, by the rules of kube-scheduler 1.34's own allocator."""
 
+import math
+import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from extender.dra.catalog import Catalog, consumption, tolerates
+from extender.dra.catalog import Catalog, consumption, cost_of_claims, tolerates
 from extender.dra.objects import Claim, DeviceRequest, DraDevice, Result, qualified
 from extender.dra.selectors import Unevaluable, cost_of
 from extender.dra.stock import Stock
 
+TOO_SLOW = "trying its claims takes too long"
 _MOST_RESULTS = 32
 """The API server's limit for one claim."""
 _MOST_DEVICES = 128
 _MOST_STEPS = 100_000
 _COST_PER_STEP = 50
 """A selector takes one step on a device, and another for each so many units of its cost."""
+_STEPS_PER_LOOK = 200
+"""Reading the CPU clock is a system call, so it is read only after this many steps."""
+_MOST_REQUESTS = 1024
+"""With their alternatives."""
 _MATCH, _DISTINCT = "matchAttribute", "distinctAttribute"
 
 
 def allocate(
-    catalog: Catalog, node: str, claims: Iterable[Claim], best: bool = False
+    catalog: Catalog,
+    node: str,
+    claims: Iterable[Claim],
+    best: bool = False,
+    deadline: float = math.inf,
 ) -> dict[str, tuple[Result, ...]] | None:
     """Returns the devices for each claim that has none yet, or None if they do not all fit.
 
     They are the first that fit, or with `best`, those that strand least. Whether the node can use
-    the claims that are allocated already is not checked. Raises Unevaluable if it cannot tell.
+    the claims that are allocated already is not checked. Raises Unevaluable if it cannot tell,
+    or if `time.thread_time()` passes the deadline.
     """
     wanting = {claim.name: claim for claim in claims if claim.results is None}
     if not wanting:
         return {}
-    search = _Search(catalog, node, wanting.values(), best)
+    search = _Search(catalog, node, list(wanting.values()), best, deadline)
     if not search.run():
         return None
     for result, _ in (pick for picks in search.picks.values() for pick in picks):
@@ -54,21 +66,22 @@ class _Option(NamedTuple):
 class _Search:
     """Goes through the requests in order, and takes back a choice that leaves a later one short."""
 
-    def __init__(self, catalog: Catalog, node: str, claims: Iterable[Claim], best: bool) -> None:
+    def __init__(
+        self, catalog: Catalog, node: str, claims: Sequence[Claim], best: bool, deadline: float
+    ) -> None:
         self.picks: dict[str, list[_Pick]] = {}
         self._catalog, self._node, self._best = catalog, node, best
         self._stock, self._steps = Stock(catalog, node), 0
+        self._deadline, self._next_look = deadline, 0
         self._requests: list[tuple[Claim, list[_Option]]] = []
         for pool in catalog.pools_on(node):
             if catalog.pools[pool].invalid:
                 raise Unevaluable(f"the pool {pool[1]} is invalid: {catalog.pools[pool].fault}")
         if self._stock.overdrawn():
             raise Unevaluable("more partitions are allocated than the node's counters allow")
-        claims = list(claims)
-        for claim in [*claims, *catalog.claims_on(node)]:
-            if claim.unreadable:
-                raise Unevaluable(f"the claim {claim.name} is unreadable: {claim.unreadable}")
-        cost_of(ask for claim in claims for asks in claim.requests for ask in asks)
+        if sum(len(asks) for claim in claims for asks in claim.requests) > _MOST_REQUESTS:
+            raise Unevaluable(f"its claims have over {_MOST_REQUESTS:,} requests")
+        cost_of_claims(claims)
         for claim in claims:
             if any(not (rule.get(_MATCH) or rule.get(_DISTINCT)) for rule in claim.constraints):
                 raise Unevaluable(f"the claim {claim.name} has an unknown kind of constraint")
@@ -87,16 +100,17 @@ class _Search:
 
     def _option(self, ask: DeviceRequest) -> _Option:
         catalog = self._catalog
-        catalog.device_class(ask)
-        steps = 1 + cost_of([ask]) // _COST_PER_STEP
-        for device in catalog.devices_on(""):
+        cost = cost_of(catalog.device_class(ask).selectors) + cost_of(ask.selectors)
+        steps = 1 + len(ask.selectors) + cost // _COST_PER_STEP
+
+        def selects(device: DraDevice) -> bool:
             self._spend(steps)
-            if catalog.selects(ask, device):
-                raise Unevaluable(f"{device.id.name} of {device.id.pool} is not local to one node")
-        self._spend(steps * len(self._stock.devices))
-        devices = [device for device in self._stock.devices if catalog.selects(ask, device)]
+            return catalog.selects(ask, device)
+
+        for device in filter(selects, catalog.devices_on("")):
+            raise Unevaluable(f"{device.id.name} of {device.id.pool} is not local to one node")
         picks = []
-        for device in devices:
+        for device in filter(selects, self._stock.devices):
             if device.has_binding_conditions:
                 raise Unevaluable(f"the device {device.id.name} has binding conditions")
             if device.shareable and device.counters:
@@ -196,6 +210,10 @@ class _Search:
         self._steps += steps
         if self._steps > _MOST_STEPS:
             raise Unevaluable("its claims allow too many combinations of devices to try")
+        if self._steps >= self._next_look:
+            self._next_look = self._steps + _STEPS_PER_LOOK
+            if time.thread_time() > self._deadline:
+                raise Unevaluable(TOO_SLOW)
 
 
 def _meets_constraints(claim: Claim, chosen: Sequence[_Pick], pick: _Pick) -> bool:

@@ -1,7 +1,7 @@
 """All the slices, classes and claims of a cluster, indexed by node and by device."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from extender.dra.objects import (
     Claim,
@@ -13,7 +13,7 @@ from extender.dra.objects import (
     milli,
     qualified,
 )
-from extender.dra.selectors import Unevaluable, matches
+from extender.dra.selectors import Unevaluable, cost_of, matches
 from extender.parsing.fields import mapping
 
 PoolId = tuple[str, str]
@@ -82,6 +82,17 @@ class Catalog:
             nodes |= self._gather(pool)
         return nodes
 
+    def set_class(self, name: str, value: DeviceClass | None) -> bool:
+        """Returns whether it has changed. A class is held to the same limits as a claim."""
+        before = self.classes.pop(name, None)
+        if value:
+            try:
+                cost_of(value.selectors)
+            except Unevaluable as error:
+                value = replace(value, unreadable=str(error))
+            self.classes[name] = value
+        return before != value
+
     def set_claim(self, name: str, value: Claim | None) -> Claim | None:
         """Returns the claim as it was."""
         before = self.claims.pop(name, None)
@@ -138,15 +149,16 @@ class Catalog:
 
     def has_untolerated_device(self, name: str) -> bool:
         """Whether the claim has been given a device with a taint that its request does not tolerate."""
-        claim = self.claims[name]
+        if not (claim := self.claims[name]).results:
+            return False
         asks = {ask.name: ask for alternatives in claim.requests for ask in alternatives}
-        given = ((asks.get(r.request), self.device(r.device)) for r in claim.results or ())
+        given = ((asks.get(r.request), self.device(r.device)) for r in claim.results)
         return any(ask and device and not tolerates(ask, device) for ask, device in given)
 
     def selects(self, ask: DeviceRequest, device: DraDevice) -> bool:
         """Whether the device is of the right sort and size, whoever holds it. Raises Unevaluable."""
         expressions = (*self.device_class(ask).selectors, *ask.selectors)
-        return all(matches(e, device) for e in expressions) and _large_enough(ask, device)
+        return matches(expressions, device) and _large_enough(ask, device)
 
     def device_class(self, ask: DeviceRequest) -> DeviceClass:
         """Raises Unevaluable."""
@@ -182,6 +194,16 @@ class Catalog:
         for node in pool.nodes:
             self._pools_on.setdefault(node, set()).add(identity)
         return before.nodes | pool.nodes
+
+
+def cost_of_claims(claims: Iterable[Claim]) -> int:
+    """Raises Unevaluable if one of them is unreadable, or if their selectors are past the limits."""
+    selectors: list[str] = []
+    for claim in claims:
+        if claim.unreadable:
+            raise Unevaluable(f"the claim {claim.name} is unreadable: {claim.unreadable}")
+        selectors += (one for asks in claim.requests for ask in asks for one in ask.selectors)
+    return cost_of(selectors)
 
 
 def consumption(ask: DeviceRequest, device: DraDevice) -> dict[str, int]:

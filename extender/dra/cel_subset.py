@@ -7,6 +7,7 @@ tokens and functions listed here, none of which can make such text. kube-schedul
 
 import re
 from collections import Counter
+from itertools import islice
 from typing import NamedTuple
 
 from extender.errors import Invalid
@@ -14,6 +15,8 @@ from extender.parsing.fields import shown
 
 MAX_COST = 1_000_000
 """The most that one evaluation may cost. A unit is about 30 ns, or one character read once."""
+MAX_TOKENS = 2048
+"""Compiling takes about 25 µs and 250 bytes for each name, literal and operator."""
 _LONGEST = 10_240
 """This is the API server's own limit."""
 
@@ -56,13 +59,16 @@ class Checked(NamedTuple):
     source: str
     """Its tokens with spaces between them, so that the library cannot split it differently."""
     cost: int
+    tokens: int
 
 
 def check(expression: str) -> Checked:
     """Raises Invalid, with words that follow "the selector", if the expression is not in the subset."""
     if len(expression) > _LONGEST:
         raise Invalid("costs too much")
-    matches = [match for match in _TOKEN.finditer(expression) if match.lastgroup]
+    found = (match for match in _TOKEN.finditer(expression) if match.lastgroup)
+    if len(matches := list(islice(found, MAX_TOKENS + 1))) > MAX_TOKENS:
+        raise Invalid(f"has over {MAX_TOKENS:,} tokens")
     for match, following in zip(matches, [*matches[1:], None], strict=True):
         called = match["name"] and following and following[0] == "("
         if match["unknown"] or (called and match[0] not in _FUNCTIONS):
@@ -71,7 +77,7 @@ def check(expression: str) -> Checked:
     tokens = [match[0] for match in matches]
     if (cost := _cost(tokens)) > MAX_COST:
         raise Invalid("costs too much")
-    return Checked(" ".join(tokens), cost)
+    return Checked(" ".join(tokens), cost, len(tokens))
 
 
 def _cost(tokens: list[str]) -> int:

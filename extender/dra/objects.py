@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from extender.errors import Invalid
-from extender.parsing.fields import Json, mapping, number, objects, shown, text, text_map, texts
+from extender.parsing.fields import Json, mapping, number, objects, shown, text, texts
 from extender.parsing.quantity import LARGEST, quantity
 from policies.model.demand import CPU
 from policies.model.reach import Taint, Toleration
@@ -116,7 +116,6 @@ class Claim:
     """None while it is not allocated."""
     reserved_for: tuple[str, ...] = ()
     """The UIDs of its pods."""
-    annotations: Mapping[str, str] = field(default_factory=dict)
     terminating: bool = False
     unreadable: str = ""
     version: str = field(default="", compare=False)
@@ -192,7 +191,6 @@ def read_claim(raw: Json) -> Claim:
         config,
         results,
         tuple(text(user, "uid") for user in objects(status, "reservedFor")),
-        {k: v for k, v in text_map(metadata, "annotations").items() if k.startswith("snugfit.io/")},
         bool(metadata.get("deletionTimestamp")),
         unreadable,
         text(metadata, "resourceVersion"),
@@ -258,9 +256,8 @@ def _counters(sets: list[Json], key: str) -> dict[tuple[str, str], int]:
 
 
 def _selectors(raw: Json) -> tuple[str, ...]:
-    return tuple(
-        text(mapping(selector, "cel"), "expression") for selector in objects(raw, "selectors")
-    )
+    stated = (mapping(selector, "cel") for selector in objects(raw, "selectors"))
+    return tuple(dict.fromkeys(text(cel, "expression") for cel in stated))
 
 
 def _request(raw: Json) -> tuple[DeviceRequest, ...]:
@@ -290,7 +287,9 @@ def _ask(name: str, raw: Json) -> DeviceRequest:
 
 def _result(raw: Json) -> Result:
     device = DeviceId(text(raw, "driver"), text(raw, "pool"), text(raw, "device"))
-    consumed = _amounts(mapping(raw, "consumedCapacity")) if raw.get("shareID") else None
+    # A request for a negative amount is valid, and must not hide the claim's other devices.
+    taken = {k: v for k, v in mapping(raw, "consumedCapacity").items() if str(v)[:1] != "-"}
+    consumed = _amounts(taken) if raw.get("shareID") else None
     return Result(text(raw, "request"), device, raw.get("adminAccess") is True, consumed)
 
 

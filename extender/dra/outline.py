@@ -9,8 +9,11 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
-from extender.dra.catalog import Catalog, consumption, tolerates
+from extender.dra.allocator import TOO_SLOW
+from extender.dra.catalog import Catalog, consumption, cost_of_claims, tolerates
+from extender.dra.cel_subset import MAX_COST
 from extender.dra.objects import Claim, DeviceId, DeviceRequest, DraDevice, qualified
 from extender.dra.selectors import Unevaluable, cost_of
 from policies.model.demand import CLAIMED, WHOLE, GpuDemand, GpuRequest, Selector
@@ -22,9 +25,12 @@ _ACCELERATORS = re.compile(r"(gpu|tpu|gaudi|neuron)\.")
 _MIB = 1000 << 20
 _SLICES = re.compile(r"([1-9])g\.")
 _MOST_SORTS = 1024
-_MOST_REMEMBERED = 256
-_SECONDS = 0.05
-"""Trying one pod's requests on the sorts of device may take this much CPU time."""
+_CLAIM_SECONDS = 0.05
+"""Trying one claim's requests on the sorts of device may take this much CPU time."""
+_POD_SECONDS = 0.02
+"""No further claim of a pod is begun after this much CPU time. The next try goes on from there."""
+_NAMESPACE_SECONDS, _NAMESPACE_SHARE = 2.0, 0.1
+"""One namespace's claims may take this much CPU time in a burst, and then this share of the CPU."""
 
 _Requests = tuple[tuple[DeviceRequest, ...], ...]
 
@@ -119,69 +125,102 @@ class _Need(NamedTuple):
     """Its larger part of the GPU, of compute or of memory."""
 
 
+@dataclass(slots=True, weakref_slot=True)
+class _Outline:
+    """The least that would satisfy one claim, or why that is not known."""
+
+    requests: Sequence[GpuRequest] = ()
+    models: frozenset[str] = frozenset()
+    fault: str = ""
+
+
 class Outlines:
     """Turns claims into demands, by trying their requests on one device of each sort.
 
-    A demand is the least that would satisfy its claims, so that it fits wherever they do.
+    A demand is the least that would satisfy its claims, so that it fits wherever they do. Each claim
+    is tried once, however many pods name it, and claims from one template share the result.
     """
 
     def __init__(self, catalog: Catalog) -> None:
         self.by_node: dict[str, Gpus] = {}
         self._catalog = catalog
         self._sorts: dict[object, tuple[DraDevice, Share]] | None = None
-        self._demands: dict[_Requests, GpuDemand | str | None] = {}
+        self._by_claim: dict[str, _Outline] = {}
+        self._by_requests: WeakValueDictionary[_Requests, _Outline] = WeakValueDictionary()
         self._all: dict[str, int] = {}
+        self._paid_off: dict[str, float] = {}
+        """By namespace: the time by which its share of the CPU will cover what it has used."""
 
     def forget(self) -> None:
         """Call when a slice or a class has changed."""
         self._sorts = None
-        self._demands.clear()
+        self._by_claim.clear()
+        self._by_requests.clear()
         self._all.clear()
+
+    def forget_claim(self, name: str) -> None:
+        """Call when a claim has gone, or another has taken its name."""
+        self._by_claim.pop(name, None)
 
     def demand(self, claims: Iterable[Claim]) -> GpuDemand | None:
         """Returns what one pod's claims ask for together. Raises Unevaluable."""
-        requests: _Requests = ()
+        requests: list[GpuRequest] = []
+        models: set[str] = set()
+        spent, devices = 0.0, 0
         for claim in claims:
             if claim.unreadable:
                 raise Unevaluable(claim.unreadable)
-            requests += claim.requests
-        if requests not in self._demands:
-            # This comes first, so that nothing past the limits is kept in memory.
-            cost_of(ask for alternatives in requests for ask in alternatives)
-            if len(self._demands) >= _MOST_REMEMBERED:
-                del self._demands[next(iter(self._demands))]
-            try:
-                self._demands[requests] = self._outline(requests)
-            except Unevaluable as error:
-                self._demands[requests] = str(error)
-        if isinstance(known := self._demands[requests], str):
-            raise Unevaluable(known)
-        return known
-
-    def _outline(self, asked: _Requests) -> GpuDemand | None:
-        requests: list[GpuRequest] = []
-        models: set[str] = set()
-        self._each_sort()  # Gathering the sorts is no claim's doing, so it is not timed.
-        deadline = time.thread_time() + _SECONDS
-        for alternatives in asked:
-            needs = {n for ask in alternatives if not ask.admin for n in self._try(ask, deadline)}
-            requests += _least(needs) if needs else []
-            models |= {need.model for need in needs}
-            if sum(request.count for request in requests) > MAX_DEVICES:
+            if claim.name not in self._by_claim:
+                if spent > _POD_SECONDS:
+                    raise Unevaluable(TOO_SLOW)
+                spent += self._learn(claim)
+            if (outline := self._by_claim[claim.name]).fault:
+                raise Unevaluable(outline.fault)
+            if (devices := devices + sum(one.count for one in outline.requests)) > MAX_DEVICES:
                 raise Unevaluable(f"it asks for more than {MAX_DEVICES} devices")
+            requests += outline.requests
+            models |= outline.models
         if not requests:
             return None
         if all(request.compute_milli == WHOLE for request in requests):
             # Whole GPUs are one shape, in however many requests they come.
-            requests = [replace(requests[0], count=sum(request.count for request in requests))]
+            requests = [replace(requests[0], count=devices)]
         return GpuDemand(CLAIMED, tuple(requests), Selector(frozenset(models)), apart=True)
+
+    def _learn(self, claim: Claim) -> float:
+        """Works out the claim's outline, and returns the CPU time that this took."""
+        self._each_sort()  # Gathering the sorts is no claim's doing, so it is not timed.
+        now, started = time.monotonic(), time.thread_time()
+        if (outline := self._by_requests.get(claim.requests)) is None:
+            namespace = claim.name.partition("/")[0]
+            self._paid_off = {name: then for name, then in self._paid_off.items() if then > now}
+            paid_off = self._paid_off.get(namespace, now)
+            if (paid_off - now) * _NAMESPACE_SHARE > _NAMESPACE_SECONDS:
+                raise Unevaluable("the claims of its namespace have taken too long of late")
+            try:
+                outline = self._outline(claim)
+            except Unevaluable as error:
+                outline = _Outline(fault=str(error))
+            self._by_requests[claim.requests] = outline
+            self._paid_off[namespace] = paid_off + (time.thread_time() - started) / _NAMESPACE_SHARE
+        self._by_claim[claim.name] = outline
+        return time.thread_time() - started
+
+    def _outline(self, claim: Claim) -> _Outline:
+        cost_of_claims([claim])
+        requests: list[GpuRequest] = []
+        models: set[str] = set()
+        deadline = time.thread_time() + _CLAIM_SECONDS
+        for alternatives in claim.requests:
+            needs = {n for ask in alternatives if not ask.admin for n in self._try(ask, deadline)}
+            requests += _least(needs) if needs else []
+            models |= {need.model for need in needs}
+        return _Outline(requests[: MAX_DEVICES + 1], frozenset(models))
 
     def _try(self, ask: DeviceRequest, deadline: float) -> Iterator[_Need]:
         self._catalog.device_class(ask)
         for device, whole in self._each_sort():
-            if time.thread_time() > deadline:
-                raise Unevaluable("trying its claims on the cluster's devices takes too long")
-            if not (self._catalog.selects(ask, device) and tolerates(ask, device)):
+            if not (self._selects(ask, device, deadline) and tolerates(ask, device)):
                 continue
             if device.taints:  # The engine closes a device to all pods or to none.
                 raise Unevaluable("it may use a tainted device")
@@ -189,19 +228,25 @@ class Outlines:
                 _share_of(device, whole, consumption(ask, device)) if device.shareable else whole
             )
             part = max(share.compute_milli, WHOLE * share.memory // (whole.memory or 1))
-            count = ask.count or self._fewest(ask, device)
+            count = ask.count or self._fewest(ask, device, deadline)
             yield _Need(model_of(device), count, share.compute_milli, share.memory, part)
 
-    def _fewest(self, ask: DeviceRequest, device: DraDevice) -> int:
+    def _selects(self, ask: DeviceRequest, device: DraDevice, deadline: float) -> bool:
+        if time.thread_time() > deadline:
+            raise Unevaluable(TOO_SLOW)
+        return self._catalog.selects(ask, device)
+
+    def _fewest(self, ask: DeviceRequest, device: DraDevice, deadline: float) -> int:
         """Returns how many devices "all" is at least. A selector could match any few of them."""
         if ask.selectors or ask.capacity or device.shareable or device.counters:
             return 1
         if (key := ask.device_class) not in self._all:
+            unlike = {gpus.sorts: gpus for gpus in self.by_node.values()}
             counts = (
-                sum(self._catalog.selects(ask, one) for one, _ in gpus.parts.values())
-                for gpus in self.by_node.values()
+                sum(self._selects(ask, one, deadline) for one, _ in gpus.parts.values())
+                for gpus in unlike.values()
             )
-            self._all[key] = min(filter(None, counts))
+            self._all[key] = min(filter(None, counts), default=1)
         return self._all[key]
 
     def _each_sort(self) -> Iterable[tuple[DraDevice, Share]]:
@@ -279,7 +324,10 @@ def _share_of(device: DraDevice, whole: Share, taken: Mapping[str, int]) -> Shar
 
 
 def _serves(catalog: Catalog, device_class: str, device: DraDevice) -> bool:
+    """This is asked of every GPU in the cluster, so only a cheap class is evaluated."""
+    ask = DeviceRequest("", device_class, (), 1)
     try:
-        return catalog.selects(DeviceRequest("", device_class, (), 1), device)
+        costly = cost_of(catalog.device_class(ask).selectors) > MAX_COST // 20
+        return costly or catalog.selects(ask, device)
     except Unevaluable:
         return True  # kube-scheduler is the judge.

@@ -1,19 +1,20 @@
 """Evaluates the CEL expressions by which classes and claims select devices."""
 
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from extender.dra import cel_subset
 from extender.dra.cel_library import environment, version
-from extender.dra.objects import DeviceRequest, DraDevice
+from extender.dra.objects import DraDevice
 from extender.errors import Invalid
 from extender.parsing.fields import shown
 
 MAX_CHARACTERS = 32_768
-"""The selectors of one pod's claims may have this many in all. Compiling them takes about 50 ms."""
+"""The selectors of one claim, class or taint rule may have this many in all."""
 MAX_SELECTORS = 128
-_MOST_VERDICTS = 512
+_MOST_REMEMBERED = 32_768
+"""Of tokens and of the values that verdicts depend on. Each takes up to about 250 bytes."""
 
 _DOMAIN = re.compile(r"""\[\s*["']([-a-z0-9.]+)["']\s*\]""")
 _ASKS_FOR_DOMAIN = re.compile(r"\bin\s+device\.(?:attributes|capacity)\s*+(?![\[.])")
@@ -28,62 +29,73 @@ class Unevaluable(Invalid):
     """snugfit cannot tell what a claim means. kube-scheduler may well be able to."""
 
 
-def matches(expression: str, device: DraDevice) -> bool:
-    """Raises Unevaluable if the expression is not evaluated here, or if it fails on the device."""
-    verdict = _selector(expression).verdict(device)
-    if isinstance(verdict, str):
-        raise Unevaluable(f"the selector {shown(expression)} {verdict}")
-    return verdict
+def matches(expressions: Collection[str], device: DraDevice) -> bool:
+    """Whether all of them select the device.
 
-
-def cost_of(asks: Iterable[DeviceRequest]) -> int:
-    """Returns the most that trying these requests on one device can cost.
-
-    Raises Unevaluable if their selectors are past the limits for one pod.
+    Raises Unevaluable if one of them is not evaluated here, or if it fails on the device.
     """
-    expressions = {expression for ask in asks for expression in ask.selectors}
+    for expression in expressions:
+        verdict = _cache.selector(expression).verdict(device)
+        if isinstance(verdict, str):
+            raise Unevaluable(f"the selector {shown(expression)} {verdict}")
+        if not verdict:
+            return False
+    return True
+
+
+def cost_of(selectors: Iterable[str]) -> int:
+    """Returns the most that trying these selectors on one device can cost.
+
+    Raises Unevaluable if they are past the limits. None of them has been compiled by then.
+    """
+    expressions = dict.fromkeys(selectors)
     if len(expressions) > MAX_SELECTORS or sum(map(len, expressions)) > MAX_CHARACTERS:
         raise Unevaluable(
-            f"its claims have over {MAX_SELECTORS} different selectors, or over"
+            f"there are over {MAX_SELECTORS} different selectors, or over"
             f" {MAX_CHARACTERS:,} characters of them"
         )
-    cost = sum(_selector(expression).cost for expression in expressions)
-    if cost > cel_subset.MAX_COST:
-        raise Unevaluable("the selectors of its claims cost too much together")
+    cost = tokens = 0
+    for selector in map(_cache.selector, expressions):
+        cost, tokens = cost + selector.cost, tokens + selector.tokens
+        if cost > cel_subset.MAX_COST or tokens > cel_subset.MAX_TOKENS:
+            raise Unevaluable("the selectors cost too much together")
     return cost
 
 
 class _Selector:
-    """One expression, compiled. Devices that differ only in what it never names share a verdict."""
+    """One expression. Devices that differ only in what it never names share a verdict."""
 
     def __init__(self, expression: str) -> None:
-        self.cost = 0
         self._expression, self._fault = expression, ""
         self._verdicts: dict[object, bool | str] = {}
+        self._program: Any = None
         try:
-            source, self.cost = cel_subset.check(expression)
-            self._program = environment().compile(source)
+            self._source, self.cost, self.tokens = cel_subset.check(expression)
         except Invalid as error:
-            self._fault = str(error)
-            return
-        except RuntimeError as error:
-            cause = re.sub(r"^.*?<input>:[-0-9:]* ", "", str(error).splitlines()[0])
-            self._fault = f"does not compile: {cause[:200]}"
-            return
+            self._fault, self.cost, self.tokens = str(error), 0, 0
         self._reads_all = bool(_INDIRECT.search(expression))
         self._domains = [] if _ASKS_FOR_DOMAIN.search(expression) else _DOMAIN.findall(expression)
 
     def verdict(self, device: DraDevice) -> bool | str:
+        """Returns words that follow "the selector" if there is no verdict."""
+        if not (self._program or self._fault):
+            self._compile()
         if self._fault:
             return self._fault
         attributes = {k: v for k, v in device.attributes.items() if self._names(k)}
         capacity = {k: v.milli for k, v in device.capacity.items() if self._names(k)}
         key = (device.id.driver, device.shareable, *attributes.items(), *capacity.items())
         if key not in self._verdicts:
-            if len(self._verdicts) >= _MOST_VERDICTS:
-                self._verdicts.clear()
+            _cache.grow(len(key))
             self._verdicts[key] = self._evaluate(device)
         return self._verdicts[key]
+
+    def _compile(self) -> None:
+        try:
+            self._program = environment().compile(self._source)
+        except RuntimeError as error:
+            cause = re.sub(r"^.*?<input>:[-0-9:]* ", "", str(error).splitlines()[0])
+            self._fault = f"does not compile: {cause[:200]}"
 
     def _names(self, qualified: str) -> bool:
         return self._reads_all or qualified.partition("/")[2] in self._expression
@@ -121,4 +133,24 @@ class _Selector:
         return grouped
 
 
-_selector = lru_cache(maxsize=2 * MAX_SELECTORS)(_Selector)
+class _Cache:
+    """Keeps compiled selectors with their verdicts, and starts afresh when they grow too large."""
+
+    def __init__(self) -> None:
+        self._selectors: dict[str, _Selector] = {}
+        self._size = 0
+
+    def selector(self, expression: str) -> _Selector:
+        if (found := self._selectors.get(expression)) is None:
+            found = _Selector(expression)
+            self.grow(32 + found.tokens + len(expression) // 64)
+            self._selectors[expression] = found
+        return found
+
+    def grow(self, size: int) -> None:
+        if self._size + size > _MOST_REMEMBERED:
+            self._selectors, self._size = {}, 0
+        self._size += size
+
+
+_cache = _Cache()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from extender.dra.objects import DeviceClass, DraDevice, Slice, TaintRule
-from extender.dra.selectors import Unevaluable, matches
+from extender.dra.selectors import Unevaluable, cost_of, matches
 
 
 class TaintRules:
@@ -38,6 +38,7 @@ class TaintRules:
         if of_class is None or rule.devices.name not in ("", device.id.name):
             return False
         try:
-            return all(matches(e, device) for e in (*of_class.selectors, *rule.selectors))
+            cost_of(selectors := (*of_class.selectors, *rule.selectors))
+            return matches(selectors, device)
         except Unevaluable:
             return True  # A device that may be out of use is not handed out.

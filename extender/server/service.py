@@ -113,9 +113,7 @@ class Service:
         api, store, not_ready_reason = self._api, self.store, self.not_ready_reason
         ledger, config = store.ledger, store.config
         results = self.metrics.allocations
-        sweeper = Sweeper(
-            ClaimApi(api), ledger, store.claims.catalog, store.assumed, self.chooser, results
-        )
+        sweeper = Sweeper(ClaimApi(api), ledger, store.claims, store.assumed, self.chooser, results)
         keeper = NodeKeeper(ledger, store.views, store.kept, config)
         loops: dict[str, Callable[[], Awaitable[None]]] = {
             "holds": self._keep_house,
@@ -124,6 +122,7 @@ class Service:
             "node locks": self.turns.sweep,
             "gangs": partial(schedule_gangs, self.verbs.gangs, not_ready_reason),
             "kept nodes": partial(keep_nodes, api, keeper, not_ready_reason),
+            "claims": self._catch_up_on_claims,
             "unused allocations": partial(sweeper.run, not_ready_reason),
             "defrag": partial(
                 answer_defrag, api, ledger, store.inventory, config.scheduler_name, not_ready_reason
@@ -163,6 +162,11 @@ class Service:
             await asyncio.sleep(_CHORE_SECONDS)
             if not self.not_ready_reason():
                 await self.retrier.wake()
+
+    async def _catch_up_on_claims(self) -> None:
+        while True:
+            await asyncio.sleep(_CHORE_SECONDS / 2)
+            self.store.claims.catch_up()
 
     async def _estimate_cpu(self) -> None:
         """Samples arrive and go stale, and pods leave ramp-up, with no event on the pod."""

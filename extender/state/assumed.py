@@ -1,6 +1,9 @@
 """Counts the allocations that snugfit is writing as if the watch had already shown them.
 
 Claims pass through here on their way to `Claims`.
+
+A claim's owner can write any annotation on it, but not its status. So a mark alone only ever makes
+snugfit patch that same claim. What bears on a node comes from the allocation.
 """
 
 import time
@@ -8,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from extender.dra.writing import Mark, is_allocated, read_mark
-from extender.parsing.fields import Json, mapping
+from extender.parsing.fields import Json, mapping, text
 from extender.state.claims import Claims
 
 
@@ -20,6 +23,10 @@ class Marked:
     since: float
     watched: bool = False
     """A watch event has shown the mark, and so every earlier change to any claim has been seen."""
+    void: bool = False
+    """The API server refuses to patch the claim, so no snugfit can have written the mark."""
+    next_try: float = 0
+    """The sweeper leaves the claim alone until then."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +47,13 @@ class Assumed:
         self.on_change: Callable[[], object] = bool
         self._claims = claims
         self._assumptions: dict[str, _Assumption] = {}
+        self._written: dict[str, float] = {}
+        """By claim: when it was seen allocated under a mark, unless a pod has reserved it since."""
 
     def set_claim(self, name: str, raw: Json | None, listed: bool = False) -> bool:
         before = self.marked.pop(name, None)
+        was_allocated = name in self._claims.catalog.claims and not self.is_open(name)
+        written = self._written.pop(name, None)
         self.unreserved.pop(name, None)
         if raw and not mapping(raw, "status").get("reservedFor"):
             if mark := read_mark(raw):
@@ -51,6 +62,8 @@ class Assumed:
                 marked.watched |= not listed
             if mark or not is_allocated(raw):
                 self.unreserved[name] = raw
+            if is_allocated(raw) and (written or (mark and not was_allocated)):
+                self._written[name] = written or time.monotonic()
         if (assumption := self._assumptions.get(name)) and raw and self.is_open(name):
             metadata = raw["metadata"]
             undecided = assumption.sent_for in ("", metadata["resourceVersion"])
@@ -66,6 +79,18 @@ class Assumed:
     def is_sent(self, name: str) -> bool:
         """Whether a write has gone out whose outcome the watch has yet to show."""
         return name in self._assumptions and bool(self._assumptions[name].sent_for)
+
+    def version(self, name: str) -> str:
+        """Returns the version that the watch shows of an unreserved claim, and nothing for any other."""
+        return text(mapping(self.unreserved.get(name, {}), "metadata"), "resourceVersion")
+
+    def unsettled(self, seconds: float) -> set[str]:
+        """Returns the claims with allocations of snugfit's that kube-scheduler may not have seen.
+
+        Only its reserving the claim shows that it has. After `seconds` that is taken for granted.
+        """
+        oldest = time.monotonic() - seconds
+        return {*self._assumptions, *(n for n, since in self._written.items() if since > oldest)}
 
     def assume(self, name: str, allocation: Json, sending: bool = False) -> None:
         metadata = self.unreserved[name]["metadata"]

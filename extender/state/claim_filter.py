@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from extender.dra.allocator import allocate
+from extender.dra.allocator import TOO_SLOW, allocate
 from extender.dra.objects import Claim, DeviceRequest
 from extender.dra.selectors import Unevaluable
 from extender.objects.pod import Pod
@@ -33,6 +33,8 @@ class ClaimFilter:
         """By cause: how many nodes could not be judged."""
         self._claims, self._cluster, self._pod, self._best = claims, cluster, pod, best
         self._seconds = seconds
+        self._own, self._served = claims.of(pod), claims.served_resources(pod)
+        self._allocated_on = set[str]().union(*map(claims.catalog.nodes_of, self._own))
         self._verdicts: dict[str, Refusal | None] = {}
 
     def __call__(self, rows: Ints) -> Iterator[tuple[Ints, Refusal]]:
@@ -46,21 +48,22 @@ class ClaimFilter:
 
     def _judge(self, node: str) -> Refusal | None:
         catalog, room, started = self._claims.catalog, self._cluster.room(node), time.thread_time()
-        claims = self._claims.of(self._pod)
+        claims = list(self._own)
         # A class serves an extended resource only where no device plugin does.
-        for resource, device_class in self._claims.served_resources(self._pod).items():
+        for resource, device_class in self._served.items():
             wanted, offered = self._pod.needs.requests.total[resource], dict(room.node.extras)
             if resource not in offered:
                 request = DeviceRequest(resource, device_class, (), wanted)
                 claims.append(Claim(resource, resource, ((request,),)))
             elif room.extras[resource] < wanted:
                 return Refusal("resource_short", f"too little {resource} free")
-        if any(catalog.nodes_of(claim) - {node} for claim in claims):
+        if any(other != node for other in self._allocated_on):
             return _ELSEWHERE
         try:
-            if self._seconds < 0 and catalog.pools_on(node):
-                raise Unevaluable("trying them on every node takes too long")
-            if (found := allocate(catalog, node, claims, self._best)) is None:
+            if self._seconds < 0:
+                raise Unevaluable(TOO_SLOW)
+            found = allocate(catalog, node, claims, self._best, started + self._seconds)
+            if found is None:
                 return _NONE_FREE if catalog.could_satisfy(node, claims) else _NO_SUCH_DEVICE
         except Unevaluable as error:
             self.unjudged[str(error)] += 1

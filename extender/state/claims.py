@@ -4,7 +4,9 @@ A claim's allocation is the truth about who holds what. It counts as part of the
 that is on the node, or else as a tenant of its own, since it can outlive a pod or come before one.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from extender.containment import contained
@@ -19,12 +21,14 @@ from extender.state.ledger import Ledger
 from extender.state.nodes.inventory import Inventory
 from policies.capacity.device_room import Problem
 from policies.model.demand import CLAIMED, Demand
-from policies.model.placement import Placement, Tenant
+from policies.model.placement import Placement, Share, Tenant
 
 _LOOSE = "claim "
 """Starts the key of a tenant that is only a claim."""
 _BY_CLASS = "deviceclass.resource.kubernetes.io/"
 """Any class can be asked for as the extended resource with this prefix and its name."""
+_STEP_SECONDS = 0.05
+"""One change to a claim or a class may take this much CPU time. `catch_up` does what is left."""
 
 
 class Claims:
@@ -37,6 +41,12 @@ class Claims:
         self._ledger, self._inventory = ledger, inventory
         self._pods_of: dict[str, set[str]] = {}
         """By claim: the UIDs of the pods that name it."""
+        self._holders: dict[str, Collection[str]] = {}
+        """By node: the UIDs of the pods whose tenants have the devices of some claim."""
+        self._pods_behind: dict[str, None] = {}
+        """The pods whose demands have yet to follow a change of their claims."""
+        self._nodes_behind: dict[str, None] = {}
+        """The nodes whose extended resources have yet to follow a change of a class."""
         ledger.claims = self
 
     # What the API server says. Each returns whether anything changed.
@@ -57,35 +67,51 @@ class Claims:
         return changed
 
     def set_class(self, name: str, raw: Json | None) -> bool:
-        before = self.catalog.classes.pop(name, None)
-        if raw is not None:
-            self.catalog.classes[name] = read_class(raw)
-        after = self.catalog.classes.get(name)
-        if changed := before != after:
-            offers = any(one and one.extended_resource for one in (before, after))
-            self._read_nodes(set(self.outlines.by_node) if offers else set())
+        before = self.catalog.classes.get(name)
+        if changed := self.catalog.set_class(name, None if raw is None else read_class(raw)):
+            self.outlines.forget()
+            if any(
+                one and one.extended_resource for one in (before, self.catalog.classes.get(name))
+            ):
+                self._nodes_behind |= dict.fromkeys(self.outlines.by_node)
+                self.catch_up()
             if any(rule.device_class == name for rule in self.taint_rules.by_name.values()):
                 self._read_slices(self.taint_rules.published)
         return changed
 
     def set_claim(self, name: str, raw: Json | None) -> bool:
         claim = None if raw is None else read_claim(raw)
-        before = self.catalog.set_claim(name, claim)
-        if before != claim:
-            for uid in list(self._pods_of.get(name, ())):
-                self._ledger.observe(self._ledger.pods[uid])
-            for node in self.catalog.nodes_of(before) | self.catalog.nodes_of(claim):
-                self.recount(node)
-        return before != claim
+        if (before := self.catalog.set_claim(name, claim)) == claim:
+            return False
+        if not (before and claim and before.requests == claim.requests):
+            self.outlines.forget_claim(name)
+        pods = self._pods_of.get(name, set())
+        if before and claim and _as_demand(before) == _as_demand(claim):
+            # Only the demand of a claim's first user includes it, however many share it.
+            pods = pods & (set(before.reserved_for[:1]) ^ set(claim.reserved_for[:1]))
+        fresh = list(pods.difference(self._pods_behind))
+        self._pods_behind |= dict.fromkeys(fresh)
+        self._follow_claims(fresh, time.thread_time() + _STEP_SECONDS)
+        for node in self.catalog.nodes_of(before) | self.catalog.nodes_of(claim):
+            self.recount(node)
+        return True
+
+    def catch_up(self) -> None:
+        """Does a short stretch of the work that changes to claims and classes have left."""
+        deadline = time.thread_time() + _STEP_SECONDS
+        for node in list(self._nodes_behind):
+            if time.thread_time() < deadline:
+                self._read_nodes({node})
+        self._follow_claims(list(self._pods_behind), deadline)
 
     def open(self) -> None:
         """Call once every feed has been listed, since the lists come in any order."""
-        for uid in {uid for uids in self._pods_of.values() for uid in uids}:
-            with contained("pods", self._ledger.pods[uid].full_name):
-                self._ledger.observe(self._ledger.pods[uid])
+        self._follow_claims({uid for uids in self._pods_of.values() for uid in uids}, math.inf)
+        self._read_nodes(set(self._nodes_behind))
         for node in self.outlines.by_node:
             with contained("nodes", node):
                 self.recount(node)
+                self._ledger.recount(node)
 
     # What the ledger asks.
 
@@ -127,33 +153,43 @@ class Claims:
             own = [
                 c
                 for c in self.catalog.claims_on(pod.node)
-                if self._user(c, pod.node, pod.uid) == pod.uid
+                if pod.uid in c.reserved_for and self._user(c, pod.node, pod.uid) == pod.uid
             ]
             if shares := held_shares(gpus, own):
-                placement = replace(tenant.placement, grants=tuple((share,) for share in shares))
-                return replace(
-                    tenant, demand=replace(tenant.demand, gpu=holding(shares)), placement=placement
-                )
+                return _with_shares(tenant, shares)
         return tenant
 
     def recount(self, node: str) -> None:
         """Call when a node's allocations have changed, or the pods that they may be part of."""
         cluster, gpus = self._ledger.cluster, self.outlines.by_node.get(node)
-        loose = {}
+        loose: dict[str, Tenant] = {}
+        held: dict[str, list[Share]] = {}
         for claim in self.catalog.claims_on(node):
-            if gpus and not self._user(claim, node) and (shares := held_shares(gpus, [claim])):
-                where = Placement(node, tuple((share,) for share in shares))
-                loose[f"{_LOOSE}{claim.uid} {node}"] = Tenant(
-                    f"{_LOOSE}{claim.name}", Demand(gpu=holding(shares)), where
-                )
+            if not (shares := held_shares(gpus, [claim]) if gpus else []):
+                continue
+            if user := self._user(claim, node):
+                held.setdefault(user, []).extend(shares)
+            else:
+                alone = Tenant(f"{_LOOSE}{claim.name}", Demand(), Placement(node))
+                loose[f"{_LOOSE}{claim.uid} {node}"] = _with_shares(alone, shares)
         for key in [
             key for key in cluster.tenants(node) if key.startswith(_LOOSE) and key not in loose
         ]:
             cluster.remove(key)
-        for key, tenant in loose.items():
+        tenants = cluster.tenants(node)
+        given = {uid: _with_shares(tenants[uid], shares) for uid, shares in held.items()}
+        for key, tenant in (loose | given).items():
             if cluster.tenant(key) != tenant:
                 cluster.add(key, tenant)
-        self._ledger.recount(node)
+        before = self._holders.pop(node, ())
+        if held:
+            self._holders[node] = held.keys()
+        if any(uid not in held and uid in cluster.tenants(node) for uid in before):
+            self._ledger.recount(node)  # A pod that has lost its devices must be read afresh.
+
+    def pods_of(self, claim: str) -> Collection[str]:
+        """Returns the UIDs of the pods that name a claim."""
+        return self._pods_of.get(claim, ())
 
     def served_resources(self, pod: Pod) -> dict[str, str]:
         """Returns the pod's extended resources that a DeviceClass serves, each with that class."""
@@ -163,6 +199,10 @@ class Claims:
                 key: name for key in (one.extended_resource, _BY_CLASS + name) if key in total
             }
         return served
+
+    def concern(self, pod: Pod) -> bool:
+        """Whether the pod names a claim, or asks for an extended resource that a class serves."""
+        return bool(pod.resource_claims or self.served_resources(pod))
 
     def serves(self, node: str) -> bool:
         return node in self.outlines.by_node
@@ -221,6 +261,17 @@ class Claims:
                     detail = f"it holds {device.name}, which no slice lists"
                     yield Problem("unknown_device", f"claim {claim.name}", detail)
 
+    def _follow_claims(self, uids: Iterable[str], deadline: float) -> None:
+        """Works out these pods' demands again, until the CPU clock passes the deadline."""
+        for uid in uids:
+            self._pods_behind.pop(uid, None)
+            if pod := self._ledger.pods.get(uid):
+                with contained("pods", pod.full_name):
+                    if self.resolved(pod) is not pod:
+                        self._ledger.observe(pod)
+            if time.thread_time() > deadline:
+                break
+
     def _user(self, claim: Claim, node: str, arriving: str = "") -> str:
         """Returns the first of the claim's pods that takes room on the node."""
         tenants = self._ledger.cluster.tenants(node)
@@ -232,14 +283,29 @@ class Claims:
             if (tainted := self.taint_rules.tainted(name)) != self.catalog.slices.get(name):
                 nodes |= self.catalog.set_slice(name, tainted)
         if nodes:
+            self.outlines.forget()
             self._read_nodes(nodes - {""})
         return bool(nodes)
 
     def _read_nodes(self, nodes: set[str]) -> None:
-        self.outlines.forget()
         for node in nodes:
+            self._nodes_behind.pop(node, None)
             self.outlines.by_node.pop(node, None)
             if (gpus := gpus_on(self.catalog, node)).devices:
                 self.outlines.by_node[node] = gpus
             self._inventory.set_claimable(node, gpus.devices or None)
             self.recount(node)
+            self._ledger.recount(node)
+
+
+def _as_demand(claim: Claim) -> object:
+    """Returns all that the demands of a claim's pods depend on, except who uses it first."""
+    return claim.requests, claim.unreadable, claim.results is None
+
+
+def _with_shares(tenant: Tenant, shares: Sequence[Share]) -> Tenant:
+    return replace(
+        tenant,
+        demand=replace(tenant.demand, gpu=holding(shares)),
+        placement=replace(tenant.placement, grants=tuple((share,) for share in shares)),
+    )

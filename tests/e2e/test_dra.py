@@ -19,6 +19,7 @@ from extender.state.store import Store
 from tests.dra import (
     CRASHING,
     PATHS,
+    allocated,
     claim,
     claiming,
     device_class,
@@ -176,11 +177,11 @@ async def test_a_pod_is_bound_only_once_the_watch_shows_its_claim_reserved(clust
     await create(cluster, *fleet("a", 2), claim("p"), claiming("p"))
     waiting = await cluster.pod("p")
     device = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "a", "device": "gpu-0"}
-    allocated = {"allocation": {"devices": {"results": [device]}}}
+    given = {"allocation": {"devices": {"results": [device]}}}
     async with open_proxy(cluster.plane) as proxy:
         await cluster.start(scheduler=False, kubeconfig=proxy.kubeconfig)
         proxy.hung = True
-        for stated in (allocated, reserved_for(waiting)):
+        for stated in (given, reserved_for(waiting)):
             assert (
                 await cluster.bind(waiting, "a")
                 == "the claim default/p is not reserved for the pod"
@@ -195,6 +196,36 @@ async def test_a_pod_is_bound_only_once_the_watch_shows_its_claim_reserved(clust
 
         await until(bound)
     assert await cluster.node_of("p") == "a"
+
+
+async def test_bind_does_not_trust_what_the_watch_shows_of_an_earlier_attempt(cluster):
+    """The test writes what kube-scheduler would: it allocates again, and takes a device twice."""
+    await create(cluster, *fleet("ab", 2), claim("p"), claim("other"), claiming("p"))
+    waiting = await cluster.pod("p")
+
+    async def give(name, where, device, user=None):
+        path = f"{CLAIMS}/{name}/status"
+        await cluster.api.call("PATCH", path, {"status": {"allocation": None, "reservedFor": None}})
+        status = allocated(claim(name), where, device)["status"] | (user or {})
+        await cluster.api.call("PATCH", path, {"status": status})
+
+    await give("p", "a", "gpu-0", reserved_for(waiting))
+    async with open_proxy(cluster.plane) as proxy:
+        await cluster.start(scheduler=False, kubeconfig=proxy.kubeconfig)
+        assert "allocated on another node" in await cluster.bind(waiting, "b")
+
+        async def catch_up(request):
+            if request.path.endswith("/p"):
+                proxy.lagging = ""
+
+        proxy.lagging, proxy.before_request = "resourceclaims", catch_up
+        await give("other", "a", "gpu-1")
+        await give("p", "a", "gpu-1", reserved_for(waiting))
+        assert "another claim too" in await cluster.bind(waiting, "a")
+
+        proxy.lagging, proxy.before_request = "pods", None
+        await create(cluster, claiming("unseen", "p"))
+        assert "watch of pods is behind" in await cluster.bind(await cluster.pod("unseen"), "a")
 
 
 async def test_defrag_moves_a_replica_with_a_claim(cluster):
@@ -253,13 +284,13 @@ async def test_an_unused_allocation_is_undone_after_dra_allocate_is_turned_off(c
     await cluster.start({"dra_allocate": True}, scheduler=False)
     await cluster.http("/filter", {"Pod": await cluster.pod("p"), "NodeNames": ["a"]})
 
-    async def allocated():
+    async def written():
         return bool((await cluster.api.get(f"{CLAIMS}/p"))["status"])
 
     async def undone():
-        return not await allocated()
+        return not await written()
 
-    await until(allocated)
+    await until(written)
     cluster.snugfit.kill()
     await cluster.delete("p")
     await cluster.start(scheduler=False)
@@ -281,7 +312,7 @@ async def test_the_claim_for_an_extended_resource_is_checked_before_bind_too(clu
     await cluster.api.call("PATCH", f"{PODS}/p/status", patch)
     assert "is not reserved for the pod" in await cluster.bind(waiting, "a")
     device = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "a", "device": "gpu-0"}
-    allocated = {"allocation": {"devices": {"results": [device]}}}
-    for name, stated in (("other", allocated), ("own", allocated | reserved_for(waiting))):
+    given = {"allocation": {"devices": {"results": [device]}}}
+    for name, stated in (("other", given), ("own", given | reserved_for(waiting))):
         await cluster.api.call("PATCH", f"{CLAIMS}/{name}/status", {"status": stated})
     assert "another claim too" in await cluster.bind(waiting, "a")

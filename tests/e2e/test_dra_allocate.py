@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from itertools import count
 
 import pytest
 
@@ -11,7 +12,8 @@ from bench.plane.binaries import KUBERNETES, fetch
 from bench.plane.control_plane import control_plane
 from bench.plane.objects import NODES, PODS, delete_pod
 from extender.dra.writing import FINALIZER, MARK
-from tests.dra import DRIVER, PATHS, claim, claiming, device_class, gpu, resource_slice
+from extender.scheduler_config import scheduler_config
+from tests.dra import DRIVER, PATHS, allocated, claim, claiming, device_class, gpu, resource_slice
 from tests.e2e.cluster import Cluster, until
 from tests.manifests import node, pod
 
@@ -25,12 +27,18 @@ def opaque(**parameters):
 
 @pytest.fixture(scope="module")
 async def dra():
-    async with control_plane(feature_gates=GATES) as plane, open_proxy(plane) as proxy:
+    async with (
+        control_plane(feature_gates=GATES) as plane,
+        open_proxy(plane) as proxy,
+        open_proxy(plane) as schedulers_proxy,
+    ):
         cluster = Cluster(plane)
-        cluster.proxy = proxy
+        cluster.proxy, cluster.schedulers_proxy = proxy, schedulers_proxy
         served = device_class(config=[opaque(of="class")], extendedResourceName="nvidia.com/gpu")
         await create(cluster, served)
-        await cluster.start({"dra_allocate": True}, kubeconfig=proxy.kubeconfig)
+        await cluster.start({"dra_allocate": True}, scheduler=False, kubeconfig=proxy.kubeconfig)
+        profile = scheduler_config(cluster.snugfit.url)
+        await plane.start_scheduler(profile, kubeconfig=schedulers_proxy.kubeconfig)
         yield cluster
 
 
@@ -206,6 +214,92 @@ async def test_a_bound_pod_keeps_its_devices_while_its_claim_is_not_reserved(dra
     assert "already bound" in retried["Error"]
     await delete_pod(dra.api, "lucky")
     await undone(dra, "lucky")
+
+
+async def test_an_allocation_stays_if_the_watch_has_yet_to_show_its_pod_bound(dra):
+    await host(dra, "unseen", gpu(0))
+    await ghost(dra, "quiet", "unseen")
+    await until(lambda: allocation_of(dra, "quiet"))
+    looked = []
+    dra.proxy.delay = lambda request: looked.append(request.query_string) or 0
+    dra.proxy.lagging = "pods"
+    binding = {"metadata": {"name": "quiet"}, "target": {"kind": "Node", "name": "unseen"}}
+    await dra.api.call("POST", f"{PODS}/quiet/binding", binding)
+    await dra.api.call("PATCH", f"{NODES}/unseen", {"spec": {"unschedulable": True}})
+
+    async def swept_twice():
+        return sum("unseen" in query for query in looked) > 1 or not await allocation_of(
+            dra, "quiet"
+        )
+
+    try:
+        await until(swept_twice)
+    finally:
+        dra.proxy.delay, dra.proxy.lagging = lambda _: 0, ""
+    assert await allocation_of(dra, "quiet")
+
+
+async def test_a_mark_that_a_tenant_has_written_holds_up_no_other_pod(dra):
+    there = await host(dra, "forged", *map(gpu, range(3)))
+    await host(dra, "own", gpu(0))
+    await dra.create(pod("resident", on="forged"))
+    copied = {MARK: f"{(await dra.pod('resident'))['metadata']['uid']} forged 0"}
+    # One claim cannot be patched, one can, and one has been allocated on another node.
+    for name, config in (("stuck", [opaque(of="claim")]), ("copy", []), ("moved", [])):
+        raw = claim(name, config=config)
+        raw["metadata"] |= {"annotations": copied, "finalizers": [FINALIZER]}
+        await create(dra, raw)
+    status = allocated(claim("moved"), "own", "gpu-0")["status"]
+    await dra.api.call("PATCH", f"{CLAIMS}/moved/status", {"status": status})
+
+    async def write_it_again():
+        for number in count():
+            again = {MARK: f"{copied[MARK]}{number}"}
+            for name in ("copy", "moved"):
+                await dra.api.call(
+                    "PATCH", f"{CLAIMS}/{name}", {"metadata": {"annotations": again}}
+                )
+            await asyncio.sleep(0.02)
+
+    forging = asyncio.create_task(write_it_again())
+    try:
+        await create(dra, claim("honest"), claiming("honest", **there))
+        assert await dra.node_of("honest") == "forged"
+        await create(dra, pod("ordinary", limits={"nvidia.com/gpu": 1}, **there))
+        assert await dra.node_of("ordinary") == "forged"
+    finally:
+        forging.cancel()
+    assert MARK in (await dra.api.get(f"{CLAIMS}/honest"))["metadata"]["annotations"]
+    for name in ("copy", "moved"):
+        await undone(dra, name)
+    assert dra.snugfit.log.read_text().count("default/stuck") <= 1
+
+
+async def test_a_pod_that_was_turned_away_during_an_allocation_is_woken(dra):
+    """kube-scheduler has not seen that `small` got the second GPU, and picks the first in memory."""
+    there = await host(dra, "stall", gpu(0, 80), gpu(1, 40))
+    wide = f"device.capacity['{DRIVER}'].memory.isGreaterThan(quantity('50Gi'))"
+    await create(dra, claim("small"), claim("large", selectors=[wide]), claim("last", 3))
+    await create(dra, claiming("last", **there))
+    await dra.refusal_of("last", "cannot allocate")  # So kube-scheduler has seen all the claims.
+    proxy, writing, refused = dra.schedulers_proxy, asyncio.Event(), asyncio.Event()
+
+    async def hold_the_write(request):
+        if request.method == "PUT" and "/small" in request.path:
+            writing.set()
+            await refused.wait()
+
+    proxy.lagging, proxy.before_request = "resourceclaims", hold_the_write
+    try:
+        await create(dra, claiming("small", **there))
+        async with asyncio.timeout(40):
+            await writing.wait()
+        await create(dra, claiming("large", **there))
+        await dra.refusal_of("large", "cannot allocate")
+    finally:
+        proxy.lagging, proxy.before_request = "", None
+        refused.set()
+    assert [await dra.node_of(name) for name in ("small", "large")] == ["stall"] * 2
 
 
 async def test_a_hung_watch_allocates_nothing_and_a_restart_undoes_what_is_unused(dra):

@@ -29,6 +29,8 @@ async def test_one_seed_of_every_fault():
     assert run["binds_audited"] > 30
     assert run["gangs_begun"] > 2
     assert run["allocations_audited"] > 5
+    assert run["jobs_completed"] > 0
+    assert run["contests_with_partial_gangs"] > 0
 
 
 async def test_the_run_removes_a_pod_whose_deletion_stopped_half_way(cluster):

@@ -18,7 +18,7 @@ from extender.dra.selectors import Unevaluable
 from extender.dra.writing import Mark, allocation
 from extender.objects.pod import Pod
 from extender.parsing.fields import Json
-from extender.scheduling.dra.pending import PendingAllocations
+from extender.scheduling.dra.pending import PendingAllocations, patience
 from extender.state.assumed import Assumed
 from extender.state.claims import Claims
 from extender.state.ledger import Ledger
@@ -42,8 +42,8 @@ PENDING_SECONDS = 2.0
 """A plan waits this long for kube-scheduler's own allocation on its node."""
 _MOST_ATTEMPTS = 3
 """After these, a pod is left to kube-scheduler."""
-_SEARCH_SECONDS = 0.2
-"""Of CPU time, for trying further nodes."""
+_SEARCH_SECONDS = 0.1
+"""Of CPU time, for choosing one pod's devices."""
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ class Chooser:
 
     def asked(self, pod: Pod) -> Refusal | None:
         """Call when filter is asked about a pod. It is refused while its claims are being written."""
-        self.pending.end(pod.uid)
+        has_failed = self.pending.end(pod.uid)
         self.to_wake.pop(pod.uid, None)
         names = set(pod.claim_names)
         for plan in self.plans.values() if names else ():
@@ -84,7 +84,7 @@ class Chooser:
                 return self._later(pod, HALF_WRITTEN if plan.sending else ALLOCATING)
         if self.plans.pop(pod.uid, None) is None and any(map(self._assumed.is_sent, names)):
             return self._later(pod, HALF_WRITTEN)
-        return None
+        return self._await_reservation(pod, has_failed) if names else None
 
     def choose(self, pod: Pod, ranking: Ranking) -> Ranking | Refusal:
         """Plans the pod's devices and refuses it for now, or returns the nodes that it may go to."""
@@ -114,11 +114,16 @@ class Chooser:
         return pod.uid in self.plans or pod.uid in self.to_wake
 
     def let_through(self, pod: Pod, nodes: Callable[[], Collection[str]]) -> None:
-        if pod.resource_claims or self._claims.served_resources(pod):
+        if self._claims.concern(pod):
             self.pending.add(pod, frozenset(nodes()))
 
-    def devices(self, node: str, names: list[str]) -> dict[str, Json] | None:
-        """Returns the best allocations for these open claims on a node. Raises Unevaluable."""
+    def devices(
+        self, node: str, names: list[str], seconds: float = _SEARCH_SECONDS
+    ) -> dict[str, Json] | None:
+        """Returns the best allocations for these open claims on a node.
+
+        Raises Unevaluable if it cannot tell, or not within `seconds` of CPU time.
+        """
         catalog, assumed = self._claims.catalog, self._assumed
         counted = [catalog.claims[name] for name in names]
         claims = [replace(claim, results=None) for claim in counted]
@@ -127,7 +132,7 @@ class Chooser:
         try:  # What is assumed of these very claims must not stand in their way.
             for claim in claims:
                 catalog.set_claim(claim.name, claim)
-            found = allocate(catalog, node, claims, best=True)
+            found = allocate(catalog, node, claims, True, time.thread_time() + seconds)
         finally:
             for claim in counted:
                 catalog.set_claim(claim.name, claim)
@@ -149,6 +154,21 @@ class Chooser:
             self._ledger.give_up(plan.pod.uid)
             self._later(plan.pod, ALLOCATING)
 
+    def _await_reservation(self, pod: Pod, has_failed: bool) -> Refusal | None:
+        """Gives one pod one try at reserving an allocation of snugfit's, and starts over if it fails.
+
+        kube-scheduler may try a pod before it has seen the allocation, and pick devices in memory too.
+        Its write is then refused, and it drops them without any event. The pods that it has turned
+        away meanwhile would wait for five minutes. No patch wakes those, but a freed claim does.
+        """
+        names = self._assumed.unsettled(patience(self._ledger)).intersection(pod.claim_names)
+        marks = {one.mark for one in map(self._assumed.marked.get, names) if one}
+        if has_failed:
+            self.unwanted |= marks
+        if not self.unwanted.isdisjoint(marks) or any(map(self.pending.has_pod_of, names)):
+            return self._later(pod, HALF_WRITTEN)
+        return None
+
     def _plan(self, pod: Pod, ranking: Ranking) -> bool:
         gpu, known = pod.needs.demand.gpu, self._claims.catalog.claims
         names = [n for n in pod.claim_names if n not in known or known[n].results is None]
@@ -163,15 +183,16 @@ class Chooser:
             and self.is_current()
         ):
             return False
-        slow, started = list(self.pending.nodes(PENDING_SECONDS)), time.thread_time()
+        slow = list(self.pending.nodes(PENDING_SECONDS))
+        deadline = time.thread_time() + _SEARCH_SECONDS
         for index in ranking.best_first().tolist():
             node = self._ledger.cluster.names[ranking.rows[index]]
-            if time.thread_time() - started > _SEARCH_SECONDS:
+            if (left := deadline - time.thread_time()) < 0:
                 break
             if any(node in nodes for nodes in slow):
                 continue
             try:
-                found = self.devices(node, names)
+                found = self.devices(node, names, left)
             except Unevaluable as error:
                 log.info("%s is left to kube-scheduler: %s", pod.full_name, error)
                 break
@@ -193,12 +214,10 @@ class Chooser:
         self.to_write.put_nowait(plan)
 
     def _unsettled(self) -> set[str]:
-        """Returns the nodes with allocations of ours that kube-scheduler may not have seen.
-
-        Only its reserving the claim for a pod shows that it has.
-        """
-        planned = {plan.mark.node for plan in self.plans.values()}
-        return planned | {one.mark.node for one in self._assumed.marked.values()}
+        """Returns the nodes on which kube-scheduler must not allocate just now."""
+        planned = {plan.mark.node for plan in self.plans.values() if not plan.written}
+        catalog, names = self._claims.catalog, self._assumed.unsettled(patience(self._ledger))
+        return planned.union(*(catalog.nodes_of(catalog.claims.get(name)) for name in names))
 
     def _later(self, pod: Pod, refusal: Refusal) -> Refusal:
         self.to_wake[pod.uid] = (pod, time.monotonic())

@@ -3,8 +3,8 @@
 from extender.dra.objects import DRA_APIS
 from extender.kube.api import Api, pod_path
 from extender.kube.mirror import locate
-from extender.objects.pod import Pod
-from extender.parsing.fields import Json, mapping, text
+from extender.objects.pod import Pod, read_any_pod
+from extender.parsing.fields import Json, mapping, objects, text
 
 CALL_SECONDS = 10
 
@@ -23,6 +23,14 @@ class ClaimApi:
         return await self._api.call(
             "PATCH", await self._path(name) + part, patch, seconds=CALL_SECONDS
         )
+
+    async def has_pod_on(self, name: str, node: str) -> bool:
+        """Whether a pod that names the claim is bound to the node, and has not finished."""
+        path = f"/api/v1/namespaces/{name.partition('/')[0]}/pods"
+        query = {"fieldSelector": f"spec.nodeName={node}"}
+        listed = await self._api.call("GET", path, query=query, seconds=CALL_SECONDS)
+        pods = map(read_any_pod, objects(listed, "items"))
+        return any(name in pod.claim_names and not pod.finished for pod in pods)
 
     async def extended_claim_of(self, pod: Pod) -> str:
         """Returns the short name of the claim that the pod's status now gives, if it gives any."""

@@ -10,8 +10,9 @@ While it shuts down, it takes a cancelled write of a claim for a success, and st
 
 import asyncio
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 from extender.dra.objects import DeviceId
 from extender.dra.stock import Stock
@@ -25,10 +26,12 @@ from extender.state.ledger import Ledger
 from policies.model.placement import Refusal
 
 _LAG_SECONDS = 0.5
-"""How long a verb waits for the watch of claims to show what kube-scheduler has seen or written."""
+"""How long a verb waits for a watch to show a pod or a claim that kube-scheduler has seen."""
 _CATCH_UP_SECONDS = 5
-"""How much longer bind waits, once the API server has shown that the watch is late."""
+"""How long bind waits for the watch to show a pod's claims as the API server has them."""
 _BEHIND = not_ready("its watch of claims is behind")
+_UNKNOWN_POD = not_ready("its watch of pods is behind")
+_ELSEWHERE = Refusal("dra_elsewhere", "a claim of the pod has been allocated on another node")
 
 
 class _NoClaim(Exception):
@@ -48,21 +51,24 @@ class Guard:
 
     async def before_filter(self, pod: Pod) -> None:
         """A claim is often made just before its pod, and kube-scheduler may see it first."""
-        await self._briefly_until(lambda: not self._claims.missing(pod))
+        await _until(lambda: not (self._claims.missing(pod) and self._is_current()), _LAG_SECONDS)
 
     async def before_bind(self, uid: str, node: str) -> Refusal | None:
-        """Once the watch shows the pod's claims as reserved, it has shown all earlier allocations."""
+        """Once the watch shows the pod's claims as they are now, it has shown all earlier allocations."""
         ledger = self._ledger
-        hold = ledger.holds.get(uid)
-        pod = hold.pod if hold else ledger.pods.get(uid)
-        if not pod or not (pod.resource_claims or self._claims.serves(node)):
+        if self._claims.serves(node):
+            await _until(lambda: self._pod(uid) or ledger.is_gone(uid), _LAG_SECONDS)
+        if not (pod := self._pod(uid)):
+            return _UNKNOWN_POD if self._claims.serves(node) and not ledger.is_gone(uid) else None
+        if not (pod.resource_claims or self._claims.serves(node)):
             return None
         try:
             pod = await self._with_extended_claim(pod, node)
-            await self._briefly_until(lambda: not self._not_seen_reserved(pod, {uid}))
             if ledger.too_late(pod):
                 return None
-            refusal = await self._catch_up(pod) or self.overbooked(pod)
+            refusal = (
+                await self._catch_up(pod) or self._elsewhere(pod, node) or self.overbooked(pod)
+            )
         except ApiError as error:
             if error.status == 403:  # snugfit may run without rights to claims.
                 return None
@@ -76,11 +82,12 @@ class Guard:
     def overbooked(self, pod: Pod) -> Refusal | None:
         """A claim that a bound pod already uses is past helping, and is not refused."""
         catalog, pods = self._claims.catalog, self._ledger.pods
+        stock_of = cache(partial(Stock, catalog))
         for claim in self._claims.of(pod):
             if any(uid in pods and pods[uid].node for uid in claim.reserved_for):
                 continue
             for node in catalog.nodes_of(claim):
-                stock = Stock(catalog, node)
+                stock = stock_of(node)
                 for device in (result.device for result in claim.results or () if not result.admin):
                     if stock.is_overbooked(device):
                         self._forgotten[device] = node
@@ -110,33 +117,38 @@ class Guard:
             raise _NoClaim
         return replace(pod, resource_claims=(*pod.resource_claims, name))
 
-    def _not_seen_reserved(self, pod: Pod, users: Set[str]) -> list[str]:
-        claims = self._claims.of(pod)
-        seen = {claim.name for claim in claims if not users.isdisjoint(claim.reserved_for)}
-        return [name for name in pod.claim_names if name not in seen]
+    def _pod(self, uid: str) -> Pod | None:
+        hold = self._ledger.holds.get(uid)
+        return hold.pod if hold else self._ledger.pods.get(uid)
+
+    def _elsewhere(self, pod: Pod, node: str) -> Refusal | None:
+        """kube-scheduler reserves a claim even if it has been allocated anew since its filter ran."""
+        places = map(self._claims.catalog.nodes_of, self._claims.of(pod))
+        return _ELSEWHERE if any(nodes and node not in nodes for nodes in places) else None
 
     async def _catch_up(self, pod: Pod) -> Refusal | None:
-        """Waits for a late watch to show the reservations, if the API server has them."""
+        """Reads the claims afresh, since the watch may still show an earlier attempt's reservation."""
         if not all(pod.resource_claims):
-            return (
-                _BEHIND  # kube-scheduler knows the name of a claim that the watch has yet to show.
-            )
-        users = {pod.uid}
-        for name in self._not_seen_reserved(pod, users):
-            raw = await self._api.get(name)
-            listed = objects(mapping(raw or {}, "status"), "reservedFor")
+            # kube-scheduler knows the name of a claim that the watch has yet to show.
+            return _BEHIND
+        versions = {}
+        for name in pod.claim_names:
+            raw = await self._api.get(name) or {}
+            users = objects(mapping(raw, "status"), "reservedFor")
             # A user that is not a pod may stand for a group of them.
-            users |= {text(user, "uid") for user in listed if text(user, "resource") != "pods"}
-            if users.isdisjoint(text(user, "uid") for user in listed):
+            if not any(text(u, "uid") == pod.uid or text(u, "resource") != "pods" for u in users):
                 return Refusal("dra_unreserved", f"the claim {name} is not reserved for the pod")
-        await _until(lambda: not self._not_seen_reserved(pod, users), _CATCH_UP_SECONDS)
-        return _BEHIND if self._not_seen_reserved(pod, users) else None
+            versions[name] = int(raw["metadata"]["resourceVersion"])
 
-    async def _briefly_until(self, seen: Callable[[], bool]) -> None:
-        await _until(lambda: seen() or not self._is_current(), _LAG_SECONDS)
+        def is_seen() -> bool:
+            known = self._claims.catalog.claims
+            return all(n in known and int(known[n].version) >= v for n, v in versions.items())
+
+        await _until(is_seen, _CATCH_UP_SECONDS)
+        return None if is_seen() else _BEHIND
 
 
-async def _until(check: Callable[[], bool], seconds: float) -> None:
+async def _until(check: Callable[[], object], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not check() and time.monotonic() < deadline:
         await asyncio.sleep(0.005)

@@ -20,9 +20,10 @@ class _Pending(NamedTuple):
     since: float
 
 
-def patience(ledger: Ledger, pod: Pod) -> float:
+def patience(ledger: Ledger, pod: Pod | None = None) -> float:
     """Returns the seconds that kube-scheduler gets to write a pod's claims: queue and back-off too."""
-    return max(_HOLDS_OF_PATIENCE * ledger.hold_seconds, VOLUME_SECONDS if pod.volume_claims else 0)
+    for_volumes = VOLUME_SECONDS if pod and pod.volume_claims else 0
+    return max(_HOLDS_OF_PATIENCE * ledger.hold_seconds, for_volumes)
 
 
 class PendingAllocations:
@@ -42,13 +43,19 @@ class PendingAllocations:
         """A pod whose claims are allocated counts too, as that may yet be undone."""
         self._pending[pod.uid] = _Pending(pod, nodes, time.monotonic())
 
-    def end(self, uid: str) -> None:
-        self._pending.pop(uid, None)
+    def end(self, uid: str) -> bool:
+        """Returns whether the pod had been let through."""
+        return self._pending.pop(uid, None) is not None
+
+    def has_pod_of(self, claim: str) -> bool:
+        """Whether a pod that names the claim has been let through."""
+        return not self._pending.keys().isdisjoint(self._claims.pods_of(claim))
 
     def adopt(self, scheduler: str) -> None:
         """Any waiting pod may have been let through, to any node, before this process started."""
         for pod in self._ledger.indexes.counts.unbound.values():
-            if pod.scheduler == scheduler and self.needs_devices(pod):
+            in_queue = pod.scheduler == scheduler and not (pod.gates or self._claims.missing(pod))
+            if in_queue and self._claims.concern(pod):
                 self.add(pod, self._ledger.cluster.nodes)
 
     def tidy(self) -> None:

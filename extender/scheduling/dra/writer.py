@@ -2,7 +2,8 @@
 
 The API server checks no allocation against another. So a claim is marked first, and allocated only
 once the watch has shown the mark, and with it every earlier allocation and every rival's mark.
-Each write names the claim's version, so one whose reply was lost cannot land after the next.
+The allocation names the version of the claim that the mark made. So any other change to the claim
+keeps it from landing, however late it comes.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from extender.containment import contained, report
 from extender.dra.selectors import Unevaluable
@@ -27,6 +29,8 @@ _WRITERS = 16
 _ROUND_SECONDS = 0.25
 _WAKE_SECONDS = 1.0
 """A claim's update usually wakes its pod well within this."""
+_MOST_RIVALS = 32
+"""Any tenant can write marks, so a plan removes only the latest. A replica has few under way."""
 
 
 class _Overtaken(Exception):
@@ -77,8 +81,7 @@ class Writer:
             return not any(node in nodes for nodes in chooser.pending.nodes())
 
         def is_marked() -> bool:
-            found = map(assumed.marked.get, plan.claims)
-            return all(one and one.mark == plan.mark and one.watched for one in found)
+            return self._bears_mark(plan) and all(assumed.marked[n].watched for n in plan.claims)
 
         # 1. Let kube-scheduler finish what it is allocating on the node.
         await self._until(
@@ -86,21 +89,29 @@ class Writer:
         )
 
         # 2. Mark the claims, and let the watch catch up with that.
-        for name in plan.claims:
-            await self._claims.patch(name, marking(self._open(name), plan.mark))
+        raws = {
+            name: await self._claims.patch(name, marking(self._open(name), plan.mark))
+            for name in plan.claims
+        }
         await self._until(is_marked, CALL_SECONDS, "the watch of claims is behind")
 
         # 3. Make sure that no write of an earlier leader, or of a failed plan, can still land.
-        for name in self._rivals(node):
-            with suppress(ApiError):
-                await self._sweeper.undo(name)
+        # Whoever marks a claim from now on sees this plan's mark, and does the same to it.
+        rivals = {name: assumed.version(name) for name in self._rivals(node)}
+        await asyncio.gather(*map(self._unmark, rivals))
         await self._until(
-            lambda: not self._rivals(node), PENDING_SECONDS, "another replica is writing"
+            lambda: all(
+                assumed.version(n) != v or not self._is_rival(n) for n, v in rivals.items()
+            ),
+            PENDING_SECONDS,
+            "another replica is writing",
         )
 
         # 4. Choose again from what is now known, with nothing awaited until the choice is counted.
-        raws = {name: self._open(name) for name in plan.claims}
-        sound = is_marked() and is_ours_alone() and chooser.is_current()
+        for name, raw in raws.items():
+            if assumed.version(name) != raw["metadata"]["resourceVersion"]:
+                raise _Overtaken(f"the claim {name} has changed")
+        sound = is_ours_alone() and chooser.is_current()
         if not (sound and (found := chooser.devices(node, plan.claims))):
             raise _Overtaken(f"the devices of {node} are no longer known to be free")
         plan.sending = True
@@ -114,17 +125,27 @@ class Writer:
             raise _Overtaken(f"the claim {name} has been allocated or deleted")
         return self._assumed.unreserved[name]
 
+    def _bears_mark(self, plan: Plan) -> bool:
+        return all(
+            one and one.mark == plan.mark for one in map(self._assumed.marked.get, plan.claims)
+        )
+
     def _rivals(self, node: str) -> list[str]:
         """Returns the open claims that someone has marked for the node, and no plan here covers."""
         ours = {plan.mark for plan in self._chooser.plans.values()}
-        return [
-            name
-            for name, one in self._assumed.marked.items()
-            if one.mark.node == node
-            and one.mark not in ours
-            and self._assumed.is_open(name)
-            and not self._assumed.is_sent(name)  # Its devices are known, and counted.
-        ]
+        marks = ((name, one.mark) for name, one in reversed(self._assumed.marked.items()))
+        others = (name for name, mark in marks if mark.node == node and mark not in ours)
+        return list(islice(filter(self._is_rival, others), _MOST_RIVALS))
+
+    def _is_rival(self, name: str) -> bool:
+        """The devices of a write that this process has sent are known, and counted."""
+        assumed, one = self._assumed, self._assumed.marked.get(name)
+        return bool(one and not one.void and assumed.is_open(name) and not assumed.is_sent(name))
+
+    async def _unmark(self, name: str) -> None:
+        if self._is_rival(name):
+            with suppress(ApiError):
+                await self._sweeper.unmark(name, self._assumed.unreserved[name])
 
     async def _until(self, check: Callable[[], bool], seconds: float, otherwise: str) -> None:
         deadline = time.monotonic() + seconds
@@ -140,10 +161,9 @@ class Writer:
         chooser, assumed, ledger = self._chooser, self._assumed, self._ledger
         chooser.pending.tidy()
         for plan in [plan for plan in chooser.plans.values() if plan.written]:
-            # Its pod has not come back, yet a claim has been cleared, deleted or used by another.
-            if any(
-                name not in assumed.marked or (assumed.is_open(name) and not assumed.is_sent(name))
-                for name in plan.claims
+            # Its pod has not come back, yet a claim has been cleared, edited or used by another.
+            if not self._bears_mark(plan) or any(
+                assumed.is_open(name) and not assumed.is_sent(name) for name in plan.claims
             ):
                 chooser.abandon(plan)
         chooser.unwanted &= {one.mark for one in assumed.marked.values()}

@@ -1,11 +1,15 @@
 import random
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
+from extender.dra import outline
 from extender.dra.allocator import allocate
 from extender.dra.selectors import Unevaluable
+from extender.state import claims
 from tests.dra import DRIVER, allocated, claim, claiming, device_class, gpu, resource_slice
 from tests.extender.dra.generated import SORTS, claim_for, slices_of
 from tests.extender.scheduling import free_milli
@@ -76,3 +80,51 @@ def test_no_node_is_refused_on_which_the_claims_fit(seed):
                 store.claims.recount(where)
                 fitting += 1
     assert fitting >= 10
+
+
+def test_a_negative_share_does_not_hide_a_claims_other_devices():
+    held = allocated(claim("c"), "n", "gpu-0", "gpu-1")
+    negative = {"shareID": "a", "consumedCapacity": {"memory": "-1Gi"}}
+    held["status"]["allocation"]["devices"]["results"][0] |= negative
+    held["spec"]["devices"]["requests"][0]["exactly"]["capacity"] = {"requests": {"memory": "-1Gi"}}
+    store = store_of(*fleet("n"), held, claim("next", 2))
+    assert free_milli(store)[1] == 0
+    found = allocate(store.claims.catalog, "n", [store.claims.catalog.claims["default/next"]])
+    assert "gpu-1" not in [result.device.name for result in found["default/next"]]
+
+
+def test_a_pod_that_is_no_longer_a_claims_first_user_gives_up_its_devices():
+    pods = [claiming(uid, "c", on="n") for uid in "ab"]
+    store = store_of(*fleet("n"), allocated(claim("c"), "n", "gpu-1", users="ab"), *pods)
+    for users, holder in (("b", "b"), ("ab", "a"), ("", None)):
+        update(store, allocated(claim("c"), "n", "gpu-1", users=users))
+        holders = [uid for uid in "ab" if store.cluster.tenant(uid).placement.grants]
+        assert (holders, free_milli(store)) == ([holder] * bool(holder), [1000, 0, 1000, 1000])
+
+
+def test_the_pods_that_one_event_has_no_time_for_catch_up(monkeypatch):
+    store = store_of(*fleet("n"), *(claiming(uid, "c") for uid in "abc"))
+    monkeypatch.setattr(claims, "_STEP_SECONDS", -1)
+    update(store, claim("c"))
+    for done in (1, 2, 3):
+        assert sum(pod.needs.demand.gpu_count for pod in store.ledger.pods.values()) == done
+        store.claims.catch_up()
+
+
+def test_a_namespace_that_has_used_its_share_of_the_cpu_holds_up_no_other(monkeypatch):
+    ticks, store = count(), store_of(*fleet("n"))
+    clock = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: next(ticks) / 100)
+    monkeypatch.setattr(outline, "time", clock)
+
+    def unranked(namespace, number):
+        name = f"{namespace}-{number}"
+        for raw in (claim(name, selectors=[f"'{name}' != ''"]), claiming(name)):
+            raw["metadata"]["namespace"] = namespace
+            update(store, raw)
+        return store.claims.unranked(store.ledger.pods[name])
+
+    reasons = [unranked("greedy", number) for number in range(100)]
+    assert (reasons[0], unranked("other", 0)) == ("", "")
+    assert "its namespace" in reasons[-1]
+    clock.monotonic = lambda: 60
+    assert unranked("greedy", 99) == ""

@@ -26,7 +26,7 @@ DEVICE = read_slice(resource_slice("n", [gpu(0)])).devices[0]
     ],
 )
 def test_the_selectors_that_users_write_are_evaluated(selector):
-    assert matches(selector, DEVICE)
+    assert matches([selector], DEVICE)
 
 
 @pytest.mark.parametrize(
@@ -39,14 +39,15 @@ def test_the_selectors_that_users_write_are_evaluated(selector):
         ("'''a''' == 'a'", "does not compile"),
         ("size([1]" + ".map(a, {a: a})" * 20 + ") == 1", "does not evaluate"),
         ("cel.bind(a, [1], " + "cel.bind(a, a + a, " * 25 + "size(a) > 0" + ")" * 26, "too much"),
-        (" || ".join([r"'a'.matches('\\pL{999}')"] * 300), "too much"),
+        (" || ".join([r"'a'.matches('\\pL{999}')"] * 200), "too much"),
+        (f"size({[0] * 1100}) > 0", "over 2,048 tokens"),
         ("'a'.matches('(.{99}){10}')", "too much"),
         ("'a'.matches('.' + '{999}')", "not written out"),
     ],
 )
 def test_any_other_selector_never_reaches_the_library(selector, why):
     with pytest.raises(Unevaluable, match=why):
-        matches(selector, DEVICE)
+        matches([selector], DEVICE)
 
 
 _VALUES = ("''", "'1Gi'", "'1.2.3'", "0", "-1", "9223372036854775807", "0.0/0.0", "[]", "x", OWN)
@@ -65,7 +66,7 @@ _EXPRESSIONS = st.recursive(
 @given(_EXPRESSIONS)
 def test_an_expression_of_the_subset_gives_a_verdict_or_a_reason(expression):
     try:
-        assert matches(expression, DEVICE) in (True, False)
+        assert matches([expression], DEVICE) in (True, False)
     except Unevaluable as error:
         assert "the selector" in str(error)
 

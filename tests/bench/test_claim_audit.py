@@ -1,6 +1,5 @@
 import pytest
 
-from bench.faults.gangs import Gang, owed_room
 from bench.plane.dra.audit import ClaimAudit, left_allocated, left_by_kube_scheduler
 from bench.plane.dra.mig import Mig, mig_trace
 from bench.plane.dra.render import Dra
@@ -52,21 +51,6 @@ def test_a_device_may_pass_from_one_claim_to_another():
 def test_an_allocation_needs_a_bound_pod(node, left):
     pod = {"spec": {"nodeName": node, "resourceClaims": [{"resourceClaimName": "a"}]}}
     assert len(left_allocated([claim("a", "gpu-0")], [pod])) == left
-
-
-@pytest.mark.parametrize(
-    ("nodes", "waiting"), [(["n", "", ""], 2), (["", "", ""], 0), (["n", ""], 0)]
-)
-def test_only_the_rest_of_a_complete_and_begun_gang_is_owed_room(nodes, waiting):
-    pods = [{"metadata": {"labels": {}, "annotations": {}}, "spec": {"nodeName": n}} for n in nodes]
-    for pod in pods:
-        Gang("g", 3).declare(pod)
-    assert sum(not pod["spec"]["nodeName"] for pod in owed_room(pods)) == waiting
-
-
-def test_a_gang_exists_once_its_last_member_does():
-    assert not Gang("g", 2, {"g-0": 5}).existed_at("9")
-    assert [Gang("g", 2, {"g-0": 5, "g-1": 9}).existed_at(v) for v in ("8", "10")] == [False, True]
 
 
 def test_only_kube_schedulers_own_leftovers_are_excused():
