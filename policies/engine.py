@@ -83,14 +83,15 @@ class Ranking:
 
     def plus(self, costs: Floats) -> "Ranking":
         """Returns the ranking with a further cost on each node."""
-        return replace(self, other_costs=self.other_costs + costs)
+        parts = self.gpu_costs, self.cpu_costs, self.other_costs + costs, self.time_costs
+        return Ranking(self.fit, self.options, self.best_options, self.positions, *parts)
 
     @cached_property
     def winner(self) -> int:
         return _cheapest(self.fit.cluster.table.nodes, self.fit.rows, self.positions, self.costs)
 
     def best_first(self) -> Ints:
-        return np.lexsort((self.fit.nodes["order"][self.positions], self.costs))
+        return np.lexsort((self.fit.column("order")[self.positions], self.costs))
 
     def scores(self) -> Ints:
         """Eleven integers cannot order a thousand nodes, so the winner has the top one alone."""
@@ -197,9 +198,10 @@ class Engine:
         if self.policy.weighs_cpu:
             costs = with_crowding(options, costs)
         best, positions, costs = _cheapest_per_node(options.sites, options.split, costs)
-        cpu = cpu_costs(fit.nodes, positions, demand.reclaimed_cpu_milli > 0)
+        nodes, fitting = self.cluster.table.nodes, rows[positions]
+        cpu = cpu_costs(nodes, fitting, demand.reclaimed_cpu_milli > 0)
         if self.packs_cpu:
-            cpu = packing_cpu_costs(fit.nodes[positions], cpu)
+            cpu = packing_cpu_costs(nodes[fitting], cpu)
         return Ranking(fit, options, best, positions, costs, self.cpu_weight * cpu)
 
     def place(

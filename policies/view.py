@@ -107,13 +107,15 @@ class View:
             elsewhere = rows != live.cluster.rows([node])[0], _ELSEWHERE
             if len(ranking := self._narrowed(live.rank(there, rows, elsewhere))):
                 return ranking
-        ranking = self._rank(rows, avoid)
-        if avoid and not len(ranking):
-            ranking = self._rank(rows, None)
+        ranking = self._narrowed(
+            self._judge(lambda engine, demand: engine.rank(demand, rows, hints=self.pod.hints))
+        )
+        if avoid and not avoid[0][ranking.positions].all():
+            ranking = ranking.without(*avoid)
         if len(ranking) < 2:
             return ranking
-        if (avoided := self.last_resort[ranking.rows]).any():
-            ranking = ranking.plus(np.where(avoided, LAST_RESORT_COST, 0.0))
+        if np.count_nonzero(self.last_resort):
+            ranking = ranking.plus(LAST_RESORT_COST * self.last_resort[ranking.rows])
         if self.images:
             pulled = sum(ranking.by_position(sizes) for sizes in self.images)
             ranking = ranking.plus(-np.minimum(_COST_PER_GIB * pulled, _MOST_FOR_IMAGES))
@@ -162,12 +164,6 @@ class View:
             yield self.confined[0][rows], self.confined[1]
         for refusal, nodes in self._by_refusal(self.closed.values(), NODE_RESERVED).items():
             yield np.isin(rows, self.reservations.engine.cluster.rows(nodes)), refusal
-
-    def _rank(self, rows: Ints, avoid: Barred | None) -> Ranking:
-        hints = self.pod.hints
-        return self._narrowed(
-            self._judge(lambda engine, demand: engine.rank(demand, rows, avoid, hints))
-        )
 
     def _narrowed(self, ranking: Ranking) -> Ranking:
         for where, refusal in self._barred(ranking.fit.rows):

@@ -33,7 +33,7 @@ class NodeAudit:
         self._left = _totals(offered, CPU=node.cpu_milli, memory=node.memory_bytes, pods=pods)
         for index, device in enumerate(node.devices):
             self._left.update(_of(index, device.compute_milli, device.memory, device.max_tenants))
-        self._kinds = KindAudit()
+        self._kinds, self._most_compute = KindAudit(), WHOLE
         self._by_picker = [0, 0]
         """Counts the pods whose GPUs the scheduler has picked, and those that the kubelet has."""
         self.seated: list[tuple[Arrival, Seat]] = []
@@ -58,9 +58,15 @@ class NodeAudit:
 
     def surely_fits(self, pod: Arrival) -> bool:
         """It makes no claim where NUMA zones matter, or for a pod with several GPU containers."""
-        gpu, seat = pod.demand.gpu, Seat(self.node.name)
+        gpu = pod.demand.gpu
         if self.node.topology or (gpu and len(gpu.requests) > 1):
             return False
+        # Most nodes that refuse a pod do so by these totals, which are quick to check.
+        if pod.demand.cpu_milli > max(self._left[None, "CPU"], 0):
+            return False
+        if gpu and gpu.indexed and gpu.requests[0].compute_milli > self._most_compute:
+            return False
+        seat = Seat(self.node.name)
         if gpu and not self._kubelet_picks(gpu):
             devices = [index for index in range(len(self.node.devices)) if self._takes(gpu, index)]
             if len(devices) < (count := gpu.requests[0].count):
@@ -98,6 +104,8 @@ class NodeAudit:
             self._by_picker[self._kubelet_picks(gpu)] += change * (not gpu.apart)
             for index in seat.indexes:
                 self._kinds.count(gpu.requests[0], "", index, change)
+            free = (self._left[index, "compute"] for index in range(len(self.node.devices)))
+            self._most_compute = max(free, default=0)
 
     def _needs(self, demand: Demand, seat: Seat) -> _Amounts:
         """Later containers reuse an init container's devices, so the busiest moment counts."""

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 
 from bench.sim.audit import Audit, audit
 from bench.sim.blind import Blind, without_zones
@@ -14,6 +15,7 @@ from bench.sim.scheduler import Scheduler
 from bench.traces.stream import DEFAULT_LOAD_PCT, stream
 from bench.traces.trace import Arrival, Trace
 from extender.parsing.fields import Json
+from extender.state.sync import settle_collector
 from policies.analysis.report import Analyser, percent
 from policies.capacity.cluster import Cluster
 from policies.engine import Engine
@@ -48,8 +50,15 @@ class Replay:
     """In a replay in which pods leave, this has the time at which each pod got its seat."""
 
 
+@cache
+def _prepare(policy: str) -> None:
+    """Compiles the policy, and then keeps the collector from walking the compiler's objects."""
+    warm_up(policy)
+    settle_collector()
+
+
 def empty_engine(trace: Trace, settings: Settings) -> Engine:
-    warm_up(settings.policy)
+    _prepare(settings.policy)
     mix = Mix.fixed(pod.demand for pod in trace.pods) if settings.mix == "oracle" else Mix()
     engine = Engine(settings.policy, Cluster(settings.seed), mix, settings.cpu_weight)
     for node in trace.nodes:
@@ -105,7 +114,8 @@ def replay(
         outcomes.append((pod, seat))
         arrived += pod.gpu_milli
         allocated += allocated_milli(pod, seat)
-        while (load := _CURVE_STEP_PCT * (len(curve) + 1)) <= min(percent(arrived, capacity), 1000):
+        arrived_pct = min(percent(arrived, capacity), 1000)
+        while (load := _CURVE_STEP_PCT * (len(curve) + 1)) <= arrived_pct:
             curve.append(
                 {
                     "arrived_pct": load,

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 
@@ -59,8 +60,8 @@ class Mirror:
                 if self._version:
                     await self._watch()
                 else:
-                    absent = min(_ABSENT_POLL_SECONDS, self._watch_seconds)
-                    await asyncio.sleep(self.feed.poll_seconds or absent)
+                    absent = _ABSENT_POLL_SECONDS if self.feed.essential else math.inf
+                    await asyncio.sleep(self.feed.poll_seconds or min(absent, self._watch_seconds))
                 self.error, pause = "", 0.1
             except ApiError as error:
                 # 410: the version has expired. 404: the CRD is gone. 504: the version is unknown.

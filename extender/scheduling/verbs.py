@@ -145,8 +145,11 @@ class Verbs:
         busy = (
             [*self.turns.busy_nodes(), *self.dra.guard.misjudged_nodes()] if wants_devices else ()
         )
-        avoid = (np.isin(rows, self.ledger.cluster.rows(busy)), BUSY) if busy else None
-        return self.views.of(pod).rank(rows, avoid)
+        if not busy:
+            return self.views.of(pod).rank(rows)
+        by_row = np.zeros(len(self.ledger.cluster.names), np.bool_)
+        by_row[self.ledger.cluster.rows(busy)] = True
+        return self.views.of(pod).rank(rows, (by_row[rows], BUSY))
 
     def _hold(self, pod: Pod, ranking: Ranking) -> None:
         hold = self.ledger.hold(pod, ranking.placement())

@@ -12,7 +12,7 @@ from policies.capacity.records import device_records, node_record, zone_records
 from policies.capacity.room import Room, room
 from policies.capacity.table import Table, empty_table
 from policies.compiled.alike import state_number
-from policies.compiled.kernel import Ints
+from policies.compiled.kernel import Ints, Records, kernel
 from policies.compiled.row_index import PackedNames, RowIndex
 from policies.model.demand import Demand
 from policies.model.node import Node
@@ -154,7 +154,7 @@ class Cluster:
         rows = self.rows() if rows is None else rows
         if demand.reach:
             rows = rows[self.labels.reached(demand.reach)[rows]]
-        rows = rows[self.table.nodes["pods"][rows] > 0]
+        rows = _below_pod_limit(self.table.nodes, rows)
         for name, wanted in demand.extras:
             rows = rows[[self._rooms[row].extras.get(name, 0) >= wanted for row in rows.tolist()]]
         return rows
@@ -238,6 +238,15 @@ class Cluster:
             new.nodes[:height] = old.nodes
             new.devices[:height, :width] = old.devices
             new.zones[:height, :depth] = old.zones
+
+
+@kernel
+def _below_pod_limit(nodes: Records, rows: Ints) -> Ints:
+    kept, count = np.empty(len(rows), np.int64), 0
+    for row in rows:
+        kept[count] = row
+        count += nodes[row]["pods"] > 0
+    return kept[:count]
 
 
 def _outline(node: Node) -> object:

@@ -1,6 +1,5 @@
 """What is left of each device of a node, and what is wrong with its tenants."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -55,10 +54,10 @@ def free_devices(
                 free[index].marks |= gpu.marks
 
     # Nobody knows which devices these pods hold, so any untouched ones stand in for them.
-    wanted: Counter[str] = Counter()
+    wanted = {counted.resource: 0 for counted in node.counted}
     for _, gpu in unindexed:
-        wanted[gpu.resource] += gpu.peak_count
-    for resource in sorted({*wanted, *(counted.resource for counted in node.counted)}):
+        wanted[gpu.resource] = wanted.get(gpu.resource, 0) + gpu.peak_count
+    for resource in sorted(wanted):
         offered = [left for d, left in zip(node.devices, free, strict=True) if offers(d, resource)]
         untouched = [left for left in offered if not left.tenants]
         taken = len(offered) - extras[resource] if node.counting(resource) else wanted[resource]

@@ -24,15 +24,17 @@ def state_number(_facts: Hashable) -> int:
 def one_of_each(nodes: Records, rows: Ints) -> tuple[Ints, Ints]:
     """A row of each state, and for each of `rows` the index of the one that stands for it."""
     kept, stand_ins = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-    buckets = np.full(2 * len(rows), -1, np.int32)
-    found = 0
+    states, found, size = np.empty(len(rows), np.int64), 0, 2
+    while size < 2 * len(rows):
+        size *= 2
+    buckets = np.full(size, -1, np.int32)
     for position, row in enumerate(rows):
         state = nodes[row]["state"]
-        bucket = state * 2654435761 % len(buckets)  # Or consecutive numbers would form long runs.
-        while buckets[bucket] >= 0 and nodes[kept[buckets[bucket]]]["state"] != state:
-            bucket = (bucket + 1) % len(buckets)
+        bucket = state * 2654435761 & size - 1  # Or consecutive numbers would form long runs.
+        while buckets[bucket] >= 0 and states[buckets[bucket]] != state:
+            bucket = bucket + 1 & size - 1
         if buckets[bucket] < 0:
-            buckets[bucket], kept[found] = found, row
+            buckets[bucket], kept[found], states[found] = found, row, state
             found += 1
         stand_ins[position] = buckets[bucket]
     return kept[:found], stand_ins

@@ -60,11 +60,11 @@ def check(fit: Fit) -> None:
         return
     if gpu.one_gpu_nodes:
         fit.refuse(offers_several(fit.cluster, gpu, fit.rows), _SEVERAL_GPUS)
-    fit.refuse(fit.nodes["has_unreadable"], _UNREADABLE_TENANT)
+    fit.refuse(fit.column("has_unreadable"), _UNREADABLE_TENANT)
     if gpu.indexed and not gpu.apart:
-        fit.refuse(fit.nodes["has_unindexed"], _MIXED)
+        fit.refuse(fit.column("has_unindexed"), _MIXED)
     elif not gpu.apart:
-        fit.refuse(fit.nodes["has_indexed"] & ~fit.nodes["indexes_all"], _MIXED)
+        fit.refuse(fit.column("has_indexed") & ~fit.column("indexes_all"), _MIXED)
     table = fit.cluster.table
     stages, selected = kind_stages(fit.cluster.kinds, gpu), selection(fit.cluster, gpu, fit.rows)
     codes = _shortages(table.nodes, table.devices, fit.rows, stages, selected, request_records(gpu))
@@ -159,7 +159,8 @@ def _shortages(
             if codes[position] % _SHORTAGES <= SIZE:
                 continue  # Nothing could say more.
             row = rows[position]
-            stopped[:] = 0
+            for stage in range(PASSED + 1):
+                stopped[stage] = 0
             free_compute = 0
             for index in range(nodes[row]["device_count"]):
                 device = devices[row, index]
@@ -170,6 +171,10 @@ def _shortages(
                     free_compute += max(device["compute"], 0)
                     stage = _stage(request, device)
                 stopped[stage] += 1
+                if stopped[PASSED] >= request["count"]:
+                    break
+            if stopped[PASSED] >= request["count"]:
+                continue
             left = nodes[row]["device_count"]
             shortage = ABSENT if left == stopped[OFFERED] else PASSED
             for stage in range(PASSED):

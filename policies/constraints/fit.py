@@ -1,7 +1,6 @@
 """The verdicts on one demand, a node at a time, which each constraint adds to."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -33,6 +32,7 @@ class Fit:
         self.cluster = cluster
         self.demand = demand
         self.rows = rows
+        self._nodes = cluster.table.nodes
         self.refusals: list[Refusal] = []
         self.verdicts = np.full(len(rows), FITS, np.int64)
         """By position in `rows`: FITS, or an index into `refusals`."""
@@ -40,9 +40,10 @@ class Fit:
         """By position, where the node's zones matter to this demand."""
         self._final = np.zeros(len(rows), np.bool_)
 
-    @cached_property
-    def nodes(self) -> Records:
-        return self.cluster.table.nodes.take(self.rows)
+    def column(self, field: str) -> Records:
+        """Returns one field of the NODE record for each position."""
+        values: Records = self._nodes[field][self.rows]
+        return values
 
     @property
     def passing(self) -> Bools:
@@ -50,9 +51,8 @@ class Fit:
 
     def refuse(self, where: Bools, refusal: Refusal) -> None:
         """The first refusal stands, unless a later one shows that evictions could not help."""
-        number = len(self.refusals)
-        if _mark(
-            self.verdicts, self._final, np.ascontiguousarray(where), number, refusal.resolvable
+        if np.count_nonzero(where) and _mark(
+            self.verdicts, self._final, where, len(self.refusals), refusal.resolvable
         ):
             self.refusals.append(refusal)
 

@@ -10,7 +10,7 @@ def check(fit: Fit) -> None:
     demand = fit.demand
     reclaimed = (demand.reclaimed_cpu_milli, demand.reclaimed_memory_bytes)
     for column, wanted, refusal in _tests(demand.cpu_milli, demand.memory_bytes, *reclaimed):
-        fit.refuse(fit.nodes[column] < wanted, refusal)
+        fit.refuse(fit.column(column) < wanted, refusal)
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ UNKNOWN_NODE = Refusal("unknown_node", "snugfit has not seen this node", resolva
 def check(fit: Fit) -> None:
     fit.refuse(fit.rows == UNKNOWN, UNKNOWN_NODE)
     refusals = {}
-    for position in fit.nodes["unreadable"].nonzero()[0].tolist():
+    for position in fit.column("unreadable").nonzero()[0].tolist():
         node = fit.cluster.rooms[fit.rows[position]].node
         needs_zones = fit.demand.zones.numa_binding or fit.demand.zones.pinned
         cause = (

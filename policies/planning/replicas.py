@@ -85,8 +85,7 @@ class Spreader:
 
     def _costs_no_gpu(self, ranking: Ranking, spared: Bools) -> Bools:
         free: Bools = ranking.gpu_costs <= ranking.gpu_costs[ranking.winner] + _NEGLIGIBLE
-        nodes = ranking.fit.nodes[ranking.positions]
-        has_gpus = nodes["device_count"] > 0
+        has_gpus = ranking.fit.column("device_count")[ranking.positions] > 0
         if has_gpus.any() and not ranking.fit.demand.gpu:
             options, shapes = ranking.options, self._gpu_pods()
             before = pod_counts(options.before, options.rows, shapes)

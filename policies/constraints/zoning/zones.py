@@ -32,13 +32,13 @@ _SPARE_VERDICTS = 256
 def check(fit: Fit) -> None:
     demand = fit.demand.zones
     if demand.numa_binding:
-        fit.refuse(fit.nodes["zone_count"] == 0, _NO_TOPOLOGY)
+        fit.refuse(fit.column("zone_count") == 0, _NO_TOPOLOGY)
         positions = np.flatnonzero(fit.passing)
     else:
-        zoned = fit.nodes["zone_count"].nonzero()[0]
+        zoned = fit.column("zone_count").nonzero()[0]
         if not len(zoned):
             return
-        _check_unbound(fit, zoned[~fit.nodes["pins_all"][zoned]])
+        _check_unbound(fit, zoned[~fit.column("pins_all")[zoned]])
         if not demand.pinned:
             return
         positions = zoned[fit.passing[zoned]]

@@ -31,16 +31,26 @@ def busy_time_costs(
     lifetimes: Lifetimes, table: Table, rows: Ints, demand: Demand, hints: LifetimeHints
 ) -> Floats:
     """With no end in sight, the fullest node is the cheapest."""
-    nodes = table.nodes
     chances, horizons = lifetimes.chances, lifetimes.horizons
     ended = chances[lifetimes.group(demand, hints), BINS]
     weights = _life_by_horizon(ended, horizons, float(hints.deadline or np.inf))
     extensions = _extensions(lifetimes.stays, rows, chances, horizons, weights, lifetimes.now)
     idle_cost = IDLE_COST if lifetimes.has_evidence else _BLIND_IDLE_COST
     left = (idle_by_row(table, rows) - demand.gpu_milli) / WHOLE
-    costs: Floats = EXTENSION_COST * extensions * nodes["device_count"][rows] + idle_cost * left
-    costs *= nodes["part"][rows] * ~nodes["time_sliced"][rows] / _USUAL_GPUS
-    return _within_kinds(costs, table.devices["kind"][rows, 0].astype(np.int64))
+    return _weighed(table.nodes, table.devices, rows, extensions, idle_cost * left)
+
+
+@kernel
+def _weighed(
+    nodes: Records, devices: Records, rows: Ints, extensions: Floats, idle_costs: Floats
+) -> Floats:
+    costs, kinds = np.zeros(len(rows)), np.empty(len(rows), np.int64)
+    for position, row in enumerate(rows):
+        node, kinds[position] = nodes[row], devices[row, 0]["kind"]
+        if not node["time_sliced"]:
+            extended = EXTENSION_COST * extensions[position] * node["device_count"]
+            costs[position] = (extended + idle_costs[position]) * (node["part"] / _USUAL_GPUS)
+    return _within_kinds(costs, kinds)
 
 
 @kernel
@@ -74,6 +84,13 @@ def _extensions(
     """Returns for each row the part of the pod's life for which the node would otherwise be empty."""
     parts, empty = np.zeros(len(rows)), np.empty(HORIZONS)
     for position, row in enumerate(rows):
+        first = stays[row, 0]
+        if first["group"] < 0:
+            parts[position] = 1
+            continue
+        # Until run times have been learned, one tenant without a deadline settles it.
+        if first["ends"] == np.inf and len(chances) == 1:
+            continue
         for step in range(HORIZONS):
             empty[step] = weights[step]
         for number in range(stays.shape[1]):

@@ -48,6 +48,8 @@ class Estimate:
 
 
 def how_many(options: Options) -> int:
+    if options.before.devices.shape[1] <= _USUAL_DEVICES:
+        return MOST_PRICED
     width = int(options.before.nodes["device_count"][options.rows].max(initial=_USUAL_DEVICES))
     return max(MOST_PRICED * _USUAL_DEVICES // width, _LEAST_PRICED)
 

@@ -49,10 +49,11 @@ def expected_use(
         node = nodes[row]
         total, zone_count = 0, node["zone_count"]
         for sequence in range(len(sequences)):
-            live = 0
+            live = roomiest = 0
             for index in range(node["device_count"]):
                 if _is_live(devices[row, index], smallest):
                     free[live] = devices[row, index]
+                    roomiest = max(roomiest, free[live]["compute"])
                     live += 1
             for index in range(zone_count):
                 free_zones[index] = zones[row, index]
@@ -64,7 +65,8 @@ def expected_use(
                     break
                 pod, group = sequences[sequence, step], access[sequence, step]
                 refused_before, last_refused = last_refused, step
-                if pod["cpu"] > cpu or pod["host_memory"] > memory or pods <= 0:
+                too_large = (pod["count"] > live) | (pod["compute"] > roomiest) | (pods <= 0)
+                if too_large | (pod["cpu"] > cpu) | (pod["host_memory"] > memory):
                     continue
                 wants = _extras(pod)
                 left = (extras[0] - wants[0], extras[1] - wants[1], extras[2] - wants[2])
@@ -116,6 +118,9 @@ def expected_use(
                     if not _is_live(free[fitting[number]], smallest):
                         live -= 1
                         free[fitting[number]] = free[live]
+                roomiest = 0
+                for index in range(live):
+                    roomiest = max(roomiest, free[index]["compute"])
 
             if live and last_refused < sequences.shape[1] - _STILL_FILLING:
                 for index in range(live):
