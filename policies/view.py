@@ -115,7 +115,7 @@ class View:
         if len(ranking) < 2:
             return ranking
         if np.count_nonzero(self.last_resort):
-            ranking = ranking.plus(LAST_RESORT_COST * self.last_resort[ranking.rows])
+            ranking = ranking.plus(np.where(self.last_resort[ranking.rows], LAST_RESORT_COST, 0.0))
         if self.images:
             pulled = sum(ranking.by_position(sizes) for sizes in self.images)
             ranking = ranking.plus(-np.minimum(_COST_PER_GIB * pulled, _MOST_FOR_IMAGES))

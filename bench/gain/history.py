@@ -124,7 +124,10 @@ class History:
             if arrival.gpu_milli and pod.needs.demand.reach:
                 self.reaches.append(pod.needs.demand.reach)
             if gang := pod.gang:
-                gang = Membership(gang.name, gang.size or sizes[gang.name], gang.within, gang.near)
+                size = gang.size or sizes[gang.name]
+                gang = Membership(
+                    gang.name, size, within=gang.within, near=gang.near, scope=gang.scope
+                )
             arrival = replace(
                 self._confined(arrival, seen),
                 created=seen.arrived,

@@ -135,7 +135,8 @@ def _small_enough(jobs: Sequence[Arrival], setup: Setup) -> list[Arrival]:
 def _members(job: Arrival, name: str, setup: Setup) -> Iterator[Arrival]:
     """Yields a pod for each whole node, and then one for any GPUs that remain."""
     sizes = [min(left, NODE_GPUS) for left in range(job.gpu_milli // WHOLE, 0, -NODE_GPUS)]
-    gang = Membership(name, len(sizes), RACK if setup.rack_nodes else "") if sizes[1:] else None
+    within = RACK if setup.rack_nodes else ""
+    gang = Membership(name, len(sizes), within=within) if sizes[1:] else None
     for number, size in enumerate(sizes):
         own = f"{name}-{number}" if gang else name
         yield replace(

@@ -26,9 +26,9 @@ async def queue_json(indexes: Indexes, reasons: Reasons, kept: KeptNodes) -> byt
     gangs: list[Json] = []
     waiting, deadline = indexes.gangs.waiting(), time.monotonic() + _JUDGING_SECONDS
     for gang in waiting[:_MOST_GANGS]:
-        await asyncio.sleep(0)
         if time.monotonic() < deadline and gang.unbound:
             gangs.append(gang_report(indexes.gangs, reasons, gang, _STEP_SECONDS))
+        await asyncio.sleep(0)
     entries, deadline = [], time.monotonic() + _JUDGING_SECONDS
     judge = reasons.for_many(_STEP_SECONDS, lambda: time.monotonic() < deadline)
     for number, pod in enumerate(waiting_pods(indexes.counts), 1):

@@ -70,4 +70,4 @@ class Aliases:
     def _annotation(self, key: str, value: str) -> str:
         if key in (gang.WITHIN, gang.NEAR):
             return self._key(value)
-        return self.name(value) if key == MAIN_CONTAINER or key.endswith("/name") else value
+        return self.name(value) if key in (MAIN_CONTAINER, *gang.NAMING_ANNOTATIONS) else value

@@ -29,7 +29,9 @@ _SEARCHES = 2
 """In one round."""
 _PATCHES = 50
 _RECHECK_SECONDS = 10
-_GATHER_SECONDS = 0.15
+_REVIEW_SECONDS = 0.03
+"""Once a round has taken this much CPU time, further searches wait for the next."""
+_GATHER_SECONDS = 0.12
 """Of CPU time, to find the nodes for a gang."""
 _UNUSED_SECONDS = 60
 """A pod that fits for this long and still waits is held up by something else. It gives its node back."""
@@ -61,15 +63,20 @@ class NodeKeeper:
             if self._config.reserve_after_seconds is not None
             else ()
         )
+        started, has_gang = time.thread_time(), False
         for pod in sorted(starving, key=importance):
+            gang = gang_of(pod)
+            if gang and (has_gang or gang.key in gangs):
+                continue
+            if time.thread_time() - started > _REVIEW_SECONDS:
+                searches = 0
             if not (pod.reserved or searches) or not self._kept.has_allowance(pod, wanted.values()):
                 continue
-            if gang := gang_of(pod):
-                if gang.key not in gangs and not any(gang_of(kept.pod) for kept in wanted.values()):
-                    gangs.add(gang.key)
-                    own, stand = self._for_gang(gang, wanted, now)
-                    wanted |= own
-                    honoured |= own if stand else {}
+            if gang:
+                gangs.add(gang.key)
+                own, stand = self._for_gang(gang, wanted, now)
+                wanted, has_gang = wanted | own, bool(own)
+                honoured |= own if stand else {}
                 continue
             kept, taken = Kept.read(pod), {other.node for other in wanted.values()}
             if kept and kept.node not in taken and self._stands(kept, now):
@@ -107,15 +114,16 @@ class NodeKeeper:
         stated = {pod.uid: kept for pod in pods if (kept := Kept.read(pod))}
         outline, checked, chosen = self._gathered.get(gang.key, (None, 0.0, {}))
         if outline != (outline := (gang.version, taken)) or now - checked > _RECHECK_SECONDS:
+            deadline = time.thread_time() + _GATHER_SECONDS
             asked = replace(self._views.of_gang(gang, pods).describe(), closed=list(taken))
             nodes = {kept.node for kept in stated.values()}
             # The nodes that it has been waiting on stay, for as long as they would do.
             same = replace(asked, closed=[*taken, *(self._ledger.cluster.nodes.keys() - nodes)])
-            found = self._gather(same) if len(stated) == len(pods) else {}
+            found = self._gather(same, deadline) if len(stated) == len(pods) else {}
             if found:
                 chosen = {uid: (kept.node, kept.until) for uid, kept in stated.items()}
             else:
-                found = self._gather(asked)
+                found = self._gather(asked, deadline)
                 sure = int(
                     now + max((opening.sure_seconds for opening in found.values()), default=0)
                 )
@@ -133,14 +141,13 @@ class NodeKeeper:
             return {}, False
         return own, own == stated
 
-    def _gather(self, asked: Gang) -> dict[str, Opening]:
-        started = time.thread_time()
+    def _gather(self, asked: Gang, deadline: float) -> dict[str, Opening]:
         try:
             return gather(
                 self._ledger.engine,
                 asked,
                 self._kept.stays_put,
-                lambda: time.thread_time() - started < _GATHER_SECONDS,
+                lambda: time.thread_time() < deadline,
             )
         except (OutOfWork, TooEntangled):
             return {}

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _SEARCH_SECONDS = 0.1
 """Of CPU time. Once some node is known to work, the search gets half of this."""
-_GANG_SECONDS = 0.16
+_GANG_SECONDS = 0.13
 """Before that, for planning a member's whole gang. With 512 members it takes about 0.1 s."""
 _CALL_SECONDS = 0.2
 """For both together."""
@@ -36,14 +36,14 @@ class Preemption:
 
     def victims(self, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str, Victims]:
         """Returns the nodes on which evictions would let the pod fit."""
-        gang = self._ledger.indexes.gangs.of(pod)
+        gang, called = self._ledger.indexes.gangs.of(pod), time.thread_time()
         # A member gets victims once, as a lone pod would, in case its gang never starts.
         if gang and (
             not self._gangs.may_evict_for(pod, gang) or self._ledger.reserver.has_preempted(pod)
         ):
             return {}
         kept: dict[str, Victims] = {}
-        called = started = time.thread_time()
+        started = time.thread_time()
 
         def may_plan() -> bool:
             return time.thread_time() - called < _GANG_SECONDS

@@ -92,12 +92,15 @@ class Retrier:
                 del self._groups[group.key]
 
     def adopt(self, ours: str) -> None:
-        """Take over the pods of this scheduler that were refused before this process started."""
+        """Remembers every refused pod of this scheduler, as if it had been offered all nodes.
+
+        That is for a new process, and for room that has been freed out of kube-scheduler's sight.
+        """
         rows = self._ledger.cluster.rows()
         for pod in self._ledger.pods.values():
             refused = pod.scheduler == ours and pod.unschedulable and not pod.needs.invalid
             refused = refused and not self._ledger.indexes.gangs.of(pod)
-            if refused and pod.uid not in self._group_of:
+            if refused and not pod.node:
                 self.remember(pod, [], rows)
 
     async def wake(self) -> None:

@@ -24,6 +24,7 @@ from extender.scheduling.dra.steps import DraSteps
 from extender.scheduling.dra.sweeper import Sweeper
 from extender.scheduling.dra.writer import Writer
 from extender.scheduling.gangs.loop import schedule_gangs
+from extender.scheduling.gangs.nominations import withdraw_nominations
 from extender.scheduling.gangs.planner import GangPlanner
 from extender.scheduling.gangs.scheduler import GangScheduler
 from extender.scheduling.keep_nodes import NodeKeeper, keep_nodes
@@ -121,6 +122,9 @@ class Service:
             "wake-ups": self.waker.run,
             "node locks": self.turns.sweep,
             "gangs": partial(schedule_gangs, self.verbs.gangs, not_ready_reason),
+            "nominations": partial(
+                withdraw_nominations, api, ledger, config.scheduler_name, self.retrier.adopt
+            ),
             "kept nodes": partial(keep_nodes, api, keeper, not_ready_reason),
             "claims": self._catch_up_on_claims,
             "unused allocations": partial(sweeper.run, not_ready_reason),

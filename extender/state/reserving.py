@@ -53,6 +53,7 @@ class Reserver:
         self._offers: dict[str, _Offer] = {}
         self._last_victim: dict[str, float] = {}
         """By gang: when one of its victims was last seen."""
+        self._overdue: list[str] = []
 
     def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         if before and (after is None or after.node):
@@ -89,16 +90,25 @@ class Reserver:
         by_gang: dict[str, list[tuple[Pod, _Cleared]]] = {}
         for uid, cleared in self.cleared.items():
             by_gang.setdefault(gang_of(self._pods[uid]), []).append((self._pods[uid], cleared))
-        before, self._last_victim = self._last_victim, {}
+        before, self._last_victim, self._overdue = self._last_victim, {}, []
         for gang, members in by_gang.items():
             last = max(before.get(gang, 0), *(cleared.time for _, cleared in members))
             on_them = (uid for _, c in members for uid in c.tenants & tenants(c.node).keys())
             if any(uid in self._pods and self._pods[uid].terminating for uid in on_them):
                 last = now
             self._last_victim[gang] = last
-            for pod, (node, since, _) in members if gang and now - last < _CLEARED_SECONDS else ():
-                if now - since < _LONGEST_CLEARED_SECONDS and self.has_preempted(pod):
+            for pod, (node, since, _) in members if gang else ():
+                if now - last >= _CLEARED_SECONDS or now - since >= _LONGEST_CLEARED_SECONDS:
+                    self._overdue.append(pod.uid)
+                elif self.has_preempted(pod):
                     self.offer(pod, {node: ()})
+
+    def overdue_nominations(self) -> list[Pod]:
+        """Returns the members that are nominated although their cleared nodes are no longer kept."""
+        return [self._pods[uid] for uid in self._overdue if self._is_nominated(uid)]
+
+    def _is_nominated(self, uid: str) -> bool:
+        return uid in self.cleared and bool(self._pods[uid].nominated)
 
     def pending_offers(self, uids: Collection[str]) -> int:
         """Returns how many of these pods have been given victims, of which none is leaving yet."""

@@ -70,7 +70,7 @@ class Options:
         return table
 
     def only(self, chosen: Ints) -> "Options":
-        return Options(self.fit, *(a.take(chosen, 0) for a in (self.sites, self.picks, self.split)))
+        return Options(self.fit, self.sites.take(chosen), self.picks[chosen], self.split[chosen])
 
     def placement(self, option: int) -> Placement:
         position, row, mask, *_ = self.sites[option].item()

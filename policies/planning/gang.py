@@ -84,14 +84,20 @@ def plan_gang(engine: Engine, gang: Gang, thorough: bool = False, first_fit: boo
     If counting shows that the gang cannot fit, only a `thorough` plan seats as many as it can.
     `first_fit` takes domains in their order, not by tightness.
     """
+    if not gang.members:
+        return GangPlan()
     counts = _Counts(engine.cluster, gang)
+    yield
+    batches: list[list[Member]] = []
     trial, best = None, GangPlan({}, list(gang.members))
     choices = [
         rows for rows, _ in zip(counts.choices(first_fit), range(_MOST_ATTEMPTS), strict=False)
     ]
     for rows in choices or [counts.roomiest()] * thorough:
         trial = trial or Trial(engine.cluster)
-        plan = yield from _seat(engine.on(trial), gang, counts.batches(), rows)
+        batches = batches or list(counts.batches())
+        yield
+        plan = yield from _seat(engine.on(trial), gang, batches, rows)
         if not plan.unseated:
             return plan
         best = plan if len(plan.seats) >= len(best.seats) else best
@@ -101,6 +107,8 @@ def plan_gang(engine: Engine, gang: Gang, thorough: bool = False, first_fit: boo
 
 def most_that_fit(cluster: Cluster, gang: Gang) -> int:
     """Returns an upper bound on the members that could be seated, without placing any."""
+    if not gang.members:
+        return 0
     counts = _Counts(cluster, gang)
     return len(gang.members) - int(counts.short(counts.roomiest()))
 

@@ -61,8 +61,10 @@ def estimate(
 ) -> Opening:
     """Lets tenants go in the order of their ends, until the totals are enough."""
     room = engine.cluster.room(name)
-    free = np.array([room.cpu_milli, room.memory_bytes, sum(d.compute_milli for d in room.devices)])
-    missing = _amounts(demand) - free
+    cpu, memory = demand.cpu_milli - room.cpu_milli, demand.memory_bytes - room.memory_bytes
+    gpu = demand.gpu_milli - sum(device.compute_milli for device in room.devices)
+    if max(cpu, memory, gpu) <= 0:
+        return Opening(0.0, name, 0.0)
     ends = [
         (seconds if seconds < math.inf else _DAY, seconds, key)
         for key, tenant in engine.cluster.tenants(name).items()
@@ -71,14 +73,18 @@ def estimate(
     ]
     guesses, sure = [0.0], 0.0
     for guess, seconds, key in sorted(ends):
-        held = _amounts(engine.cluster.tenants(name)[key].demand)
-        if (held * (missing > 0)).any():
-            missing -= held
+        held = engine.cluster.tenants(name)[key].demand
+        if (
+            (cpu > 0 < held.cpu_milli)
+            or (memory > 0 < held.memory_bytes)
+            or gpu > 0 < held.gpu_milli
+        ):
+            cpu, memory, gpu = (
+                cpu - held.cpu_milli,
+                memory - held.memory_bytes,
+                gpu - held.gpu_milli,
+            )
             guesses.append(guess)
             sure = max(sure, seconds if seconds < math.inf else 0)
-    expected = math.inf if (missing > 0).any() else max(guesses) + _EACH_TENANT * sum(guesses)
+    expected = math.inf if max(cpu, memory, gpu) > 0 else max(guesses) + _EACH_TENANT * sum(guesses)
     return Opening(expected, name, sure)
-
-
-def _amounts(demand: Demand) -> Ints:
-    return np.array([demand.cpu_milli, demand.memory_bytes, demand.gpu_milli], np.int64)

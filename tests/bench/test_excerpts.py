@@ -9,6 +9,7 @@ from extender.recording.aliases import Aliases
 from extender.recording.excerpt import node_excerpt, pod_excerpt
 from extender.state.store import Store
 from tests.fleet import asking, operator_node, replica
+from tests.gangs import WAYS, member
 from tests.manifests import running, with_uid
 
 EARLY, LATE = "2025-01-01T00:00:00Z", "2025-01-01T01:00:00Z"
@@ -60,3 +61,11 @@ def test_only_a_running_pod_that_turns_ready_or_unready_adds_a_line():
         raw = serving("p", ready)
         raw["status"]["phase"] = phase
         assert pod_excerpt(raw)["status"] == {"phase": phase}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_gang_keeps_its_members_but_not_its_name(way):
+    kept = [Aliases(b"key")(pod_excerpt(with_uid(member("acme", n, way=way)))) for n in (0, 1)]
+    assert "acme" not in str(kept)
+    first, second = (read_pod(raw).gang for raw in kept)
+    assert first.name == second.name

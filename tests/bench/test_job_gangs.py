@@ -31,7 +31,7 @@ def by_hand(trace, *wanted, within=""):
     """A stream of jobs, each given as its creation, its run time and its pods' GPUs."""
     like, pods = {pod.demand.gpu_count: pod for pod in trace.pods}, []
     for created, seconds, *gpus in wanted:
-        gang = Membership(f"at-{created}", len(gpus), within) if gpus[1:] else None
+        gang = Membership(f"at-{created}", len(gpus), within=within) if gpus[1:] else None
         pods += [replace(like[n], created=created, lifetime=seconds, gang=gang) for n in gpus]
     return JobStream(pods, 0, 0, 1000, 0, 100)
 

@@ -114,7 +114,11 @@ class Cluster:
             assert not pod["spec"].get("nodeName"), f"{name} was bound"
             return containing in refusal_message(pod) and refusal_message(pod)
 
-        return await until(refused)
+        try:
+            return await until(refused)
+        except AssertionError as error:
+            error.add_note(f"{name} has the message: {refusal_message(await self.pod(name))}")
+            raise
 
     async def settled(self, prefix=""):
         """The bound pods, once every other one has been refused."""

@@ -7,7 +7,7 @@ import pytest
 from bench.plane.objects import PODS, changes, current_version
 from extender.reports.status import status
 from tests.e2e.cluster import until
-from tests.e2e.workloads import create, priority_class, template, until_ready
+from tests.e2e.workloads import create, pods_of, priority_class, template, until_ready
 from tests.fleet import asking, replica
 from tests.gangs import gang, member, racks
 from tests.manifests import pod
@@ -37,6 +37,29 @@ async def churn(cluster, name):
         await cluster.node_of(f"{name}-{number}")
         await cluster.delete(f"{name}-{number}")
         await asyncio.sleep(0.5)
+
+
+@pytest.mark.longest
+async def test_a_gang_that_has_preempted_in_vain_gives_the_room_back(cluster, workloads):
+    await cluster.create(*racks(2))
+    await cluster.start()
+    stated = template("web")
+    stated["spec"]["containers"] = asking("", 8)["spec"]["containers"]
+    await create(cluster, "deployments", "web", 2, stated)
+    before = set(await until_ready(cluster, "web", 2))
+    high, patient = await priority_class(cluster, 100), await priority_class(cluster, 100, "Never")
+    await cluster.create(member("vain", 0, 2, **high), member("vain", 1, 2, **patient))
+
+    async def replaced():
+        running = {
+            raw["metadata"]["name"]
+            for raw in await pods_of(cluster, "web")
+            if raw["spec"].get("nodeName")
+        }
+        return len(running) == 2 and running != before
+
+    await until(replaced, 90)
+    assert not (await cluster.pod("vain-0"))["status"].get("nominatedNodeName")
 
 
 @pytest.mark.longest

@@ -36,7 +36,11 @@ async def test_each_reason_under_the_real_scheduler(cluster):
     volumes = CASES["its volume claim is missing"][1]["spec"]["volumes"]
     efa = {"beside": {"vpc.amazonaws.com/efa": 1}, "tolerations": [TAINT]}
     expected = [
-        (pod("small", share(300), **on("shared")), "room_reserved", "others, default/urgent"),
+        (
+            pod("small", share(300), cpu=0, **on("shared")),
+            "room_reserved",
+            "others, default/urgent",
+        ),
         (asking("intolerant"), "node_taint", "untolerated taint"),
         (asking("poolless", **on("none")), "node_affinity", "node affinity/selector"),
         (pod("diskless", volumes=volumes), "volume_claim_missing", '"weights" not found'),

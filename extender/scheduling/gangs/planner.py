@@ -85,6 +85,7 @@ class GangPlanner:
         # 2. Plan.
         view, revision = self._views.of_gang(gang, pods), ledger.cluster.revision
         asked = view.describe(seats.rejections())
+        yield
         self.stalled.note(gang.key, asked)
         ledger.engine.lifetimes.advance(time.time())
         plan = yield from view.plan(asked, begun)

@@ -86,11 +86,9 @@ class GangScheduler:
         """Whether kube-scheduler has shown that it would place every member, given the room."""
         progress = self._progress(gang)
         progress.proposed.add(pod.uid)
-        if self._index.objection(gang):
-            return False
-        if unproven := self._unproven(gang, progress):
+        if denied := bool(self._index.objection(gang) or self._unproven(gang, progress)):
             progress.denied.add(pod.uid)
-        return not unproven
+        return not denied
 
     # What the loop calls.
 
@@ -168,7 +166,7 @@ class GangScheduler:
         """Checks the gang's seats. If it has none and is due for a plan, begins one."""
         progress, now = self._progress(gang), time.monotonic()
         seats, holds = progress.seats, self._ledger.holds
-        if progress.denied:
+        if progress.denied and not self._index.objection(gang):
             self._prove(gang, progress)
         # Rejections and reservations also end by the clock.
         rested = now - progress.planned
@@ -252,6 +250,7 @@ class GangScheduler:
                 seats.keep_only(gang.unbound)
                 if len(progress.proposed) > len(gang.unbound):
                     progress.proposed &= gang.unbound.keys()
+                    progress.denied &= gang.unbound.keys()
         self._ledger.reserver.keep_cleared_nodes(self._index.key_of)
 
     def _is_ours(self, gang: GangMembers) -> bool:
