@@ -1,6 +1,7 @@
 """`snugfit-bench demo`."""
 
 import asyncio
+import math
 from contextlib import suppress
 
 import click
@@ -8,9 +9,13 @@ import click
 from bench.commands import options
 from bench.plane.control_plane import ControlPlane, control_plane
 from bench.plane.live import STOCK, Live, live
+from bench.plane.objects import NODES, PODS, delete_all
 from bench.plane.render import RENDERINGS
+from bench.plane.services import DEPLOYMENTS, live_services
 from bench.sim.replay import Settings
+from bench.sim.scheduler import RIVAL
 from bench.traces.generate import demo_trace
+from bench.traces.services import Scaling, ServiceList
 from bench.traces.stream import stream
 from extender.commands.options import example
 from extender.errors import UserError
@@ -19,13 +24,14 @@ from policies.scoring import DEFAULT_POLICY
 
 _LOAD_PCT = 100
 _REASONS_SHOWN = 4
+_NODES, _REPLICAS = 6, 12
 
 
 @click.command(epilog=example("snugfit-bench demo --stay"))
 @options.seed
 @click.option("--stay", is_flag=True, help="Keep snugfit's web page up until Ctrl-C.")
 def demo(seed: int, stay: bool) -> None:
-    """Schedule one small workload twice: with the stock scheduler, then with snugfit."""
+    """Show a small workload and a scale-down, each without snugfit and with it."""
     options.run(_demo(seed, stay))
 
 
@@ -41,15 +47,37 @@ async def _demo(seed: int, stay: bool) -> None:
             return await live(plane, trace, arrivals, settings, RENDERINGS["cgpu"], advance)
 
     async with control_plane() as plane:
+        busy = [await _scale_down(plane, seed, deletion_costs) for deletion_costs in (False, True)]
         stock = await schedule(plane, "stock scheduler", STOCK)
     async with control_plane() as plane:
         ours = await schedule(plane, "snugfit", DEFAULT_POLICY)
         _print({"stock scheduler": stock.summary, "snugfit": ours.summary})
+        click.echo(
+            f"\nThen a Deployment that fills {_NODES} nodes is scaled from {2 * _REPLICAS} replicas"
+            f" to {_REPLICAS}, under the stock scheduler.\nIt leaves {busy[0]} nodes busy."
+            f" With `snugfit deletion-costs` it leaves {busy[1]}, and no pod is evicted."
+        )
         if stay and ours.extender:
             click.echo(f"\nThe page is at {ours.extender.url}/ until you press Ctrl-C.")
             click.echo(f"Try also: snugfit status --kubeconfig {plane.kubeconfig}")
             with suppress(asyncio.CancelledError):
                 await asyncio.Event().wait()
+
+
+async def _scale_down(plane: ControlPlane, seed: int, deletion_costs: bool) -> int:
+    """Returns how many nodes stay busy, and leaves the control plane as it has found it."""
+    counts = (2 * _REPLICAS, _REPLICAS)
+    steps = {minute: [Scaling("web", count)] for minute, count in enumerate(counts)}
+    services, running = ServiceList("demo", {"web": 2}, steps), len(plane.processes)
+    with options.progress(f"{'scale-down':<15}", len(steps)) as advance:
+        run = await live_services(
+            plane, services, Settings(RIVAL, seed), deletion_costs, 0.1, advance
+        )
+    options.check_audit(run.summary["violations"])
+    plane.kill(keep=running)
+    for path in (DEPLOYMENTS, DEPLOYMENTS.replace("deployments", "replicasets"), PODS, NODES):
+        await delete_all(plane.api, path)
+    return len({r.seat.node for one in run.records for r in one.runs if r.ended == math.inf})
 
 
 def _print(summaries: dict[str, Json]) -> None:

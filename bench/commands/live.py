@@ -5,18 +5,21 @@ from typing import Any
 
 import click
 
-from bench.commands import inputs, job_lists, options
+from bench.commands import inputs, job_lists, options, service_lists
 from bench.plane import live as runs
 from bench.plane.control_plane import control_plane
 from bench.plane.dra.mig import Mig, admitted_by_profile, mig_trace
 from bench.plane.dra.render import Dra
 from bench.plane.render import RENDERINGS
+from bench.plane.services import live_services
 from bench.plane.timed import live_jobs
 from bench.sim.outcome import write_placements
 from bench.sim.records import PodRecord, placements_of
 from bench.sim.replay import Settings
 from bench.sim.scheduler import RIVAL
+from bench.sim.services import ServiceRun, write_replicas
 from bench.traces.jobs import job_stream
+from bench.traces.services import ServiceList
 from bench.traces.stream import stream
 from extender.commands.options import as_json, example
 from extender.parsing.fields import Json
@@ -29,6 +32,7 @@ _DIALECTS = RENDERINGS | {"dra": Dra()}
     epilog=example(
         "snugfit-bench live --nodes nodes.csv --pods pods.csv",
         "snugfit-bench live --job-list jobs.csv --policy gpu-binpack",
+        "snugfit-bench live --service-list services.csv --deletion-costs --seconds 600",
         "snugfit-bench live --mig-nodes 16 --dra-allocate",
     )
 )
@@ -68,8 +72,10 @@ _DIALECTS = RENDERINGS | {"dra": Dra()}
     "--seconds",
     type=options.Number(1, 86_400),
     default=120,
-    help="The real time into which a job list's arrivals are compressed.",
+    help="The real time into which a job list or a service list is compressed.",
 )
+@service_lists.service_list
+@service_lists.deletion_costs
 @options.placements
 @as_json
 def live(
@@ -86,9 +92,24 @@ def live(
     accelerators: tuple[str, ...],
     dra_allocate: bool,
     mig_nodes: int | None,
+    service_list: tuple[Path, ...],
+    deletion_costs: bool,
     **job_options: Any,
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
+    also = ("pods", "policy", "seed", "cpu_weight", "seconds", "placements", "as_json")
+    if lists := service_lists.chosen(service_list, [pods] if pods else [], also):
+        settings, services = (
+            Settings(policy, seed, cpu_weight=cpu_weight),
+            service_lists.only(lists),
+        )
+        done = options.run(
+            _run_services(services, settings, deletion_costs, job_options["seconds"])
+        )
+        if placements:
+            write_replicas(placements, done.records)
+        options.report(done.summary, as_json)
+        return
     jobs = job_lists.chosen([pods] if pods else [], job_options)
     if dra_allocate and policy in runs.WITHOUT_SNUGFIT:
         raise click.UsageError(
@@ -134,6 +155,14 @@ def live(
     if mig_nodes:
         summary["admitted_by_profile"] = admitted_by_profile(result.outcomes)
     options.report(summary, as_json)
+
+
+async def _run_services(
+    services: ServiceList, settings: Settings, deletion_costs: bool, seconds: float
+) -> ServiceRun:
+    async with control_plane() as plane:
+        with options.progress(settings.policy, len(services.steps)) as advance:
+            return await live_services(plane, services, settings, deletion_costs, seconds, advance)
 
 
 def _run_jobs(

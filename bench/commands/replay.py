@@ -14,7 +14,6 @@ from bench.sim.inflation import DEFAULT_INFLATION_PCT, inflate
 from bench.sim.jobs import replay_jobs
 from bench.sim.outcome import write_placements
 from bench.sim.services import ScaleDown, replay_services, write_replicas
-from bench.traces.services import read_services
 from bench.traces.trace import Trace
 from extender.commands.options import POLICY, as_json, example
 from extender.parsing.fields import Json
@@ -110,11 +109,9 @@ def replay(
     """Run a trace through snugfit's engine, in process, and audit the result."""
     also = ("pods", "policy", "seed", "mix", "cpu_weight", "placements", "as_json")
     if lists := service_lists.chosen(service_list, [pods] if pods else [], also):
-        if len(lists) > 1:
-            raise click.UsageError("give one service list; `compare` takes several")
         settings = sim.Settings(policy, seed, None, mix, cpu_weight)
         scale_down = ScaleDown(deletion_costs, consolidate_below)
-        summary, records = replay_services(read_services(lists[0]), settings, scale_down)
+        summary, records = replay_services(service_lists.only(lists), settings, scale_down)
         if placements:
             write_replicas(placements, records)
         options.report(summary, as_json)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from bench.commands.options import Number
-from bench.traces.services import is_service_list
+from bench.traces.services import ServiceList, is_service_list, read_services
 from extender.commands.options import FILE, refuse_flags
 
 service_list = click.option(
@@ -29,6 +29,12 @@ consolidate = click.option(
     help="For a service list: an autoscaler evicts the pods of nodes that are used less than this.",
 )
 _OWN = ("service_list", "deletion_costs", "consolidate_below")
+
+
+def only(paths: Sequence[Path]) -> ServiceList:
+    if len(paths) > 1:
+        raise click.UsageError("give one service list; `compare` takes several")
+    return read_services(paths[0])
 
 
 def chosen(named: Sequence[Path], pods: Sequence[Path], also: Collection[str]) -> list[Path]:

@@ -10,6 +10,7 @@ from bench.speed.gangs import gangs
 from bench.speed.latency import latency
 from bench.speed.odd_pods import odd_pods
 from bench.speed.ranking import ranking
+from bench.speed.scale_down import scale_down
 from bench.speed.startup import startup
 from bench.speed.throughput import SETUPS, TURN_PODS, throughput
 from bench.traces.generate import demo_trace
@@ -17,7 +18,10 @@ from extender.commands.options import as_json, example
 from extender.objects.gang import MAX_MEMBERS
 from extender.parsing.fields import Json
 
-_MEASURES = ("throughput", "latency", "scale", "startup", "ranking", "odd-pods", "gangs")
+_MEASURES = (
+    *("throughput", "latency", "scale", "startup", "ranking"),
+    *("odd-pods", "gangs", "deletion-costs"),
+)
 _GENERATED_NODES = 1213
 
 
@@ -49,7 +53,10 @@ _GENERATED_NODES = 1213
     default=500,
     help="The smallest cluster for ranking. It also gets twice as many nominated pods.",
 )
-@click.option("--odd-pods", "odd", type=click.IntRange(1), default=400, help="Pods to fuzz.")
+@click.option("--odd-pods", "odd", type=click.IntRange(1), default=400, help="Cases to fuzz.")
+@click.option(
+    "--replicas", type=click.IntRange(10, 200_000), default=50_000, help="For deletion-costs."
+)
 @click.option("--gang-nodes", type=click.IntRange(8, 20_000), default=5000, help="For gangs.")
 @click.option(
     "--gang-members",
@@ -71,6 +78,7 @@ def speed(
     as_json: bool,
     ranking_nodes: int,
     odd: int,
+    replicas: int,
     gang_nodes: int,
     gang_members: int,
 ) -> None:
@@ -107,6 +115,10 @@ def speed(
         if "gangs" in wanted:
             click.echo("Measuring gangs", err=True)
             found["gangs"] = await gangs(seed, gang_nodes, gang_members)
+        if "deletion-costs" in wanted:
+            click.echo("Measuring deletion costs", err=True)
+            with unbooted() as plane:
+                found["deletion_costs"] = await scale_down(plane, replicas)
         return found
 
     options.report(options.run(measure()), as_json)

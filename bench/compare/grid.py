@@ -8,15 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import orjson
 
 from bench.sim.replay import Replay, Settings
-from bench.traces.trace import Trace
+from bench.sim.services import ServiceRun
 from extender.parsing.fields import Json
 from extender.parsing.saving import replacing
 
-Runner = Callable[[Trace, Settings], Replay]
+Runner = Callable[[Any, Settings], Replay | ServiceRun]
+"""It takes a Trace or a ServiceList."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +31,13 @@ class Job:
 
 
 def plan(
-    traces: Sequence[tuple[Trace, str]], runs: Sequence[Settings], kind: str, folder: Path
+    traces: Sequence[tuple[str, str]], runs: Sequence[Settings], kind: str, folder: Path
 ) -> list[Job]:
-    """Each trace comes with a digest of its files, so that an edited file is run again."""
+    """Each trace is given by its name and a digest of its files, so that an edited file is run again."""
     jobs = []
     for settings in runs:
         for number, (trace, digest) in enumerate(traces):
-            identity = orjson.dumps([version("snugfit"), kind, trace.name, digest, settings])
+            identity = orjson.dumps([version("snugfit"), kind, trace, digest, settings])
             name = f"{settings.policy}-{hashlib.sha256(identity).hexdigest()[:20]}.json"
             jobs.append(Job(number, settings, folder / "runs" / name))
     return jobs
@@ -62,7 +64,7 @@ def with_nulls(run: Json) -> Json:
 
 def run(
     jobs: Sequence[Job],
-    traces: Sequence[Trace],
+    traces: Sequence[object],
     runner: Runner,
     workers: int,
     advance: Callable[[], None],
@@ -78,10 +80,10 @@ def run(
             advance()
 
 
-_worker: tuple[Sequence[Trace], Runner]
+_worker: tuple[Sequence[object], Runner]
 
 
-def _prepare(traces: Sequence[Trace], runner: Runner) -> None:
+def _prepare(traces: Sequence[object], runner: Runner) -> None:
     global _worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     _worker = traces, runner

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.compare.tables import grouped, measured
+from bench.compare.tables import grouped, is_of_services, measured
 from extender.parsing.fields import Json
 from policies.analysis.classes import CLASSES
 from policies.scoring import DEFAULT_POLICY, POLICIES
@@ -34,7 +34,7 @@ CLASS_WORDS = {
 
 def plots(runs: Sequence[Json]) -> dict[str, str]:
     """Returns each plot under the name of its file."""
-    if "setup" in runs[0]:
+    if "setup" in runs[0] or is_of_services(runs):
         return {}
     by_policy = grouped(runs, "policy")
     drawings: dict[str, Callable[[Axes, dict[str, list[Json]]], None]] = (

@@ -1,7 +1,8 @@
 """The means of many runs, as tables that any medium can show."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from statistics import fmean
@@ -24,6 +25,11 @@ _JOBS = {
     "idle on busy nodes %": "idle_on_busy_nodes_pct",
     "busy node-hours": "busy_node_hours",
     "mean wait, 8 GPUs (s)": "mean_wait_8_gpu_seconds",
+}
+_SERVICES = {
+    "idle on busy nodes %": "idle_on_busy_nodes_pct",
+    "restarts a day": "restarts_per_day",
+    "cost writes for each replica": "cost_writes_per_replica",
 }
 _GANGS = {"mean wait, gangs (s)": "mean_wait_gang_seconds"}
 
@@ -57,6 +63,8 @@ def grouped(runs: Sequence[Json], key: str) -> dict[str, list[Json]]:
 
 
 def tables(runs: Sequence[Json]) -> list[Table]:
+    if is_of_services(runs):
+        return _service_tables(runs)
     if "setup" in runs[0]:
         return _job_tables(runs)
     columns = _DEPARTURES if "wait_seconds" in runs[0] else _FILL
@@ -78,8 +86,21 @@ def tables(runs: Sequence[Json]) -> list[Table]:
 
 
 def with_rows(runs: Sequence[Json]) -> list[Json]:
-    """Gives each run of a job list the name of its row."""
-    return [run | {"row": run["policy"] + " + moves" * ("moves" in run)} for run in runs]
+    """Gives each run of a job list or a service list the name of its row."""
+    return [run | {"row": " + ".join([run["policy"], *_additions(run)])} for run in runs]
+
+
+def is_of_services(runs: Sequence[Json]) -> bool:
+    return "least_node_hours" in runs[0]
+
+
+def _additions(run: Json) -> Iterator[str]:
+    if run.get("deletion_costs"):
+        yield "deletion costs"
+    if "moves" in run:
+        yield "moves"
+    if below := run.get("consolidate_below_pct"):
+        yield f"consolidation below {below:g}%" if below < 100 else "constant consolidation"
 
 
 def measured(runs: Sequence[Json], *path: str) -> list[float]:
@@ -92,6 +113,27 @@ def measured(runs: Sequence[Json], *path: str) -> list[float]:
 
 def _mean(values: list[float]) -> str:
     return f"{fmean(values):.2f}" if values else "-"
+
+
+def _service_tables(runs: Sequence[Json]) -> list[Table]:
+    means, ranges = [], []
+    for trace, some in grouped(with_rows(runs), "trace").items():
+        rows = grouped(some, "row")
+        rival = fmean(measured(rows[RIVAL], "busy_node_hours")) or math.nan
+        for label, own in rows.items():
+            hours = measured(own, "busy_node_hours")
+            others = (_mean(measured(own, field)) for field in _SERVICES.values())
+            means.append([trace, label, _mean(hours), f"{fmean(hours) / rival:.3f}", *others])
+            ranges.append([trace, label, f"{min(hours):.2f} to {max(hours):.2f}"])
+        least = some[0]["least_node_hours"]
+        means.append([trace, "the least possible", f"{least:.2f}", f"{least / rival:.3f}", *"---"])
+    title = f"Means over {len(grouped(runs, 'seed'))} seed(s). Each ratio is to {RIVAL} alone."
+    return [
+        Table(title, ["service list", "policy", "busy node-hours", "ratio", *_SERVICES], means),
+        Table(
+            "The lowest and the highest seed", ["service list", "policy", "busy node-hours"], ranges
+        ),
+    ]
 
 
 def _job_tables(runs: Sequence[Json]) -> list[Table]:

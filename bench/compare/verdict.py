@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from bench.compare.margin import margin
-from bench.compare.tables import grouped, with_rows
+from bench.compare.tables import grouped, is_of_services, with_rows
 from bench.sim.scheduler import RIVAL
 from bench.traces.jobs import NODE_GPUS
 from extender.parsing.fields import Json
@@ -12,14 +12,19 @@ from extender.parsing.fields import Json
 
 def verdict(runs: Sequence[Json]) -> list[str]:
     """Job lists differ too much for a mean over them, so each has a sentence of its own."""
-    if "setup" not in runs[0]:
+    if not ("setup" in runs[0] or is_of_services(runs)):
         return [_by_allocation(runs)]
-    return [f"{name}: {_by_jobs(own)}" for name, own in grouped(with_rows(runs), "trace").items()]
+    judge = _by_services if is_of_services(runs) else _by_jobs
+    return [f"{name}: {judge(own)}" for name, own in grouped(with_rows(runs), "trace").items()]
 
 
 def conditions(runs: Sequence[Json]) -> Iterator[str]:
     """Runs that an earlier release saved may not state their cluster and load."""
     first, seeds = runs[0], ", ".join(map(str, grouped(runs, "seed")))
+    if is_of_services(runs):
+        yield f"Cluster: as many nodes of {NODE_GPUS} GPUs as the replicas need."
+        yield f"Settings: A node counts for as long as it holds a replica. Seeds: {seeds}."
+        return
     if "setup" in first:
         spare = ", and as many again to spare" * (first["setup"] == "elastic")
         yield f"Cluster: {first['fleet']:,} nodes of {NODE_GPUS} GPUs{spare}."
@@ -45,6 +50,13 @@ def _by_allocation(runs: Sequence[Json]) -> str:
     gpus = runs[0].get("cluster", {}).get("gpus")
     scale, unit = (gpus / 100, "GPUs") if gpus else (1, "points of allocation")
     return _winner(_by_seed(runs, "policy", "allocated_pct", scale), f"more {unit} than")
+
+
+def _by_services(runs: Sequence[Json]) -> str:
+    """A policy that restarts pods has paid for its lead in another coin, so it is not ranked."""
+    gentle = [run for run in runs if not (run["consolidate_below_pct"] or "moves" in run)]
+    found = _winner(_by_seed(gentle, "row", "busy_node_hours", -1), "fewer busy node-hours than")
+    return f"Among the policies that restart no pod: {found}"
 
 
 def _by_jobs(runs: Sequence[Json]) -> str:

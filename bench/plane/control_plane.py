@@ -135,6 +135,13 @@ class ControlPlane:
         }
         return await self._start_component("kube-controller-manager", flags, free_port(), "healthz")
 
+    async def start_watch(self, *words: object) -> Process:
+        """Runs one of snugfit's commands with `--watch --apply`."""
+        address = f"127.0.0.1:{free_port()}"
+        flags = ("--watch", "--apply", f"--ops-listen={address}", f"--kubeconfig={self.kubeconfig}")
+        command = [*PYTHON_MODULE, "extender", *words, *flags]
+        return await self._start(f"snugfit-{words[0]}", command, f"http://{address}/readyz")
+
     async def start_module(self, module: str, argument: Path, probe: str = "") -> str:
         """Runs a server as `python -m MODULE PORT ARGUMENT`, and returns its URL."""
         url = f"http://127.0.0.1:{(port := free_port())}"

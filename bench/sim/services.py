@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.sim.audit import Audit
 from bench.sim.loop.consolidator import consolidate
@@ -34,6 +35,11 @@ class ScaleDown:
     consolidate_below_pct: float = 0
 
 
+class ServiceRun(NamedTuple):
+    summary: Json
+    records: list[PodRecord]
+
+
 def shuffled_steps(services: ServiceList, seed: int) -> Iterator[tuple[int, list[Scaling]]]:
     """Yields each minute with its changes, in the order in which a run with this seed makes them."""
     rng = random.Random(seed)
@@ -41,9 +47,7 @@ def shuffled_steps(services: ServiceList, seed: int) -> Iterator[tuple[int, list
         yield minute, rng.sample(scalings, len(scalings))
 
 
-def replay_services(
-    services: ServiceList, settings: Settings, scale_down: ScaleDown
-) -> tuple[Json, list[PodRecord]]:
+def replay_services(services: ServiceList, settings: Settings, scale_down: ScaleDown) -> ServiceRun:
     trace = Trace(
         services.name, services.nodes(), [services.replica(s, 0, 0) for s in services.gpus]
     )
@@ -79,7 +83,7 @@ def replay_services(
     sim.run([])
     figures = service_figures(services, records, scale_down, sets.cost_writes)
     summary = summary_of(trace, settings, figures, started)
-    return summary | {"violations": sim.audit.violations}, records
+    return ServiceRun(summary | {"violations": sim.audit.violations}, records)
 
 
 def service_figures(

@@ -8,7 +8,7 @@ from extender.parsing.fields import Json
 
 _RENDERING = RENDERINGS["gpu-milli"]
 _TIME = "2026-01-01T00:00:00Z"
-_GPU_PODS_PER_NODE = 8
+GPU_PODS_PER_NODE = 8
 
 
 def realistic_node(number: int) -> Json:
@@ -33,7 +33,7 @@ def realistic_pod(number: int, nodes: int) -> Json:
     app, seat = number % 1999, number // nodes
     rng = random.Random(app)
     sizes = (rng.randrange(100, 3000, 10), rng.randrange(128, 16_384, 64))
-    gpus = int(seat < _GPU_PODS_PER_NODE)
+    gpus = int(seat < GPU_PODS_PER_NODE)
     workload = f"app-{app}"
     name = f"{workload}-{number:x}"
     pod = _RENDERING.pod(name, gpu_pod(name, *sizes, gpus, rng.randrange(100, 1001, 50)))

@@ -132,3 +132,14 @@ def test_a_row_of_sums_is_not_data(saved, total):
     assert read_services(saved(f"{HALVING}{total}\n")) == read_services(saved(HALVING))
     jobs = "name,gpus,seconds\na,1,10\nb,2,20\n"
     assert len(read_jobs(saved(f"{jobs}Total,3,30\n"), Setup()).pods) == 2
+
+
+def test_compare_runs_the_rivals_beside_the_costs(saved, tmp_path):
+    words = ["compare", saved(waves(200)), "--seeds=1-2", "--jobs=1", f"--out={tmp_path}/out"]
+    result = CliRunner().invoke(main, list(map(str, words)))
+    rows = [line.split(" | ") for line in result.stdout.splitlines() if line.startswith("| list")]
+    ratio, restarts = ({row[1]: row[column] for row in rows} for column in (3, 5))
+    assert (ratio["gpu-binpack"], restarts["snug + deletion costs"]) == ("1.000", "0.00")
+    assert float(ratio["the least possible"]) <= float(ratio["snug + deletion costs"]) < 1
+    assert float(restarts["gpu-binpack + constant consolidation"]) > 0
+    assert "gpu-binpack + consolidation below 50%" in ratio

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,6 +30,8 @@ def test_the_demo_shows_snugfit_ahead_whatever_lies_in_the_working_directory(tmp
     stock, snugfit = (float(word[:-1]) for word in line.split() if word.endswith("%"))
     assert snugfit > stock
     assert "Why pods waited" in printed
+    stock, costs = map(int, re.findall(r"t leaves (\d+)", printed))
+    assert stock > costs == 3
 
 
 @pytest.mark.parametrize("whole_group", [True, False])

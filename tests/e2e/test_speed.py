@@ -13,7 +13,7 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
         f"n{n},64000,99999,8,T4\n" for n in range(20)
     )
     sizes = ["--rounds", "1", "--burst", "20", "--startup-nodes", "20"]
-    sizes += ["--ranking-nodes", "5", "--odd-pods", "4"]
+    sizes += ["--ranking-nodes", "5", "--odd-pods", "4", "--replicas", "40"]
     # A set-up starts two control planes. Those left out differ from `snugfit` by one config key.
     setups = ["--setup", "snugfit", "--setup", "idle_extender"]
     command = [BENCH, "speed", *write(tmp_path, nodes), *sizes, *setups, "--json"]
@@ -32,6 +32,7 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
     # Twenty pods can take less than one tick of the CPU clock, so any of these may be 0.
     assert cpu["stock"].pop("all") == pytest.approx(sum(cpu["stock"].values()))
     assert found["ranking"]["ms_per_pod"].keys() >= {"base", "tenfold_nodes", "nominated"}
+    assert found["deletion_costs"]["all"]["replicas"] == 40
     fuzz = found["odd_pods"]
     assert (fuzz["exits"], fuzz["contained_errors"]) == (0, 0)
     assert fuzz["longest_by_step"].keys() >= {"filter", "watch of resourceclaims", "gangs"}

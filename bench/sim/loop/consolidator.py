@@ -5,12 +5,12 @@ from policies.model.placement import Placement, Tenant
 from policies.planning.emptying import use_of_busy_nodes
 from policies.trial import Trial
 
+CONSOLIDATORS_PCT = 50.0, 100.0
+"""The first is Cluster Autoscaler's default. Karpenter tries every node, as the second does."""
+
 
 def consolidate(sim: Simulation, below_pct: float) -> None:
-    """Empties each node that is used less than this, the emptiest first, if its pods all fit elsewhere.
-
-    Cluster Autoscaler's default is 50. Karpenter tries every node, as 100 does.
-    """
+    """Empties each node that is used less than this, emptiest first, if its pods fit elsewhere."""
     cluster = sim.scheduler.cluster
     use, trial = use_of_busy_nodes(cluster), Trial(cluster)
     engine = sim.scheduler.engine.on(trial)

@@ -1,0 +1,44 @@
+"""The CPU time and memory that `snugfit deletion-costs` needs, as the number of replicas grows."""
+
+import os
+import subprocess
+
+import orjson
+
+from bench.plane.control_plane import ControlPlane
+from bench.plane.process import PYTHON_MODULE
+from bench.speed.realistic import GPU_PODS_PER_NODE, realistic_node, realistic_pod
+from bench.speed.stub import start_stub
+from extender.errors import UserError
+from extender.parsing.fields import Json
+
+
+async def scale_down(plane: ControlPlane, replicas: int) -> Json:
+    """Each run reads a cluster and plans all its costs. The ratio leaves out the program's start."""
+    start, small, large = [await _run(plane, count) for count in (1, replicas // 10, replicas)]
+    beyond_start = [run["cpu_seconds"] - start["cpu_seconds"] for run in (small, large)]
+    return {
+        "start": start,
+        "a_tenth": small,
+        "all": large,
+        "cpu_to_a_tenth": beyond_start[1] / beyond_start[0] if beyond_start[0] > 0 else None,
+    }
+
+
+async def _run(plane: ControlPlane, replicas: int) -> Json:
+    nodes = -(-replicas // GPU_PODS_PER_NODE)
+    pods = (realistic_pod(number, nodes) for number in range(replicas))
+    stub = await start_stub(plane, nodes=map(realistic_node, range(nodes)), pods=pods)
+    words = ("deletion-costs", "--json", f"--kubeconfig={plane.write_kubeconfig({}, stub)}")
+    with (printed := plane.write("costs.json", "")).open("wb") as file:
+        child = subprocess.Popen([*PYTHON_MODULE, "extender", *words], stdout=file)
+        _, child.returncode, used = os.wait4(child.pid, 0)
+    if child.returncode:
+        raise UserError("`snugfit deletion-costs` failed")
+    report = orjson.loads(printed.read_bytes())
+    return {
+        "replicas": report["replicas"],
+        "writes": len(report["writes"]),
+        "cpu_seconds": used.ru_utime + used.ru_stime,
+        "peak_resident_mib": used.ru_maxrss >> 10,
+    }
