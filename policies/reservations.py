@@ -44,6 +44,7 @@ class Reason(Enum):
 
     PREEMPTION = "a pod that has preempted others"
     MOVE = "a pod for which others are being moved"
+    REPLACEMENT = "the replacement of a pod that is being moved"
     STARVING = "a pod that has waited long"
 
 
@@ -202,7 +203,8 @@ def _take(engine: Engine, trial: Trial, one: Reservation) -> None:
         return
     # Preemption's victims are terminating already. Those of a plan of moves are not, as yet.
     tenants = trial.tenants(one.node).items()
-    with trial.without([k for k, t in tenants if t.terminating or one.reason is Reason.MOVE]):
+    planned = one.reason in (Reason.MOVE, Reason.REPLACEMENT)
+    with trial.without([key for key, tenant in tenants if tenant.terminating or planned]):
         seat = engine.place(one.room, trial.rows([one.node]))
     if seat:
         seat = replace(seat, zones=one.zones or seat.zones)

@@ -14,6 +14,7 @@ from bench.compare import grid
 from bench.sim import churn, replay
 from bench.sim.jobs import replay_jobs
 from bench.sim.loop.consolidator import CONSOLIDATORS_PCT
+from bench.sim.loop.emptier import Emptying
 from bench.sim.scheduler import RIVAL
 from bench.sim.services import ScaleDown, replay_services
 from bench.traces.jobs import read_jobs
@@ -60,6 +61,7 @@ from policies.scoring import DEFAULT_POLICY, POLICIES
 @job_lists.setup_options()
 @job_lists.move_options
 @service_lists.service_list
+@service_lists.move_options
 @as_json
 def compare(
     nodes: Path | None,
@@ -84,9 +86,9 @@ def compare(
         from bench.compare.report import summary, write_report
 
     paths = list(dict.fromkeys(pods + more_pods))
-    also = ("pods", "more_pods", "policies", "seeds", "mix", "out", "jobs", "as_json")
+    also = ("pods", "more_pods", "policies", "seeds", "mix", "after", "out", "jobs", "as_json")
     if lists := service_lists.chosen(service_list, paths, also):
-        study = _of_services(lists, policies)
+        study = _of_services(lists, policies, service_lists.emptying(job_options))
     elif chosen := job_lists.chosen(paths, job_options):
         study = _of_jobs(chosen, policies)
     else:
@@ -126,9 +128,10 @@ class _Study(NamedTuple):
     facts: Sequence[Json] = ()
 
 
-def _of_services(paths: Sequence[Path], policies: Sequence[str]) -> _Study:
+def _of_services(paths: Sequence[Path], policies: Sequence[str], moves: Emptying | None) -> _Study:
     ours = (*(policies or [DEFAULT_POLICY]), RIVAL)
     ways: dict[ScaleDown, Sequence[str]] = {ScaleDown(): ours, ScaleDown(True): ours}
+    ways |= {ScaleDown(True, 0, moves): policies or [DEFAULT_POLICY]} if moves else {}
     ways |= {ScaleDown(False, pct): [RIVAL] for pct in CONSOLIDATORS_PCT}
     runners = [(repr(w), partial(replay_services, scale_down=w), some) for w, some in ways.items()]
     return _Study(list(map(read_services, paths)), list(map(inputs.digest, paths)), runners)

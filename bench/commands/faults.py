@@ -8,6 +8,9 @@ from bench.faults.run import fault_run
 from extender.commands.options import as_json, example, print_json
 from extender.parsing.fields import Json
 
+_REST_SECONDS = 20
+"""Most rests are far shorter, so that faults overlap. The long ones let the cluster fill again."""
+
 
 @click.command(epilog=example("snugfit-bench faults --seeds 7 --fault reply-lost"))
 @options.seeds("1-20")
@@ -25,11 +28,11 @@ def faults(seeds: list[int], names: tuple[str, ...], as_json: bool) -> None:
     Gangs come from the real Job controller, with failures and retries. Pods have priorities and
     preempt, and some have DRA claims, which snugfit allocates.
 
-    A seed takes under two minutes. The run stops at the first seed that fails, and keeps its logs.
+    A seed takes about four minutes. The run stops at the first seed that fails, and keeps its logs.
     """
     runs: list[Json] = []
     for seed in seeds:
-        runs.append(run := options.run(fault_run(seed, names or list(FAULTS))))
+        runs.append(run := options.run(fault_run(seed, names or list(FAULTS), _REST_SECONDS)))
         click.echo(f"seed {seed}: {_figures([run])}", err=as_json)
         if run["violations"]:
             click.echo(f"Its logs and the history of its objects are in {run['logs']}", err=as_json)
@@ -45,6 +48,7 @@ _COUNTS = {
     "gangs_begun": "gangs",
     "retries_bound": "retries",
     "evictions_audited": "evictions",
+    "moves_finished": "killed moves",
     "nodes_kept": "kept nodes",
     "allocations_audited": "DRA allocations",
 }

@@ -1,13 +1,13 @@
 """The options with which `replay`, `compare` and `live` run a job list."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bench.commands.options import Number, percentage
+from bench.commands.options import Decorator, Number, percentage, together
 from bench.sim.loop.moves import Moves
 from bench.traces.jobs import (
     ARRIVALS_PER_GPU,
@@ -22,7 +22,6 @@ from bench.traces.stream import MAX_ARRIVALS
 from bench.traces.trace import Trace
 from extender.commands.options import FILE, refuse_flags
 
-_Decorator = Callable[[Any], Any]
 _MOVES = Moves(0)
 _FOR_POD_LISTS = (
     *("nodes", "snapshot", "accelerators", "in_order", "lifetimes", "timestamps", "numa_blind"),
@@ -44,17 +43,8 @@ class JobLists:
         return read_jobs(self.paths[0], self.setup)
 
 
-def _together(*decorators: _Decorator) -> _Decorator:
-    def decorate(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
-def setup_options(fleet: int = Setup().fleet) -> _Decorator:
-    return _together(
+def setup_options(fleet: int = Setup().fleet) -> Decorator:
+    return together(
         click.option(
             "--job-list",
             type=FILE,
@@ -99,7 +89,7 @@ def setup_options(fleet: int = Setup().fleet) -> _Decorator:
     )
 
 
-move_options = _together(
+move_options = together(
     percentage(
         "--movable",
         help="With --setup fixed: this share of the pods may be moved, to make room for a job.",
@@ -107,9 +97,9 @@ move_options = _together(
     click.option(
         "--after",
         type=Number(0, 1e9),
-        default=_MOVES.after_seconds,
         metavar="SECONDS",
-        help="How long a job waits before room is made for it.",
+        help="How long a job waits, or a node is lightly used, before anything moves. "
+        "[default: 60; 300 for a service list]",
     ),
     percentage(
         "--move-budget",
@@ -143,7 +133,8 @@ def _moves(given: Mapping[str, Any]) -> Moves | None:
     if given.get("movable") is None:
         refuse_flags(["after", "move_budget", "moves_per_plan"], "needs --movable")
         return None
-    return Moves(given["movable"], given["after"], given["move_budget"], given["moves_per_plan"])
+    after = _MOVES.after_seconds if given["after"] is None else given["after"]
+    return Moves(given["movable"], after, given["move_budget"], given["moves_per_plan"])
 
 
 def _setup(given: Mapping[str, Any]) -> Setup:

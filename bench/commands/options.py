@@ -16,6 +16,7 @@ from extender.parsing.fields import Json
 from policies.scoring.cpu import DEFAULT_CPU_WEIGHT
 
 T = TypeVar("T")
+Decorator = Callable[[Any], Any]
 FOLDER = click.Path(file_okay=False, path_type=Path)
 _OFFERED_LOAD_PCT = 90.0
 _MOST_SEEDS = 1000
@@ -29,6 +30,15 @@ class Number(click.FloatRange):
         if number != number:
             self.fail("must be a number", param, ctx)
         return number
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
 
 
 percentage = partial(click.option, type=Number(0, 100), metavar="PCT")
@@ -59,7 +69,7 @@ departures = click.option(
 placements = click.option("--placements", type=FILE, help="Write each pod's node and GPUs as CSV.")
 
 
-def seeds(default: str) -> Callable[[Any], Any]:
+def seeds(default: str) -> Decorator:
     def parse(value: str) -> list[int]:
         found: dict[int, None] = {}
         for part in value.split(","):

@@ -77,6 +77,7 @@ from policies.scoring import DEFAULT_POLICY
 @service_lists.service_list
 @service_lists.deletion_costs
 @service_lists.consolidate
+@service_lists.move_options
 @options.placements
 @as_json
 def replay(
@@ -107,10 +108,12 @@ def replay(
     **job_options: Any,
 ) -> None:
     """Run a trace through snugfit's engine, in process, and audit the result."""
-    also = ("pods", "policy", "seed", "mix", "cpu_weight", "placements", "as_json")
+    also = ("pods", "policy", "seed", "mix", "cpu_weight", "after", "placements", "as_json")
     if lists := service_lists.chosen(service_list, [pods] if pods else [], also):
         settings = sim.Settings(policy, seed, None, mix, cpu_weight)
-        scale_down = ScaleDown(deletion_costs, consolidate_below)
+        scale_down = ScaleDown(
+            deletion_costs, consolidate_below, service_lists.emptying(job_options)
+        )
         summary, records = replay_services(service_lists.only(lists), settings, scale_down)
         if placements:
             write_replicas(placements, records)

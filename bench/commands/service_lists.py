@@ -1,11 +1,13 @@
 """The options with which `replay`, `compare` and `live` run a service list."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from bench.commands.options import Number
+from bench.commands.options import Number, percentage, together
+from bench.sim.loop.emptier import Emptying
 from bench.traces.services import ServiceList, is_service_list, read_services
 from extender.commands.options import FILE, refuse_flags
 
@@ -28,7 +30,36 @@ consolidate = click.option(
     metavar="PCT",
     help="For a service list: an autoscaler evicts the pods of nodes that are used less than this.",
 )
-_OWN = ("service_list", "deletion_costs", "consolidate_below")
+_DEFAULTS = Emptying(0)
+move_options = together(
+    percentage(
+        "--empty-below",
+        help="For a service list: `defrag --watch` empties nodes that are used less than this.",
+    ),
+    click.option(
+        "--moves-per-hour",
+        type=click.IntRange(1),
+        default=_DEFAULTS.moves_per_hour,
+        help="With --empty-below: as for `defrag --watch`.",
+    ),
+    click.option(
+        "--move-seconds",
+        type=Number(0, 86_400),
+        default=_DEFAULTS.move_seconds,
+        help="With --empty-below: each move holds both seats for this long.",
+    ),
+)
+_FOR_MOVES = ("empty_below", "moves_per_hour", "move_seconds")
+_OWN = ("service_list", "deletion_costs", "consolidate_below", *_FOR_MOVES)
+
+
+def emptying(given: Mapping[str, Any]) -> Emptying | None:
+    """`given` has the values of the options for moves. It shares --after with job lists."""
+    if not given["empty_below"]:
+        refuse_flags((*_FOR_MOVES[1:], "after"), "needs --empty-below")
+        return None
+    after = _DEFAULTS.after_seconds if given["after"] is None else given["after"]
+    return Emptying(given["empty_below"], after, given["moves_per_hour"], given["move_seconds"])
 
 
 def only(paths: Sequence[Path]) -> ServiceList:

@@ -7,14 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from bench.faults import pods
+from bench.faults.moves import defrag_killed
 from bench.faults.scene import Scene, until
 from bench.plane.control_plane import metric
 from bench.plane.objects import PODS, current_version, delete_pod, refusal_message
-from bench.traces.trace import gpu_node, gpu_pod
 from extender.errors import UserError
 from extender.kube.api import ApiError
 from extender.parsing.fields import Json
-from policies.model.reach import Reach, Requirement, Taint, Toleration
 
 
 async def sigkill(scene: Scene) -> None:
@@ -120,21 +119,14 @@ async def winner_overruled(scene: Scene) -> None:
 async def gang_partly_bound(scene: Scene) -> None:
     """Its last member and a pod of higher priority that may not preempt both wait for one GPU."""
     api, workload, gang = scene.api, scene.workload, scene.workload.new_name("job")
-    taint = Taint("only-for", gang, "NoSchedule")
-    node = gpu_node(f"node-of-{gang}", 8000, 8192, 2, "a100")
-    await scene.add_node(replace(node, labels={taint.key: gang}, taints=(taint,)))
-    there = Reach(((Requirement(taint.key, "In", (gang,)),),), (Toleration(taint, False),))
-    shape = gpu_pod("", 1000, 1024, 1)
-    shape = replace(shape, demand=replace(shape.demand, reach=there))
+    shape = await scene.add_own_node(gang, node := f"node-of-{gang}")
     first, last = (workload.member(gang, 2, shape, "low") for _ in range(2))
     tenant, rival = (
         workload.render(replace(shape, name=f"{gang}-{role}"), priority)
         for role, priority in (("tenant", "low"), ("rival", "patient"))
     )
-    for index, raw in enumerate((first, tenant)):
-        raw["spec"]["nodeName"], raw["metadata"]["labels"][pods.BY_HAND] = node.name, "true"
-        raw["metadata"]["annotations"]["alibabacloud.com/gpu-index"] = str(index)
-    for raw in (first, tenant, rival):  # In this order, or the rival would find the node empty.
+    # In this order, or the rival would find the node empty.
+    for raw in (pods.by_hand(first, node, 0), pods.by_hand(tenant, node, 1), rival):
         await api.call("POST", PODS, raw)
     await workload.create_job(last, 1, seconds=1)
 
@@ -166,6 +158,7 @@ FAULTS: dict[str, Callable[[Scene], Awaitable[None]]] = {
     "node-deleted": node_deleted,
     "winner-overruled": winner_overruled,
     "gang-partly-bound": gang_partly_bound,
+    "defrag-killed": defrag_killed,
 }
 
 

@@ -81,3 +81,10 @@ def _status(pod: Json, key: str) -> list[Json]:
 
 def _annotation(pod: Json, key: str) -> str:
     return str(pod["metadata"].get("annotations", {}).get(key, ""))
+
+
+def by_hand(raw: Json, node: str, gpu: int) -> Json:
+    """Binds a pod to a GPU before it is created, so that no scheduler has a part in it."""
+    raw["spec"]["nodeName"], raw["metadata"]["labels"][BY_HAND] = node, "true"
+    raw["metadata"]["annotations"]["alibabacloud.com/gpu-index"] = str(gpu)
+    return raw

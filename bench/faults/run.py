@@ -14,7 +14,6 @@ from bench.faults.proxy import open_proxy
 from bench.faults.room import Room
 from bench.faults.scene import Scene, until
 from bench.faults.waiting import needless_waits
-from bench.faults.witness import Witness
 from bench.faults.workload import DRA
 from bench.plane.control_plane import control_plane, metric
 from bench.plane.dra.audit import left_allocated, left_by_kube_scheduler
@@ -27,13 +26,13 @@ from extender.parsing.fields import Json
 _EVENTS = "/api/v1/namespaces/default/events"
 
 
-async def fault_run(seed: int, names: Sequence[str]) -> Json:
-    """If the seed fails, `logs` names the folder in which all its logs have been kept."""
+async def fault_run(seed: int, names: Sequence[str], rest_seconds: float) -> Json:
+    """Up to `rest_seconds` pass after each fault. If the seed fails, `logs` names a folder of logs."""
     started = time.perf_counter()
     async with control_plane(DRA.feature_gates) as plane, open_proxy(plane, seed) as proxy:
         history = History(plane.api, plane.folder)
         try:
-            figures = await _play(Scene(plane, proxy, seed), history, names)
+            figures = await _play(Scene(plane, proxy, seed), history, names, rest_seconds)
         except Exception as error:
             error.add_note(f"The logs of seed {seed} are in {history.keep(seed)}")
             raise
@@ -43,10 +42,10 @@ async def fault_run(seed: int, names: Sequence[str]) -> Json:
     return {"seed": seed, **figures, "injected": dict(proxy.injected), "seconds": seconds, **logs}
 
 
-async def _play(scene: Scene, history: History, names: Sequence[str]) -> Json:
+async def _play(scene: Scene, history: History, names: Sequence[str], rest_seconds: float) -> Json:
     await scene.start()
     workload, allocations = scene.workload, Allocations(scene.claims)
-    witness = Witness(Room(scene.nodes, workload.asked))
+    witness = scene.witness
     work = (
         *(scene.supervise(), workload.run_pods(witness)),
         *(history.follow_pods(witness), history.follow_claims(allocations)),
@@ -59,7 +58,7 @@ async def _play(scene: Scene, history: History, names: Sequence[str]) -> Json:
             for name in scene.rng.sample(names, len(names)):
                 history.note("fault", name)
                 await FAULTS[name](scene)
-                await asyncio.sleep(scene.rng.uniform(0, 1))
+                await asyncio.sleep(scene.rng.uniform(0, 1) ** 3 * rest_seconds)
             chores[-1].cancel()
             at_the_end = await _come_to_rest(scene, history)
         except UserError as error:
@@ -76,6 +75,7 @@ async def _play(scene: Scene, history: History, names: Sequence[str]) -> Json:
         "jobs_completed": workload.completed_jobs,
         "retries_bound": witness.counts["retries"],
         "evictions_audited": sum(map(len, victims.values())),
+        "moves_finished": witness.counts["moves"],
         "nodes_kept": witness.counts["nodes_kept"],
         "contests_with_partial_gangs": witness.counts["contests"],
         "allocations_audited": allocations.books.allocations,

@@ -8,17 +8,20 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from bench.faults.proxy import Proxy
-from bench.faults.room import RENDERING
+from bench.faults.room import RENDERING, Room
+from bench.faults.witness import Witness
 from bench.faults.workload import DRA, Workload, serves_claims
 from bench.plane.control_plane import ControlPlane, Extender, metric
 from bench.plane.dra.audit import ClaimAudit
 from bench.plane.dra.render import SLICES
 from bench.plane.objects import NODES, create_all
 from bench.plane.process import Process
+from bench.traces.trace import Arrival, gpu_node, gpu_pod
 from extender.errors import UserError
 from extender.parsing.fields import Json
 from extender.scheduler_config import scheduler_config
 from policies.model.node import Node
+from policies.model.reach import Reach, Requirement, Taint, Toleration
 
 T = TypeVar("T")
 _CONFIG = {"hold_seconds": 3, "stale_seconds": 3, "resync_seconds": 5, "dra_allocate": True}
@@ -29,6 +32,7 @@ _ELECTION = {
     "renewDeadline": "4s",
     "retryPeriod": "500ms",
 }
+_CONTROLLERS = ("resourceclaim-controller", "job-controller", "deployment", "replicaset")
 _PATIENCE_SECONDS = 90
 
 
@@ -44,9 +48,10 @@ class Scene:
 
     def __init__(self, plane: ControlPlane, proxy: Proxy, seed: int) -> None:
         self.plane, self.api, self.proxy = plane, plane.api, proxy
-        self.rng = random.Random(seed)
+        self.seed, self.rng = seed, random.Random(seed)
         self.workload = Workload(plane.api, self.rng)
         self.nodes = self.workload.nodes
+        self.witness = Witness(Room(self.nodes, self.workload.asked))
         self.replicas: list[Replica] = []
         # So few nodes never make a burst, in which filter holds the winner itself.
         self._config: Json = _CONFIG | {"filter_winner_only": seed % 2 == 1}
@@ -59,7 +64,7 @@ class Scene:
         with_claims = filter(serves_claims, self.nodes.values())
         self.claims = ClaimAudit(await DRA.publish(self.api, with_claims))
         self.controller, _ = await asyncio.gather(
-            self.plane.start_controllers("resourceclaim-controller", "job-controller"),
+            self.plane.start_controllers(*_CONTROLLERS),
             self._start_replicas(),
         )
 
@@ -87,6 +92,14 @@ class Scene:
             self.claims.add_slices(slices := DRA.slices(node))
             await create_all(self.api, SLICES, slices)
 
+    async def add_own_node(self, owner: str, name: str) -> Arrival:
+        """Adds a node of two GPUs for one fault's pods, and returns such a pod of one GPU."""
+        taint, node = Taint("only-for", owner, "NoSchedule"), gpu_node(name, 8000, 8192, 2, "a100")
+        await self.add_node(replace(node, labels={taint.key: owner}, taints=(taint,)))
+        there = Reach(((Requirement(taint.key, "In", (owner,)),),), (Toleration(taint, False),))
+        shape = gpu_pod("", 1000, 1024, 1)
+        return replace(shape, demand=replace(shape.demand, reach=there))
+
     async def replace_node(self, name: str) -> None:
         await self.api.call("DELETE", f"{NODES}/{name}")
         await self.api.call("DELETE", SLICES, query={"fieldSelector": f"spec.nodeName={name}"})
@@ -111,10 +124,10 @@ def _rendered(node: Node) -> Json:
     return (DRA if serves_claims(node) else RENDERING).node(node)
 
 
-async def until(check: Callable[[], Awaitable[T | None]], what: str) -> T:
+async def until(check: Callable[[], Awaitable[T | None]], what: str, pause: float = 0.1) -> T:
     with suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE_SECONDS):
             while not (result := await check()):
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(pause)
             return result
     raise UserError(f"waited {_PATIENCE_SECONDS} s for {what}")

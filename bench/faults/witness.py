@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from bench.faults import pods
 from bench.faults.pods import gang_of, index_of, name_of, node_of, priority_of
 from bench.faults.room import Room
+from extender.objects.workloads import is_ready
 from extender.parsing.fields import Json
 
 _YIELD_SECONDS = 15
@@ -25,6 +26,8 @@ class Witness:
         """By UID: every pod, as it was last seen."""
         self.bound_at: dict[str, int] = {}
         self.evicted_at: dict[str, int] = {}
+        self.serving: set[str] = set()
+        """The numbers of the services that must have a ready pod after every write."""
         self._room, self._clock = room, clock
         self._created: dict[str, set[str]] = defaultdict(set)
         self._bound: dict[str, set[str]] = defaultdict(set)
@@ -59,10 +62,20 @@ class Witness:
             self._bound[gang].add(index_of(raw))
         if pods.has_finished(raw):
             self._leave(uid)
+        self._audit_services()
+
+    def replicas(self, number: str) -> list[Json]:
+        return [r for r in self.present.values() if r["metadata"]["labels"][pods.NUMBER] == number]
+
+    def _audit_services(self) -> None:
+        for number in [n for n in self.serving if not any(map(is_ready, self.replicas(n)))]:
+            self.violations.append("a move has left a service without a ready pod")
+            self.serving.remove(number)
 
     def gone(self, uid: str) -> None:
         self.present.pop(uid, None)
         self._leave(uid)
+        self._audit_services()
 
     def is_whole(self, member: Json) -> bool:
         """Whether every index of its gang has been bound at some time."""

@@ -36,7 +36,7 @@ _CLASSES = {
 """By name: each PriorityClass's value and policy, and how often it is drawn."""
 _BURST = (False,) * 5 + (True,) * 3
 """Whether each single pod of a burst claims its GPUs. There are two bursts in a second."""
-_LOAD, _TURNOVER = 0.8, 0.05
+_LOAD, _TURNOVER = 0.8, 0.15
 """Running pods leave while more than the first part of the GPUs is taken. The second part always do."""
 _MOST_WAITING, _MOST_JOBS = 20, 10
 _HOPELESS_SECONDS = 12

@@ -12,7 +12,8 @@ from bench.gain.sources import HOUR
 from bench.sim.records import PodRecord, usage
 from bench.sim.scheduler import RIVAL
 from extender.config import Config
-from extender.defrag.plan import make_plan
+from extender.defrag.plan import Planner
+from extender.defrag.report import report_of
 from extender.parsing.fields import Json
 from extender.reports.pool_names import PoolNames
 from extender.state.snapshot import fill
@@ -149,12 +150,14 @@ def _defrag(history: History, config: Config) -> Json:
     """Plans as if every pod were snugfit's, as it would be after a rollout."""
     store = fill(Store(config), history.latest)
     schedulers = {pod.scheduler for pod in store.ledger.pods.values()}
-    plan = make_plan(store, history.latest, None, schedulers, _MOST_MOVES)
-    before = plan.report["fragmentation"]["before"]["fragmented_milli"] / WHOLE
-    after = plan.report["fragmentation"]["after"]["fragmented_milli"] / WHOLE
+    report = report_of(
+        store, Planner(store, history.latest, schedulers, _MOST_MOVES).for_cluster(), _MOST_MOVES
+    )
+    before = report["fragmentation"]["before"]["fragmented_milli"] / WHOLE
     return {
         "max_moves": _MOST_MOVES,
-        "moves": len(plan.moves),
+        "moves": len(report["moves"]),
         "fragmented_gpus": round(before, 3),
-        "freed_gpus": round(before - after, 3),
+        "freed_gpus": sum(node["gpus"] for node in report["gain"]["releases"]),
+        **report["gain"],
     }

@@ -7,7 +7,7 @@ from bench.compare.tables import Table
 from bench.gain.figures import STOCK
 from bench.sim.scheduler import RIVAL
 from extender.parsing.fields import Json
-from extender.reports.text import duration
+from extender.reports.text import counted, duration
 from policies.scoring import DEFAULT_POLICY
 
 _NAMES = {STOCK: "Stock default", RIVAL: "Tuned stock", DEFAULT_POLICY: "snugfit"}
@@ -126,15 +126,13 @@ def findings(report: Json) -> Iterator[str]:
         )
     defrag = report["defrag"]
     when = "Today" if report["source"] == "snapshot" else "At the end"
-    if not defrag["fragmented_gpus"]:
-        yield f"{when}, no idle GPU is out of the usual pods' reach, so `defrag` has nothing to free."
-        return
-    freed = f"{_figure(defrag['freed_gpus'])} of them by moving {defrag['moves']} pod(s)"
-    limit = ", where this plan stops" * (defrag["moves"] == defrag["max_moves"])
-    yield (
-        f"{when}, {_figure(defrag['fragmented_gpus'])} idle GPUs are too scattered for the usual "
-        f"pods. `snugfit defrag` would free {freed + limit if defrag['moves'] else 'none of them'}."
-    )
+    moves = counted(defrag["moves"], "move")
+    if starts := len(defrag["starts"]):
+        yield f"{when}, `snugfit defrag` would start {counted(starts, 'waiting pod')} with {moves}."
+    elif releases := len(defrag["releases"]):
+        yield f"{when}, `snugfit defrag` would empty {counted(releases, 'node')} with {moves}."
+    else:
+        yield f"{when}, no move by `snugfit defrag` would start a waiting pod or empty a node."
 
 
 def assumptions(report: Json) -> Iterator[str]:

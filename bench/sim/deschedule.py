@@ -16,6 +16,7 @@ from bench.sim.audit import audit
 from bench.sim.inflation import inflate
 from bench.sim.loop.moves import move_rules
 from bench.sim.outcome import Seat, allocated_milli
+from bench.sim.recover import recover
 from bench.sim.replay import Replay, analyser
 from bench.sim.scheduler import Scheduler
 from bench.traces.trace import Arrival, Trace
@@ -26,7 +27,6 @@ from policies.capacity.cluster import Cluster
 from policies.capacity.table import idle_by_row
 from policies.engine import Engine
 from policies.model.placement import Placement, Tenant
-from policies.planning.recover import recover
 from policies.trial import Trial
 
 SAMPLES = 5

@@ -12,7 +12,8 @@ from bench.traces.trace import Arrival
 from extender.config import Config
 from extender.objects.node import ZONE_LABEL
 from extender.state.indexes.learner import without_ids
-from policies.compiled.kernel import Ints
+from policies.capacity.cluster import Cluster
+from policies.compiled.kernel import Bools, Ints
 from policies.engine import Engine, Ranking
 from policies.model.hints import SERVICES
 from policies.model.placement import Placement, Refusal, Tenant
@@ -69,6 +70,11 @@ class Scheduler:
     def likeness(self, key: str) -> Hashable:
         """Returns None unless the nodes that the pod may use depend on where other pods are."""
         return self.neighbours.likeness(key, self.cluster) if self.neighbours else None
+
+    def allowed_by_others(self, key: str, cluster: Cluster) -> Bools:
+        """Says for each row whether pod affinity and topology spread let the pod go there."""
+        everywhere = np.ones(len(cluster.names), np.bool_)
+        return self.neighbours.allowed(key, cluster) if self.neighbours else everywhere
 
     def view(self, key: str, pod: Arrival, now: float, mates: Sequence[str] = ()) -> View:
         def affinity(rows: Ints) -> Iterator[tuple[Ints, Refusal]]:

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from bench.sim.audit import Audit
 from bench.sim.loop.consolidator import consolidate
+from bench.sim.loop.emptier import Emptier, Emptying
 from bench.sim.loop.replica_sets import ReplicaSets
 from bench.sim.loop.simulation import NodeChange, Simulation, Stage
 from bench.sim.records import PodRecord, usage
@@ -33,6 +34,7 @@ class ScaleDown:
 
     deletion_costs: bool = False
     consolidate_below_pct: float = 0
+    emptying: Emptying | None = None
 
 
 class ServiceRun(NamedTuple):
@@ -54,6 +56,7 @@ def replay_services(services: ServiceList, settings: Settings, scale_down: Scale
     scheduler = Scheduler(empty_engine(trace, settings), ties=random.Random(settings.seed))
     sim = Simulation(scheduler, Audit(trace.nodes), 60 * services.measured[1])
     sets, started = ReplicaSets(sim, settings.seed), time.perf_counter()
+    emptiers = [Emptier(sim, scale_down.emptying)] if scale_down.emptying else []
     records: list[PodRecord] = []
 
     def scale(service: str, replicas: int) -> None:
@@ -77,6 +80,7 @@ def replay_services(services: ServiceList, settings: Settings, scale_down: Scale
             *(partial(scale, *scaling) for scaling in scalings),
             add_nodes,
             *[partial(consolidate, sim, pct) for pct in [scale_down.consolidate_below_pct] if pct],
+            *(emptier.look for emptier in emptiers),
         ]
         for number, action in enumerate(actions):
             sim.at(60 * minute, Stage.CONTROL, number, action)
@@ -98,7 +102,9 @@ def service_figures(
         math.ceil(gpus / NODE_GPUS) * max(until - max(minute, first), 0)
         for (minute, gpus), (until, _) in pairwise(services.requested().items())
     )
-    started = sum(len(record.runs) for record in records)
+    started, moves = sum(len(record.runs) for record in records), {}
+    if scale_down.emptying:
+        moves = {"moves": restarts, "emptying": asdict(scale_down.emptying)}
     return {
         "deletion_costs": scale_down.deletion_costs,
         "consolidate_below_pct": scale_down.consolidate_below_pct or None,
@@ -108,6 +114,7 @@ def service_figures(
             used.busy_node_gpu_seconds - used.gpu_seconds, used.busy_node_gpu_seconds
         ),
         "restarts_per_day": round(restarts * DAY_MINUTES / (last - first), 2),
+        **moves,
         "replicas_started": started,
         "cost_writes": cost_writes,
         "cost_writes_per_replica": round(cost_writes / started, 3) if started else None,

@@ -1,17 +1,21 @@
 """`snugfit defrag`."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from pathlib import Path
 
 import click
 
 from extender.commands import options
-from extender.config import Config, load_config
+from extender.config import load_config
 from extender.defrag.apply import Applier
-from extender.defrag.cluster import WatchedCluster
-from extender.defrag.plan import Plan, default_schedulers, make_plan
+from extender.defrag.cluster import ListedCluster, WatchedCluster
+from extender.defrag.leftovers import finish_leftovers, has_leftovers, undo_all
+from extender.defrag.plan import Planner, Proposal, default_schedulers
+from extender.defrag.report import report_of
 from extender.defrag.rules import Restraints
+from extender.defrag.steps import Steps, defrag_lock
 from extender.defrag.text import no_plan, plan_text
 from extender.defrag.watch import Settings, Watcher
 from extender.errors import Invalid, UserError
@@ -20,6 +24,8 @@ from extender.reports.text import printable
 from extender.server.address import Address
 from extender.state.snapshot import find_pod, open_cluster, read_cluster
 from extender.watching.loop import watch as run_watch
+
+_NOT_WITH_UNDO = ("name", "namespace", "max_moves", "anyway", "snapshot", "as_json")
 
 
 @click.command(
@@ -34,13 +40,16 @@ from extender.watching.loop import watch as run_watch
 @click.option("--max-moves", type=click.IntRange(0, 1000), default=10)
 @click.option("--apply", is_flag=True, help="Evict the pods. Without it, nothing is changed.")
 @click.option(
+    "--undo", is_flag=True, help="Undo the moves that are under way or unfinished, and stop."
+)
+@click.option(
     "--anyway", is_flag=True, help="Apply although a constraint of POD could not be evaluated."
 )
 @click.option(
     "--timeout",
     type=click.IntRange(1, 86_400),
     default=120,
-    help="Seconds to wait for each replacement.",
+    help="Seconds for each wait, beyond what the pod's grace period and probes allow.",
 )
 @options.watching("Keep running, and make room for pods that wait.", "move")
 @click.option(
@@ -72,6 +81,7 @@ def defrag(
     namespace: str | None,
     max_moves: int,
     apply: bool,
+    undo: bool,
     anyway: bool,
     timeout: int,
     schedulers: tuple[str, ...],
@@ -86,9 +96,9 @@ def defrag(
     empty_below: int,
     ops_listen: Address | None,
 ) -> None:
-    """Plan moves that gather scattered GPUs, for one waiting pod or for the cluster."""
+    """Plan moves that let waiting pods start, or that empty nodes."""
     options.check_watching(
-        ("after", "moves_per_hour", "empty_below"), ("name", "namespace", "anyway")
+        ("after", "moves_per_hour", "empty_below"), ("name", "namespace", "anyway", "undo")
     )
     config = load_config(config_file)
     # One Api reads and evicts, so the plan is applied to the cluster that it was made for.
@@ -101,10 +111,21 @@ def defrag(
         )
         options.run_until_signalled(work)
         return
+
+    def say(line: str) -> None:
+        click.echo(printable(line), err=as_json)
+
+    steps = Steps(api, ListedCluster(api, config), defrag_lock(api), timeout, say)
+    if undo:
+        options.refuse_flags(_NOT_WITH_UNDO, "does not go with --undo")
+        options.run_until_signalled(_within(api, partial(undo_all, steps)))
+        return
+    resumed = False
     if apply:
-        store, objects = read_cluster(
-            config, api, lambda where: click.echo(printable(where), err=as_json), for_moves=True
-        )
+        store, objects = read_cluster(config, api, say, for_moves=True)
+        if resumed := has_leftovers(store):
+            options.run_until_signalled(_within(api, partial(finish_leftovers, steps)))
+            store, objects = read_cluster(config, api, None, for_moves=True)
     else:
         store, objects = open_cluster(config, kubeconfig, snapshot, context, for_moves=True)
     waiting = None
@@ -112,30 +133,40 @@ def defrag(
         uid = find_pod(objects.get("Pod", []), name, namespace)["metadata"]["uid"]
         if not (waiting := store.ledger.pods.get(uid)):
             raise UserError(f"{name} has finished")
+        if resumed and waiting.node:
+            say(f"{waiting.full_name} is bound to {waiting.node}")
+            return
     try:
         callers = schedulers or default_schedulers(store, objects, waiting)
-        plan = make_plan(store, objects, waiting, callers, max_moves, Restraints(certain=apply))
+        planner = Planner(store, objects, callers, max_moves, Restraints(certain=apply))
+        proposal = planner.for_pod(waiting) if waiting else planner.for_cluster()
+        report = report_of(store, proposal, max_moves)
     except Invalid as error:
         raise UserError(f"{name or 'cannot plan'}: {error}") from None
-    if "PodDisruptionBudget" not in objects and plan.moves:
+    if "PodDisruptionBudget" not in objects and proposal.moves:
         if apply:
             raise UserError("cannot list poddisruptionbudgets, so nothing was evicted")
         click.echo("No disruption budget was read. A snapshot needs `pdb` in its list.", err=True)
-    click.echo(options.json_text(plan.report) if as_json else plan_text(plan.report))
+    click.echo(options.json_text(report) if as_json else plan_text(report))
     if not apply:
         return
-    if waiting and not plan.seat:
-        raise UserError(no_plan(plan.report))
-    if waiting and plan.moves and plan.report["for"]["not_evaluated"] and not anyway:
+    if waiting and not proposal.seat:
+        raise UserError(no_plan(report))
+    if waiting and proposal.moves and report["for"]["not_evaluated"] and not anyway:
         raise UserError(f"{name} may not be allowed on that node; if it is, add --anyway")
-    options.run_until_signalled(_apply(api, config, plan, timeout, as_json))
+    options.run_until_signalled(_within(api, partial(_apply, steps, proposal, callers)))
 
 
-async def _apply(api: Api, config: Config, plan: Plan, seconds: float, quiet: bool) -> None:
+async def _within(api: Api, work: Callable[[], Awaitable[None]]) -> None:
     async with api:
-        applier = Applier(api, config, plan, seconds, partial(click.echo, err=quiet))
-        try:
-            await applier.run()
-        except (UserError, ApiError, Invalid, asyncio.CancelledError) as error:
-            done = f"{len(applier.evicted)} of {len(plan.moves)} evictions"
-            raise UserError(f"stopped after {done}: {str(error) or 'interrupted'}") from None
+        await work()
+
+
+async def _apply(steps: Steps, proposal: Proposal, schedulers: Collection[str]) -> None:
+    steps.evictions = 0
+    try:
+        for plan in proposal.plans:
+            await Applier(steps, plan, schedulers).run()
+    except (UserError, ApiError, Invalid, asyncio.CancelledError) as error:
+        done = f"{steps.evictions} of {len(proposal.moves)} evictions"
+        raise UserError(f"stopped after {done}: {str(error) or 'interrupted'}") from None

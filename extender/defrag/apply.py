@@ -1,151 +1,200 @@
 """Carries a plan out through the Eviction API, one move at a time."""
 
 import asyncio
-import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Collection
 from contextlib import suppress
-from typing import TypeVar
 
-from extender.config import Config
-from extender.defrag.cluster import ListedCluster, WatchedCluster
-from extender.defrag.plan import Plan, check, check_eviction, chosen_gpus
+from extender.defrag.check import check, check_pod
+from extender.defrag.handover import Handover
+from extender.defrag.patience import starting_seconds, stopping_seconds
+from extender.defrag.pins import Pins
+from extender.defrag.plan import Plan
 from extender.defrag.presence import Presence
-from extender.defrag.recorder import Recorder
+from extender.defrag.report import chosen_gpus
+from extender.defrag.steps import Steps
 from extender.errors import UserError
-from extender.kube.api import Api, ApiError, node_path, pod_path
+from extender.kube.api import ApiError
+from extender.objects.budget import Budgets
 from extender.objects.earmark import EXPECTED, RESERVED, Earmark
-from extender.objects.pod import Pod
+from extender.objects.pod import Pod, read_any_pod
 from extender.objects.ready_check import ANSWER, QUESTION, Answer
+from extender.objects.released import TEMPLATE_HASH, Release
 from extender.objects.workloads import is_ready
-from extender.parsing.fields import Json, mapping, number, text
+from extender.parsing.fields import Json, mapping, text
 from extender.scheduling.waker import Waker
-from extender.state.snapshot import Snapshot
-from extender.watching.lock import Lock
-from policies.model.placement import Placement
-
-T = TypeVar("T")
+from extender.state.reserving import pods_beside
+from extender.state.store import Store
+from policies.planning.move_trial import Move
 
 _NOTICE_SECONDS = 1
 """For the extenders' watches to show an earmark."""
 _ANSWER_SECONDS = 10
 _RENEWAL_SECONDS = 30
 """kube-scheduler renews its lease every two seconds by default."""
-_POLL_SECONDS = 0.5
-
-
-def defrag_lock(api: Api) -> Lock:
-    return Lock(api, "snugfit.io/defrag-lock", "another defragmentation is under way")
+_WAITS_PER_MOVE, _SLACK_SECONDS = 4, 60
 
 
 class Applier:
     """Makes a plan's moves in turn, and stops at the first that is no longer safe."""
 
-    def __init__(
-        self,
-        api: Api,
-        config: Config,
-        plan: Plan,
-        seconds: float,
-        say: Callable[[str], None],
-        view: WatchedCluster | None = None,
-        recorder: Recorder | None = None,
-    ) -> None:
-        """`seconds` bounds each wait. Without a `view`, the cluster is listed for each move."""
-        self.evicted: list[str] = []
-        self._api, self._plan, self._recorder = api, plan, recorder
-        self._view = view or ListedCluster(api, config)
-        self._seconds, self._say = seconds, say
-        self._lock, self._waker = defrag_lock(api), Waker(api)
+    def __init__(self, steps: Steps, plan: Plan, schedulers: Collection[str]) -> None:
+        self._steps, self._view, self._plan, self._schedulers = steps, steps.view, plan, schedulers
         self._earmarked: set[tuple[str, str]] = set()
         self._asked: Pod | None = None
         """The pod that may bear an extender's answer, until it is evicted."""
 
     async def run(self) -> None:
         """Raises UserError or ApiError where the cluster departs from the plan."""
-        plan = self._plan
+        plan, steps, before = self._plan, self._steps, self._steps.evictions
         try:
             for index in range(len(plan.moves)):
-                if not await self._step(index):
+                if not await self._move(index):
                     break
             for pod, _ in plan.seated:
                 await self._seat(pod)
+        except asyncio.CancelledError:
+            if steps.evictions > before:
+                self._earmarked.clear()  # They keep the cleared room for the next run.
+            raise
         finally:
-            for node, annotation in list(self._earmarked):
-                with suppress(ApiError):  # It expires anyway.
-                    await self._unmark(node, annotation)
+            for node, earmark in self._earmarked:
+                await steps.unmark(node, earmark)
             if pod_asked := self._asked:
                 patch = {"metadata": {"uid": pod_asked.uid, "annotations": {ANSWER: None}}}
                 with suppress(ApiError):  # The extender removes it too.
-                    path = pod_path(pod_asked.namespace, pod_asked.name)
-                    await self._api.call("PATCH", path, patch)
-            with suppress(ApiError, UserError):
-                await self._lock.release()
+                    await steps.patch(pod_asked, patch)
+            await steps.unlock()
 
-    async def _step(self, index: int) -> bool:
+    async def _move(self, index: int) -> bool:
         """Returns whether the move was still needed."""
-        plan, move = self._plan, self._plan.moves[index]
+        plan, move, steps = self._plan, self._plan.moves[index], self._steps
         progress = f"{index + 1}/{len(plan.moves)}"
 
         # 1. Check the rest of the plan against the cluster as it is now.
         # The lock comes first, or another run could finish between the look and the lock.
-        await self._lock.take(await self._view.nodes(), self._expiry())
-        store, snapshot = await self._view.after(self._lock.bearer)
+        await steps.lock.take(await self._view.nodes())
+        store, snapshot = await self._view.after(steps.lock.bearer)
         pods = store.ledger.pods
-        if plan.waiting and plan.waiting.uid in pods and pods[plan.waiting.uid].node:
+        if any(pods.get(own.uid, own).node for own, _ in plan.seated[:1]):
             return False
-        for node, earmarks in store.inventory.earmarked.items():
-            foreign = (mark for key, mark in earmarks.items() if (node, key) not in self._earmarked)
-            if any(mark.until > time.time() for mark in foreign):
-                raise UserError(f"another defragmentation is under way on {node}")
-        pins = check(plan, plan.moves[index:], store, snapshot)
+        pins = check(plan, plan.moves[index:], store, snapshot, self._schedulers)
 
-        # 2. Keep the room for the waiting pod, and direct the replacement.
+        # 2. Keep room for the waiting pod and for the replacement.
         # A watched store changes at every await, so it is read first.
-        pod = pods[move.key]
-        its_gpus = chosen_gpus(store, pod, move.to)
-        # A node has one such earmark, so of a gang's members on it only the largest has room kept.
-        by_size = sorted(plan.seated, key=lambda pair: pair[0].needs.demand.gpu_milli)
-        kept = {seat.node: (own.uid, seat, chosen_gpus(store, own, seat)) for own, seat in by_size}
-        presence = Presence(self._api, snapshot["Pod"])
-        await presence.prepare(pod, pins.route(pod).scheduler, plan.schedulers)
-        for uid, seat, gpus in kept.values():
-            await self._earmark(RESERVED, uid, seat, gpus)
+        pod, settling = pods[move.key], pins.controllers.settling_seconds(pods[move.key].owner)
+        seconds = stopping_seconds(pins.raw[pod.uid]) + starting_seconds(pins.raw[pod.uid])
+        until = int(
+            time.time() + seconds + settling + _WAITS_PER_MOVE * steps.seconds + _SLACK_SECONDS
+        )
+        earmarks, shared = self._earmarks(store, move, until), self._shared(store, pins, index)
+        presence = Presence(steps.api, snapshot["Pod"])
+        await presence.prepare(pod, pins.route(pod).scheduler, self._schedulers)
         self._asked = pod
-        await self._earmark(EXPECTED, pod.owner, move.to, its_gpus, str(presence.question))
+        for (node, key), earmark in earmarks.items():
+            self._earmarked.add((node, key))
+            question = {QUESTION: str(presence.question)} if key == EXPECTED else {}
+            await steps.annotate(node, {key: str(earmark), **question})
 
         # 3. Make sure that someone will place the replacement, and that the pod may still go.
         await asyncio.sleep(_NOTICE_SECONDS)
         await self._until_present(presence, pod)
-        around = await self._view.around(pod, snapshot)
-        raw = check_eviction(plan, pod, store, around)
+        raw = check_pod(plan, pod, store, await self._view.around(pod, snapshot), self._schedulers)
 
-        # 4. Evict, and wait for the one pod to go and the other to come.
-        bound_before = _bound(around)
-        await self._evict(pod, raw, move.to.node)
-        self._asked = None
-        self._say(f"{progress}: evicted {pod.full_name} from {pod.node}")
-        new = await self._until(
-            lambda: self._replacement(pod, bound_before),
-            f"{pod.full_name} has not gone and been replaced by a bound pod",
-        )
-        if self._recorder:
-            await self._recorder.replaced(pod, new)
-        await self._unmark(move.to.node, EXPECTED)
+        # 4. Replace the pod, in either order.
+        if steps.recorder:
+            steps.recorder.moving(pod)
+        if move.key in plan.starting_first:
+            steps.say(f"{progress}: starting a replacement for {pod.full_name} on {move.to.node}")
+            new = await self._start_first(pod, raw, move.to.node, until, settling)
+            steps.say(f"{progress}: evicted {pod.full_name} from {pod.node}")
+        else:
+            new = await self._evict_first(pod, raw, move.to.node, progress)
+        if steps.recorder:
+            await steps.recorder.replaced(pod, new)
         if new.node != move.to.node:
             raise UserError(f"{new.full_name} went to {new.node}, not {move.to.node} as planned")
-        self._say(f"{progress}: {new.full_name} is bound to {new.node}")
-        if pod.resource_claims:
-            await self._until(lambda: self._is_freed(pod), f"{pod.full_name} still has its claims")
+        await self._until_gone(pod, raw)
+        await steps.unmark(move.to.node, EXPECTED)
+        self._earmarked.remove((move.to.node, EXPECTED))
 
-        # 5. Never leave a workload two ready pods short.
-        later = {plan.workloads[other.key] for other in plan.moves[index + 1 :]}
-        if is_ready(raw) and plan.workloads[move.key] in later:
-            settling = number(mapping(pins.controllers.of(raw), "spec"), "minReadySeconds")
-            await self._until(
-                lambda: self._is_ready(new, settling), f"{new.full_name} is not ready"
+        # 5. Never leave a workload or a budget two ready pods short.
+        if is_ready(raw) and shared is not None:
+            most = steps.seconds + starting_seconds(raw) + settling
+            await steps.until(
+                lambda: self._is_ready(new, settling), f"{new.full_name} is not ready", most
             )
+            spent = "a disruption budget does not allow the next eviction"
+            await steps.until(lambda: self._allow_an_eviction(pod.namespace, shared), spent)
         return True
+
+    def _earmarks(self, store: Store, move: Move, until: int) -> dict[tuple[str, str], Earmark]:
+        """A node has one earmark of a kind, so of a gang's members on it the largest has room kept."""
+        found = {}
+        for own, seat in sorted(self._plan.seated, key=lambda pair: pair[0].needs.demand.gpu_milli):
+            gpus = tuple(chosen_gpus(store, own, seat))
+            found[seat.node, RESERVED] = Earmark(own.uid, gpus, seat.zones, until)
+        pod, seat = store.ledger.pods[move.key], move.to
+        gpus = tuple(chosen_gpus(store, pod, seat))
+        beside = pods_beside(store.cluster, seat.node, pod.owner, pod.uid)
+        expected = Earmark(pod.owner, gpus, seat.zones, until, pod.uid, beside)
+        return found | {(seat.node, EXPECTED): expected}
+
+    def _shared(self, store: Store, pins: Pins, index: int) -> set[str] | None:
+        """Returns the budgets that must recover from this move before a later one evicts first.
+
+        It returns None if no later move depends on this one's replacement at all.
+        """
+        pod, *later = (store.ledger.pods[move.key] for move in self._plan.moves[index:])
+        own = set(store.budgets.selecting(pod))
+        related = [
+            other
+            for other in later
+            if pins.workloads[other.uid] == pins.workloads[pod.uid]
+            or not own.isdisjoint(store.budgets.selecting(other))
+        ]
+        evicting = (other for other in related if other.uid not in self._plan.starting_first)
+        return own & {b for p in evicting for b in store.budgets.selecting(p)} if related else None
+
+    async def _start_first(self, pod: Pod, raw: Json, to: str, until: int, settling: int) -> Pod:
+        steps, family = self._steps, await self._view.family(pod.namespace, pod.owner)
+        after = int(max(member.created for member in (pod, *family)))
+        release = Release(pod.owner, pod.labels[TEMPLATE_HASH], to, after, until)
+        return await Handover(steps, pod, release, settling).finish(self._plan.purpose, raw)
+
+    async def _evict_first(self, pod: Pod, raw: Json, to: str, progress: str) -> Pod:
+        steps, family = self._steps, await self._view.family(pod.namespace, pod.owner)
+        bound_before = {member.uid for member in family if member.node}
+        try:
+            await steps.evict(pod, raw, to, self._plan.purpose)
+        except ApiError as error:
+            raise UserError(f"evicting {pod.full_name} failed: {error}") from None
+        steps.say(f"{progress}: evicted {pod.full_name} from {pod.node}")
+
+        async def replacement() -> Pod | None:
+            now = await self._view.family(pod.namespace, pod.owner)
+            return next((p for p in now if p.node and p.uid not in bound_before), None)
+
+        absent = f"{pod.full_name} has not been replaced by a bound pod"
+        new = await steps.until(replacement, absent, steps.seconds + stopping_seconds(raw))
+        steps.say(f"{progress}: {new.full_name} is bound to {new.node}")
+        return new
+
+    async def _until_gone(self, pod: Pod, raw: Json) -> None:
+        async def is_gone() -> bool:
+            now = await self._view.current(pod)
+            return now is None or read_any_pod(now).finished
+
+        async def is_freed() -> bool:
+            store, _ = await self._view.latest()
+            return not any(pod.uid in claim.reserved_for for claim in store.claims.of(pod))
+
+        steps, self._asked = self._steps, None
+        await steps.until(
+            is_gone, f"{pod.full_name} has not gone", steps.seconds + stopping_seconds(raw)
+        )
+        if pod.resource_claims:
+            await steps.until(is_freed, f"{pod.full_name} still has its claims")
 
     async def _until_present(self, presence: Presence, pod: Pod) -> None:
         async def answered() -> Answer | None:
@@ -153,37 +202,10 @@ class Applier:
                 raise UserError(f"{pod.full_name} is gone")
             return presence.answer_on(raw)
 
-        answer = await self._until(answered, presence.no_answer(), _ANSWER_SECONDS)
+        until, most = self._steps.until, self._steps.seconds
+        answer = await until(answered, presence.no_answer(), min(most, _ANSWER_SECONDS))
         stopped = f"the scheduler {presence.question.schedulers[0]} has not renewed its lease"
-        await self._until(lambda: presence.scheduler_is_up(answer), stopped, _RENEWAL_SECONDS)
-
-    async def _evict(self, pod: Pod, raw: Json, to: str) -> None:
-        preconditions = {"uid": pod.uid}
-        if not is_ready(raw):  # It may be about to become its workload's only ready replica.
-            preconditions["resourceVersion"] = raw["metadata"]["resourceVersion"]
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"namespace": pod.namespace, "name": pod.name},
-            "deleteOptions": {"preconditions": preconditions},
-        }
-        if self._recorder:
-            self._recorder.evicting(pod)
-        try:
-            await self._api.call("POST", f"{pod_path(pod.namespace, pod.name)}/eviction", eviction)
-        except ApiError as error:
-            if self._recorder and not error.definite:
-                self._recorder.may_have_evicted()
-            raise UserError(f"evicting {pod.full_name} failed: {error}") from None
-        self.evicted.append(pod.full_name)
-        if self._recorder:
-            await self._recorder.evicted(pod, to)
-
-    async def _replacement(self, old: Pod, bound_before: set[str]) -> Pod | None:
-        family = await self._view.family(old)
-        if any(pod.uid == old.uid for pod in family):
-            return None
-        return next((pod for pod in family if pod.node and pod.uid not in bound_before), None)
+        await until(lambda: presence.scheduler_is_up(answer), stopped, min(most, _RENEWAL_SECONDS))
 
     async def _seat(self, waiting: Pod) -> None:
         async def node() -> str:
@@ -192,48 +214,16 @@ class Applier:
             return text(mapping(raw, "spec"), "nodeName")
 
         if not await node():
-            self._waker.wake(waiting)
-            await self._waker.drain()
-        where = await self._until(node, f"{waiting.full_name} is not bound")
-        self._say(f"{waiting.full_name} is bound to {where}")
-
-    async def _is_freed(self, pod: Pod) -> bool:
-        store, _ = await self._view.latest()
-        return not any(pod.uid in claim.reserved_for for claim in store.claims.of(pod))
+            (waker := Waker(self._steps.api)).wake(waiting)
+            await waker.drain()
+        where = await self._steps.until(node, f"{waiting.full_name} is not bound")
+        self._steps.say(f"{waiting.full_name} is bound to {where}")
 
     async def _is_ready(self, pod: Pod, for_seconds: int) -> bool:
         return is_ready(await self._view.current(pod) or {}, for_seconds)
 
-    async def _until(
-        self, probe: Callable[[], Awaitable[T | None]], otherwise: str, most: float = math.inf
-    ) -> T:
-        seconds = min(self._seconds, most)
-        deadline = time.monotonic() + seconds
-        while not (result := await probe()):
-            if time.monotonic() > deadline:
-                raise UserError(f"after {seconds:g} s, {otherwise}")
-            await asyncio.sleep(_POLL_SECONDS)
-        return result
-
-    def _expiry(self) -> int:
-        """Two long waits and a few short ones can pass before an earmark or the lock is renewed."""
-        return int(time.time() + 2 * self._seconds + 60)
-
-    async def _earmark(
-        self, annotation: str, uid: str, where: Placement, gpus: list[int], question: str = ""
-    ) -> None:
-        written = {annotation: str(Earmark(uid, tuple(gpus), where.zones, self._expiry()))}
-        self._earmarked.add((where.node, annotation))
-        await self._annotate(where.node, written | ({QUESTION: question} if question else {}))
-
-    async def _unmark(self, node: str, annotation: str) -> None:
-        keys = (annotation, QUESTION) if annotation == EXPECTED else (annotation,)
-        await self._annotate(node, dict.fromkeys(keys))
-        self._earmarked.discard((node, annotation))
-
-    async def _annotate(self, node: str, annotations: Json) -> None:
-        await self._api.call("PATCH", node_path(node), {"metadata": {"annotations": annotations}})
-
-
-def _bound(snapshot: Snapshot) -> set[str]:
-    return {raw["metadata"]["uid"] for raw in snapshot["Pod"] if raw["spec"].get("nodeName")}
+    async def _allow_an_eviction(self, namespace: str, names: Collection[str]) -> bool:
+        budgets, path = Budgets(), f"/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets"
+        for raw in await self._steps.api.items(path) if names else ():
+            budgets.set(f"{namespace}/{raw['metadata']['name']}", raw)
+        return all(own.allowed > 0 for name, own in budgets.by_name.items() if name in names)

@@ -47,17 +47,17 @@ class ListedCluster:
         raw = await self._api.get(pod_path(pod.namespace, pod.name))
         return raw if raw and raw["metadata"]["uid"] == pod.uid else None
 
-    async def family(self, pod: Pod) -> list[Pod]:
-        """Returns the unfinished pods of this pod's controller."""
-        listed = await self._pods_beside(pod)
-        return [p for p in map(read_any_pod, listed) if p.owner == pod.owner and not p.finished]
+    async def family(self, namespace: str, controller: str) -> list[Pod]:
+        """Returns the unfinished pods of the controller with this UID."""
+        listed = await self._pods_in(namespace)
+        return [p for p in map(read_any_pod, listed) if p.owner == controller and not p.finished]
 
     async def around(self, pod: Pod, earlier: Snapshot) -> Snapshot:
         """Returns a snapshot in which at least the pods of this pod's namespace are current."""
-        return {**earlier, "Pod": await self._pods_beside(pod)}
+        return {**earlier, "Pod": await self._pods_in(pod.namespace)}
 
-    async def _pods_beside(self, pod: Pod) -> list[Json]:
-        return await self._api.items(pod_path(pod.namespace, "").rstrip("/"))
+    async def _pods_in(self, namespace: str) -> list[Json]:
+        return await self._api.items(pod_path(namespace, "").rstrip("/"))
 
 
 class WatchedCluster:
@@ -102,8 +102,8 @@ class WatchedCluster:
     async def current(self, pod: Pod) -> Json | None:
         return self.raw["Pod"].get(pod.uid)
 
-    async def family(self, pod: Pod) -> list[Pod]:
-        return [other for other in self.store.ledger.pods.values() if other.owner == pod.owner]
+    async def family(self, namespace: str, controller: str) -> list[Pod]:
+        return [pod for pod in self.store.ledger.pods.values() if pod.owner == controller]
 
     async def around(self, pod: Pod, earlier: Snapshot) -> Snapshot:
         _, snapshot = self.now()

@@ -43,6 +43,7 @@ class Controllers:
         self._by_name = {
             (kind, *identity(raw)): raw for kind in SHORT_NAMES for raw in snapshot.get(kind, ())
         }
+        self._by_uid = {raw["metadata"].get("uid"): raw for raw in self._by_name.values()}
         self._replicas = replicas
         self._first_unready = cache(self._find_first_unready)
         self.spare_retries = cache(self._count_spare_retries)
@@ -51,6 +52,10 @@ class Controllers:
         """Returns the pod's controller, which is empty if the snapshot lacks it."""
         owner, (namespace, _) = controller_reference(pod), identity(pod)
         return self._by_name.get((text(owner, "kind"), namespace, text(owner, "name")), {})
+
+    def settling_seconds(self, uid: str) -> int:
+        """Returns for how long a pod must be ready before this controller counts it as available."""
+        return number(mapping(self._by_uid.get(uid, {}), "spec"), "minReadySeconds")
 
     def objections(self, pod: Pod, raw: Json, workload: Workload) -> Iterator[str]:
         """Yields the reasons why the pod would not be made again, or not as it is now."""

@@ -15,6 +15,7 @@ from extender.errors import Invalid
 from extender.objects.eligibility import read_eligibility
 from extender.objects.neighbours import Namespaces, lacks_namespaces, read_relations
 from extender.objects.pod import Pod
+from extender.objects.pools import is_marked_for_removal
 from extender.objects.volumes import UnknownVolume, Volumes, has_other_volumes, how_to_read
 from extender.parsing.fields import Json, mapping
 from extender.scheduler_config import UNADVERTISED
@@ -53,13 +54,20 @@ class Destinations:
         self._claims, self._served_resources = CountableClaims(claims), claims.served_resources
         self._hardware = Hardware(ledger.cluster)
         self._avoided: dict[Reach | None, frozenset[str]] = {}
-        """By a pod's reach: the nodes that are unavailable, or a last resort for it."""
+        """By a pod's reach: the nodes that are unavailable, about to go, or a last resort for it."""
+        nodes = ledger.cluster.nodes
+        self._marked = frozenset(name for name in nodes if is_marked_for_removal(nodes[name]))
         pods = ledger.pods.values()
         self._relations: dict[str, Relations] = {}
         """A pod whose terms cannot be read has no entry."""
         self._volumes = Volumes(snapshot, ((pod, self._spec(pod)) for pod in pods))
         self._namespaces = Namespaces(snapshot.get("Namespace", ()), (p.namespace for p in pods))
-        self.neighbours = Neighbours({pod.uid: self._neighbour(pod) for pod in pods})
+        known = {pod.uid: self._neighbour(pod) for pod in pods}
+        self._twins = {uid: f"twin of {uid}" for uid in known if any(known[uid].relations.terms())}
+        """A pod's twin has no node. It stands for a replacement that starts beside the pod."""
+        self.neighbours = Neighbours(
+            known | {twin: known[uid] for uid, twin in self._twins.items()}
+        )
         self._unknown_repeller = any(
             pod.node and pod.uid not in self._relations and self._spec(pod).get("affinity")
             for pod in pods
@@ -113,7 +121,7 @@ class Destinations:
         view, reach = self._views.of(pod), pod.needs.demand.reach
         if reach not in self._avoided:
             avoided = view.last_resort | ~self._cluster.labels.available
-            self._avoided[reach] = frozenset(compress(self._cluster.names, avoided))
+            self._avoided[reach] = self._marked.union(compress(self._cluster.names, avoided))
         closed = self._avoided[reach]
         if not pod.node:
             closed = self._closed_to_waiting(pod, closed)
@@ -142,6 +150,14 @@ class Destinations:
             if pod.node in spare:
                 spare[pod.node].subtract(dict(_requested(pod)))
         return spare
+
+    def barred_while_it_runs(self, pod: Pod, cluster: Cluster) -> list[str]:
+        """Returns the nodes from which affinity or spread keeps a replacement that starts first."""
+        if pod.uid not in self._twins:
+            return []
+        return list(
+            compress(cluster.names, ~self.neighbours.allowed(self._twins[pod.uid], cluster))
+        )
 
     def allowed_by_others(self, key: str, cluster: Cluster) -> Bools:
         """Says for each row whether the other pods, as they sit in `cluster`, let this one go there.

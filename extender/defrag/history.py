@@ -50,7 +50,7 @@ class History:
         self._evictions = [at for at in self._evictions if at > time.time() - _HOUR]
         return max(self._per_hour - len(self._evictions), 0)
 
-    def evicting(self, pod: Pod) -> None:
+    def moving(self, pod: Pod) -> None:
         self._unfinished[pod.owner] = time.time()
 
     def evicted(self) -> None:

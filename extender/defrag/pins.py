@@ -1,5 +1,6 @@
 """Which pods stay put, wherever there might be room for them, and why."""
 
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -8,15 +9,18 @@ from extender.defrag.controllers import Controllers
 from extender.defrag.opt_outs import MOVABLE, SAFE_TO_EVICT, opt_outs, stated
 from extender.defrag.ray import RayClusters
 from extender.defrag.routing import Route, Routing
+from extender.defrag.start_first import StartFirst
 from extender.errors import Invalid
 from extender.objects.budget import Budgets
 from extender.objects.pod import Pod
+from extender.objects.released import UNDONE
 from extender.objects.volumes import has_local_storage
 from extender.objects.workloads import Workload, has_served, is_ready, workload_of
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.state.snapshot import Snapshot
 
 _CRITICAL_PRIORITY = 2_000_000_000
+_PAUSE_SECONDS = 3600
 _GROUP_SIZE = "leaderworkerset.sigs.k8s.io/size"
 _NOT_OPTED_IN = f'has not opted in with {MOVABLE}: "true"'
 
@@ -38,7 +42,7 @@ class Pins:
     """Judges one pod at a time by its own object, its siblings, its controller and its budgets.
 
     A pod is judged as if no other pod moved. That holds at each step of a plan, because a plan waits
-    for a replacement to be ready before it evicts another pod of the same workload.
+    for a replacement to be ready before it evicts another pod of the same workload or budget.
     """
 
     def __init__(
@@ -65,6 +69,14 @@ class Pins:
                     self.workloads[uid] = workload
                     replicas.setdefault(workload, []).append(raw)
         self.controllers = Controllers(snapshot, replicas)
+        self._start_first = StartFirst(snapshot, self.controllers, budgets, certain)
+        self._undone = {
+            workload
+            for workload, pods in replicas.items()
+            if any(time.time() - _PAUSE_SECONDS < _undone_at(raw) <= time.time() for raw in pods)
+        }
+        self.ignores_budgets = False
+        """Set this to find out what the disruption budgets prevent."""
         self._ray = RayClusters(self.raw.values())
         self._routing = Routing(snapshot, scheduler_name)
 
@@ -79,15 +91,30 @@ class Pins:
         except Invalid:
             return Pin("its spec cannot be read")
 
+    def against_starting_first(self, pod: Pod) -> str:
+        """Returns why the pod's replacement cannot start before its eviction, or nothing."""
+        return self._start_first.obstacle(pod, self.raw[pod.uid], self.workloads[pod.uid])
+
+    def blocking_budgets(self, pod: Pod) -> dict[str, str]:
+        """Returns the budgets that would refuse the pod's eviction now, each with the reason."""
+        return {
+            name: f"the disruption budget {name} "
+            + ("has changed, and its status is behind" if own.outdated else "allows no disruption")
+            for name in self._budgets.selecting(pod)
+            if (own := self._budgets.by_name[name]).outdated or own.allowed <= 0
+        }
+
     def route(self, pod: Pod) -> Route:
         return self._routing.of(pod, self.controllers.of(self.raw[pod.uid]))
 
     def allowances(self, pod: Pod) -> dict[str, int]:
-        """Returns what the pod's eviction draws on, by name, with how many evictions each allows."""
-        found = {n: self._budgets.by_name[n].allowed for n in self._budgets.selecting(pod)}
-        if (workload := self.workloads[pod.uid]).kind == "Job":
-            found[str(workload)] = self.controllers.spare_retries(workload)
-        return found
+        """Returns what the pod's eviction uses up, by name, with how many evictions each allows.
+
+        That is only a Job's retries. A disruption budget recovers between one move and the next.
+        """
+        workload = self.workloads[pod.uid]
+        is_job = workload.kind == "Job"
+        return {str(workload): self.controllers.spare_retries(workload)} if is_job else {}
 
     def _against_moving(self, pod: Pod, raw: Json) -> Iterator[str]:
         metadata, spec, said = raw["metadata"], mapping(raw, "spec"), stated(raw)
@@ -100,6 +127,8 @@ class Pins:
         has_system_class = text(spec, "priorityClassName").startswith("system-")
         if has_system_class or pod.priority >= _CRITICAL_PRIORITY:
             yield "it is system-critical"
+        if workload in self._undone:
+            yield "a move of one of its workload's pods was undone in the last hour"
         if pod.terminating:
             yield "it is terminating"
         if pod.gang or is_in_native_gang(spec):
@@ -131,11 +160,8 @@ class Pins:
             yield f"{MISROUTED} ({route.lacking})"
 
     def _against_a_gap(self, pod: Pod, raw: Json, priority: int | None) -> Iterator[str]:
-        for name in self._budgets.selecting(pod):
-            if self._budgets.by_name[name].outdated:
-                yield f"the disruption budget {name} has changed, and its status is behind"
-            if self._budgets.by_name[name].allowed <= 0:
-                yield f"the disruption budget {name} allows no disruption"
+        if not self.ignores_budgets:
+            yield from self.blocking_budgets(pod).values()
         if MOVABLE in stated(raw):
             return
         ready = self._ready[self.workloads[pod.uid]]
@@ -143,6 +169,11 @@ class Pins:
             yield ONLY_READY
         if priority is not None and pod.priority > priority:
             yield OUTRANKS
+
+
+def _undone_at(raw: Json) -> int:
+    written = str(mapping(raw["metadata"], "annotations").get(UNDONE, ""))
+    return int(written) if written.isascii() and written.isdecimal() and len(written) < 12 else 0
 
 
 def is_in_native_gang(spec: Json) -> bool:

@@ -1,51 +1,67 @@
-"""A plan for one snapshot of a cluster, and whether it still holds for a later one."""
+"""Plans for one snapshot of a cluster. Each has a gain: a pod that starts, or a node that is released."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import chain
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from extender.defrag.pins import Pins
 from extender.defrag.routing import rollout_schedulers
-from extender.defrag.rules import NO_RESTRAINTS, Movability, Restraints, lowest_priority
+from extender.defrag.rules import NO_RESTRAINTS, Movability, Restraints
 from extender.errors import UserError
-from extender.objects.pod import Pod, read_any_pod
-from extender.objects.workloads import Workload
-from extender.parsing.fields import Json
-from extender.reports.cards import named_devices
-from extender.reports.shapes import describe_shape
+from extender.objects.pod import Pod, importance
 from extender.scheduler_config import DEFAULT_SCHEDULER
 from extender.state.indexes.gangs import GangMembers
 from extender.state.snapshot import Snapshot
 from extender.state.store import Store
-from policies.analysis.report import Analyser
 from policies.model.placement import Placement, Tenant
-from policies.planning.emptying import empty_one
+from policies.planning.emptying import dearest_first, empty_one, use_of_busy_nodes
 from policies.planning.for_gang import make_room_for_gang
 from policies.planning.for_pod import Solution, make_room
 from policies.planning.move_trial import Move, MoveTrial, Rules
-from policies.planning.recover import recover
+
+_MOST_WAITING, _MOST_FAILURES = 100, 5
+"""A plan for the whole cluster weighs this many waiting pods, and gives up after so many shapes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """The moves to make, in their order, and what they are for."""
+    """The moves that bring one gain, in their order."""
 
     moves: list[Move]
-    workloads: Mapping[str, Workload]
-    """It has the workload of each moved pod, by the pod's UID."""
-    schedulers: Collection[str]
-    report: Json
-    waiting: Pod | None = None
     seated: Sequence[tuple[Pod, Placement]] = ()
     """If the plan makes room, this has the waiting pod and then the rest of its gang."""
     emptied: str = ""
     """The moves are to empty this node, if that is their purpose."""
+    starting_first: Collection[str] = ()
+    """The pods whose replacements start before they are evicted, by UID."""
+
+    @property
+    def purpose(self) -> str:
+        """This ends a sentence, as "to empty gpu-7" does."""
+        if self.seated:
+            return f"to make room for {self.seated[0][0].full_name}"
+        return f"to empty {self.emptied}"
+
+
+@dataclass(slots=True)
+class Proposal:
+    """The plans that one search has found, and what it has found out on the way."""
+
+    movability: Movability
+    rules: Rules
+    plans: list[Plan] = field(default_factory=list)
+    wanting: Sequence[Pod] = ()
+    """The pod that room was sought for, if one was named, and then the rest of its gang."""
+    exhaustive: bool = False
+    blocked_by: Mapping[str, str] = field(default_factory=dict)
+    """The disruption budgets but for which there would be a plan, each with its reason."""
+
+    @property
+    def moves(self) -> list[Move]:
+        return [move for plan in self.plans for move in plan.moves]
 
     @property
     def seat(self) -> Placement | None:
-        """This is the waiting pod's seat, if the plan gives it one."""
-        return self.seated[0][1] if self.seated else None
+        """This is the named pod's seat, if it gets one."""
+        return self.plans[0].seated[0][1] if self.wanting and self.plans else None
 
 
 def default_schedulers(store: Store, snapshot: Snapshot, waiting: Pod | None) -> set[str]:
@@ -60,101 +76,134 @@ def default_schedulers(store: Store, snapshot: Snapshot, waiting: Pod | None) ->
     return {ours if ours in named | rollout_schedulers(snapshot) else DEFAULT_SCHEDULER}
 
 
-def chosen_gpus(store: Store, pod: Pod, placement: Placement) -> list[int]:
-    return named_devices(store.cluster.nodes[placement.node], pod.needs.demand, placement)
+class Planner:
+    """Searches one snapshot. The store must not change while it is in use."""
+
+    def __init__(
+        self,
+        store: Store,
+        snapshot: Snapshot,
+        schedulers: Collection[str],
+        max_moves: int,
+        restraints: Restraints = NO_RESTRAINTS,
+    ) -> None:
+        self._store, self._schedulers, self._max_moves = store, schedulers, max_moves
+        self._movability = Movability(store, snapshot, schedulers, restraints)
+
+    def for_pod(self, waiting: Pod) -> Proposal:
+        """Seeks the fewest moves that let this pod start, with its gang if it has one."""
+        if waiting.needs.invalid:
+            raise UserError(f"{waiting.full_name}: {waiting.needs.invalid}")
+        if waiting.node:
+            raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
+        gang, members = _gang_of(self._store, waiting)
+        wanting = [waiting, *(pod for pod in members if pod.uid != waiting.uid)]
+        movability, pods = self._movability, self._store.ledger.pods
+
+        def search(may_gather: bool) -> tuple[Rules, Solution]:
+            rules, most = movability.rules(wanting, may_gather), self._max_moves
+            if gang:
+                view = self._store.views.of_gang(gang, members)
+                return rules, make_room_for_gang(view.engine, rules, view.describe(), most)
+            engine = self._store.views.of(waiting).engine
+            return rules, make_room(engine, rules, waiting.uid, waiting.needs.demand, most)
+
+        # A service is gathered on one node only for a waiting pod that has no other plan.
+        rules, found = search(False)
+        may_gather = self._store.config.spread_replicas not in ("always", "never")
+        if not found.seats and may_gather and movability.spread.of:
+            rules, found = search(True)
+        proposal = Proposal(movability, rules, [], wanting, found.exhaustive)
+        if found.seats:
+            seated = _cleared_seat_first(wanting, found, rules)
+            proposal.plans = list(self._with_ways(rules, [Plan(found.moves, seated)]))
+        elif any("disruption budget" in reason for reason in movability.pinned):
+            with movability.ignoring_budgets():
+                moved = [pods[move.key] for move in search(may_gather)[1].moves]
+            blocking = map(movability.pins.blocking_budgets, moved)
+            proposal.blocked_by = {name: why for own in blocking for name, why in own.items()}
+        return proposal
+
+    def for_cluster(self) -> Proposal:
+        """Makes room for waiting pods. If there is none to be made, it empties nodes."""
+        if (proposal := self._for_waiting_pods()).plans:
+            return proposal
+        cluster, packs_cpu = self._store.cluster, self._store.config.pack_cpu_nodes
+        use = use_of_busy_nodes(cluster)
+        return self.for_nodes({n: use[n] for n in use if packs_cpu or cluster.nodes[n].devices})
+
+    def for_nodes(self, use: Mapping[str, float]) -> Proposal:
+        """Empties as many of these nodes as it can, the dearest first. `use` is in percent."""
+        store, rules = self._store, self._movability.rules()
+        names = dearest_first(store.cluster, use, store.prices.worth)
+        left = (
+            name
+            for name in names
+            if not (store.cluster.nodes[name].unavailable or store.inventory.nodes[name].is_kept)
+        )
+        trial, plans = MoveTrial(store.views.of(None).engine, rules), []
+        while moves := empty_one(trial, left, self._max_moves - len(trial.seats)):
+            plans.append(Plan(moves, emptied=moves[0].tenant.placement.node))
+        return Proposal(self._movability, rules, list(self._with_ways(rules, plans)))
+
+    def _for_waiting_pods(self) -> Proposal:
+        store, unevaluated = self._store, self._movability.destinations.unevaluated
+        waiting = [
+            pod
+            for pod in sorted(store.indexes.counts.unbound.values(), key=importance)
+            if pod.scheduler in (*self._schedulers, "")
+            if not (pod.nominated or pod.terminating or pod.daemon or store.indexes.gangs.of(pod))
+            if not (store.reasons.is_blocked(pod) or unevaluated(pod))
+        ][:_MOST_WAITING]
+        rules = self._movability.rules(waiting)
+        view = store.views.of(waiting[-1] if waiting else None)
+        view.mates = {pod.uid for pod in waiting}
+        trial, plans, hopeless = MoveTrial(view.engine, rules), [], set[object]()
+        for pod in waiting:
+            shape = (demand := pod.needs.demand), rules.mobility[pod.uid]
+            if shape in hopeless or len(hopeless) >= _MOST_FAILURES:
+                continue
+            most = self._max_moves - len(trial.evicted)
+            found = make_room(trial.engine, trial.remaining_rules(), pod.uid, demand, most)
+            if not (seat := found.seats.get(pod.uid)):
+                hopeless.add(shape)
+                continue
+            plans.append(Plan(list(filter(trial.play, found.moves)), [(pod, seat)]))
+            trial.seat(pod.uid, Tenant(pod.full_name, demand, seat), seat)
+        ready = [plan for plan in self._with_ways(rules, plans) if plan.moves]
+        return Proposal(self._movability, rules, ready)
+
+    def _with_ways(self, rules: Rules, plans: Sequence[Plan]) -> Iterator[Plan]:
+        """Says of each move whether its replacement starts first."""
+        trial = MoveTrial(self._store.engine, rules)
+        for plan in plans:
+            first = set()
+            for move in plan.moves:
+                required = move.key in self._movability.must_start_first
+                first.update([move.key] * (required or self._movability.starts_first(move, trial)))
+                trial.seat(move.key, trial.evict(move.key), move.to)
+            for pod, seat in plan.seated:
+                trial.seat(pod.uid, Tenant(pod.full_name, pod.needs.demand, seat), seat)
+            yield replace(plan, starting_first=first)
 
 
-def make_plan(
-    store: Store,
-    snapshot: Snapshot,
-    waiting: Pod | None,
-    schedulers: Collection[str],
-    max_moves: int,
-    restraints: Restraints = NO_RESTRAINTS,
-) -> Plan:
-    if waiting and waiting.needs.invalid:
-        raise UserError(f"{waiting.full_name}: {waiting.needs.invalid}")
-    if waiting and waiting.node:
-        raise UserError(f"{waiting.full_name} is not waiting: it is bound to {waiting.node}")
-    movability = Movability(store, snapshot, schedulers, restraints)
-    gang, members = _gang_of(store, waiting)
-    wanting = [waiting, *(pod for pod in members if pod.uid != waiting.uid)] if waiting else []
-    rules = movability.rules(wanting)
-    found = _search(store, rules, waiting, max_moves)
-    # A service is gathered on one node only for a waiting pod that has no other plan.
-    may_gather = store.config.spread_replicas not in ("always", "never")
-    if waiting and not found.seats and may_gather and movability.spread.of:
-        rules = movability.rules(wanting, may_gather=True)
-        found = _search(store, rules, waiting, max_moves)
-    moves = found.moves
-    seated = [(pod, found.seats[pod.uid]) for pod in wanting if found.seats]
-
-    after = MoveTrial(store.engine, rules)
-    judge = Analyser(after.cluster, store.engine.mix.counts, by_pool=True)
-    before = judge.fragmentation()
-    worsened, destinations = {}, movability.destinations
-    for move in moves:
-        nodes = move.tenant.placement.node, move.to.node
-        worsened[move.key] = destinations.neighbours.worsened(move.key, after.cluster, *nodes)
-        after.seat(move.key, after.evict(move.key), move.to)
-
-    pods = store.ledger.pods
-    report = {
-        "moves": [
-            {
-                "pod": move.tenant.name,
-                "from": move.tenant.placement.node,
-                "to": move.to.node,
-                "from_gpus": chosen_gpus(store, pods[move.key], move.tenant.placement),
-                "to_gpus": chosen_gpus(store, pods[move.key], move.to),
-                "shape": describe_shape(move.tenant.demand),
-                "worsens": [preference._asdict() for preference in worsened[move.key]],
-            }
-            for move in moves
-        ],
-        "for": waiting
-        and {
-            "pod": waiting.full_name,
-            "node": seated[0][1].node if seated else None,
-            "exhaustive": found.exhaustive,
-            "not_evaluated": tuple(dict.fromkeys(chain(*map(destinations.unevaluated, wanting)))),
-            "gang": gang and gang.name,
-            "members": [{"pod": pod.full_name, "node": where.node} for pod, where in seated[1:]],
-        },
-        "max_moves": max_moves,
-        "fragmentation": {"before": asdict(before), "after": asdict(judge.fragmentation())},
-        "staying": movability.pinned,
-        "budgets": {k: n for k, n in rules.allowances.items() if k in store.budgets.by_name},
-        "gathered": {
-            str(movability.spread.of[move.key]): move.to.node
-            for move in moves
-            if movability.spread.node_of_the_rest(move.key, after.cluster) == move.to.node
-        },
-        "assumed": {
-            move.tenant.name: route._asdict()
-            for move in moves
-            if pods[move.key].scheduler and (route := movability.pins.route(pods[move.key])).lacking
-        },
-    }
-    workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
-    return Plan(moves, workloads, schedulers, report, waiting, seated)
+def _cleared_seat_first(
+    wanting: Sequence[Pod], found: Solution, rules: Rules
+) -> list[tuple[Pod, Placement]]:
+    """Of the seats that a gang's like members can swap, the named pod gets one that was cleared."""
+    seats, cleared = dict(found.seats), {move.tenant.placement.node for move in found.moves}
+    shapes = {pod.uid: (pod.needs.demand, rules.mobility[pod.uid]) for pod in wanting}
+    named = wanting[0].uid
+    alike = (uid for uid in shapes if shapes[uid] == shapes[named] and seats[uid].node in cleared)
+    other = next(alike, named)
+    seats[named], seats[other] = seats[other], seats[named]
+    return [(pod, seats[pod.uid]) for pod in wanting]
 
 
-def _search(store: Store, rules: Rules, waiting: Pod | None, max_moves: int) -> Solution:
-    gang, members = _gang_of(store, waiting)
-    if gang:
-        view = store.views.of_gang(gang, members)
-        return make_room_for_gang(view.engine, rules, view.describe(), max_moves)
-    engine = store.views.of(waiting).engine
-    if not waiting:
-        return Solution(recover(engine, rules, max_moves), {})
-    return make_room(engine, rules, waiting.uid, waiting.needs.demand, max_moves)
-
-
-def _gang_of(store: Store, waiting: Pod | None) -> tuple[GangMembers | None, list[Pod]]:
+def _gang_of(store: Store, waiting: Pod) -> tuple[GangMembers | None, list[Pod]]:
     """Returns the pod's gang, if that has yet to start, and the members that need room."""
     gang_index = store.indexes.gangs
-    if not (waiting and (gang := gang_index.of(waiting))):
+    if not (gang := gang_index.of(waiting)):
         return None, []
     if objection := gang_index.objection(gang):
         raise UserError(f"{waiting.full_name}: {objection.message}")
@@ -164,79 +213,3 @@ def _gang_of(store: Store, waiting: Pod | None) -> tuple[GangMembers | None, lis
             f"{waiting.full_name} is beyond its gang's size; name {members[0].full_name}"
         )
     return gang, members
-
-
-def plan_emptying(
-    store: Store,
-    snapshot: Snapshot,
-    names: Sequence[str],
-    use: Mapping[str, float],
-    schedulers: Collection[str],
-    max_moves: int,
-    restraints: Restraints,
-) -> Plan | None:
-    """Returns a plan for the first of these nodes that can be emptied. It has no report."""
-    movability = Movability(store, snapshot, schedulers, restraints)
-    rules, engine = movability.rules(), store.views.of(None).engine
-    if not (moves := empty_one(engine, rules, names, use, partial(is_daemon, store), max_moves)):
-        return None
-    workloads = {move.key: movability.pins.workloads[move.key] for move in moves}
-    return Plan(moves, workloads, schedulers, {}, emptied=moves[0].tenant.placement.node)
-
-
-def is_daemon(store: Store, key: str) -> bool:
-    return key in store.ledger.pods and store.ledger.pods[key].daemon
-
-
-def check(plan: Plan, moves: Sequence[Move], store: Store, snapshot: Snapshot) -> Pins:
-    """Raises UserError, with what has changed, unless `moves` can all still be made and do their job.
-
-    Returns what the pods were judged by.
-    """
-    members = [pod for pod, _ in plan.seated]
-    if gone := next((pod for pod in members if pod.uid not in store.ledger.pods), None):
-        raise UserError(f"{gone.full_name} is gone")
-    movability = Movability(store, snapshot, plan.schedulers, Restraints(certain=True))
-    # A service that began on one node is on two halfway through the moves that take it to another.
-    rules = movability.rules(members, may_gather=True)
-    # The rules come first, because they ask other views, and that ends this view's engine.
-    view = store.views.of(min(members, key=lambda pod: pod.priority, default=None))
-    view.mates = {pod.uid for pod in members}
-    trial = MoveTrial(view.engine, rules)
-
-    def is_busy(node: str) -> bool:
-        return not all(is_daemon(store, key) for key in trial.cluster.tenants(node))
-
-    for move in moves:
-        name, tenant = move.tenant.name, trial.cluster.tenant(move.key)
-        if tenant is None:
-            raise UserError(f"{name} is gone")
-        for reason, names in movability.pinned.items():
-            if name in names:
-                raise UserError(f"{name} must now stay put: {reason}")
-        if not trial.may_evict([move.key]):
-            raise UserError(f"a disruption budget, or its Job, no longer lets {name} move")
-        if plan.emptied and not is_busy(move.to.node):
-            raise UserError(f"{move.to.node} is no longer busy")
-        if not trial.play(move):
-            raise UserError(f"{move.to.node} no longer has room for {name}, or no longer allows it")
-    if plan.emptied and is_busy(plan.emptied):
-        raise UserError(f"the moves would no longer empty {plan.emptied}")
-    for pod, seat in plan.seated:
-        if not trial.takes(pod.uid, pod.needs.demand, seat):
-            raise UserError(f"the moves would no longer make room for {pod.full_name}")
-        trial.seat(pod.uid, Tenant(pod.full_name, pod.needs.demand, seat), seat)
-    return movability.pins
-
-
-def check_eviction(plan: Plan, pod: Pod, store: Store, snapshot: Snapshot) -> Json:
-    """Raises UserError unless this pod may still be evicted. Returns it as the snapshot has it.
-
-    It is quick, and needs only the pods of the pod's namespace, so it can come last before the call.
-    """
-    pins = Pins(store.budgets, store.config.scheduler_name, snapshot, plan.schedulers, certain=True)
-    if (raw := pins.raw.get(pod.uid)) is None or (now := read_any_pod(raw, store.names)).finished:
-        raise UserError(f"{pod.full_name} is gone")
-    if pin := pins.of(now, lowest_priority([own for own, _ in plan.seated])):
-        raise UserError(f"{pod.full_name} must now stay put: {pin.reason}")
-    return raw

@@ -16,20 +16,18 @@ _COMPONENT = "snugfit-defrag"
 
 
 class Recorder:
-    """The Applier tells it of each step of one plan's moves."""
+    """Is told of each step of a move."""
 
-    def __init__(self, api: Api, history: History, evictions: Counter, purpose: str) -> None:
-        """`purpose` ends a sentence, as "to empty gpu-7" does."""
-        self._api, self._history = api, history
-        self._evictions, self._purpose = evictions, purpose
+    def __init__(self, api: Api, history: History, evictions: Counter) -> None:
+        self._api, self._history, self._evictions = api, history, evictions
 
-    def evicting(self, pod: Pod) -> None:
-        self._history.evicting(pod)
+    def moving(self, pod: Pod) -> None:
+        self._history.moving(pod)
 
     def may_have_evicted(self) -> None:
         self._history.evicted()
 
-    async def evicted(self, pod: Pod, to: str) -> None:
+    async def evicted(self, pod: Pod, to: str, purpose: str) -> None:
         self._history.evicted()
         self._evictions.inc()
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -39,7 +37,7 @@ class Recorder:
             "involvedObject": {"apiVersion": "v1", "kind": "Pod", **identity},
             "type": "Normal",
             "reason": "Defragmented",
-            "message": f"Evicted from {pod.node} {self._purpose}. Its replacement goes to {to}.",
+            "message": f"Evicted from {pod.node} {purpose}. Its replacement goes to {to}.",
             "source": {"component": _COMPONENT},
             "reportingComponent": _COMPONENT,
             "firstTimestamp": now,

@@ -1,6 +1,7 @@
 """The rules that the planner gets: who may move, from `pins`, and where to, from `destinations`."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from extender.defrag.destinations import Destinations
@@ -12,7 +13,7 @@ from extender.state.snapshot import Snapshot
 from extender.state.store import Store
 from policies.capacity.cluster import Cluster
 from policies.compiled.kernel import Bools
-from policies.planning.move_trial import Mobility, Rules
+from policies.planning.move_trial import Mobility, Move, MoveTrial, Rules
 from policies.planning.neighbours import MAX_COMPARISONS, TooEntangled
 
 
@@ -43,6 +44,8 @@ class Movability:
         """A pod moves only if one of `schedulers` gets its replacement, and so can direct it."""
         self.pinned: dict[str, list[str]] = {}
         """By reason: the pods that stay put under the latest `rules`."""
+        self.must_start_first: set[str] = set()
+        """The pods that may move under the latest `rules`, but only with no gap in their service."""
         self._store, self._restraints = store, restraints
         ours = store.config.scheduler_name
         try:
@@ -62,7 +65,10 @@ class Movability:
 
     def pin(self, pod: Pod, priority: int | None = None) -> Pin | None:
         """Returns why a bound pod stays put. A reason against any move comes before one that would
-        end once a replacement was ready. `priority` is the waiting pod's, if there is one."""
+        end once a replacement was ready. `priority` is the waiting pod's, if there is one.
+
+        A pin that lasts only `until_replaced` is no bar to a move that starts the replacement first.
+        """
         pin = self.pins.of(pod, priority)
         if pin and not pin.until_replaced:
             return pin
@@ -70,7 +76,26 @@ class Movability:
             reason = self.destinations.obstacle(pod) or self._restraints.pin(pod)
         except Invalid:
             reason = "its spec cannot be read"
+        if pin and not reason and (why_not := self.pins.against_starting_first(pod)):
+            is_news = self.pins.workloads[pod.uid].kind == "Deployment"
+            reason = pin.reason + f". Its replacement cannot start first: {why_not}" * is_news
         return Pin(reason) if reason else pin
+
+    @contextmanager
+    def ignoring_budgets(self) -> Iterator[None]:
+        """Rules that are made in this block pay no heed to disruption budgets, and leave no trace."""
+        before, self.pins.ignores_budgets = (self.pinned, self.must_start_first), True
+        yield
+        (self.pinned, self.must_start_first), self.pins.ignores_budgets = before, False
+
+    def starts_first(self, move: Move, trial: MoveTrial) -> bool:
+        """Whether the replacement can start first, on a trial on which the move is yet to be made."""
+        pod = self._store.ledger.pods[move.key]
+        return (
+            not self.pins.against_starting_first(pod)
+            and move.to.node not in self.destinations.barred_while_it_runs(pod, trial.cluster)
+            and trial.takes(move.key, move.tenant.demand, move.to)
+        )
 
     def rules(self, wanting: Sequence[Pod] = (), may_gather: bool = False) -> Rules:
         """`wanting` are the waiting pods that the moves are for, which start together.
@@ -79,22 +104,27 @@ class Movability:
         """
         priority = lowest_priority(wanting)
         apart = not may_gather and self._store.config.spread_replicas != "never"
-        self.pinned, spare = {}, self.destinations.spare()
+        self.pinned, self.must_start_first = {}, set()
+        spare = self.destinations.spare()
         mobility = {pod.uid: self._mobility(pod, (), apart) for pod in wanting}
         allowances: dict[str, int] = {}
         for pod in self._store.ledger.pods.values():
             if pod.node not in spare:
                 continue
-            if pin := self.pin(pod, priority):
+            if (pin := self.pin(pod, priority)) and not pin.until_replaced:
                 self.pinned.setdefault(pin.reason, []).append(pod.full_name)
             else:
+                self.must_start_first.update([pod.uid] * bool(pin))
                 allowances |= (drawn_on := self.pins.allowances(pod))
                 mobility[pod.uid] = self._mobility(pod, tuple(drawn_on), apart)
         affinity_allows = self._allowed_apart if apart else self.destinations.allowed_by_others
         return Rules(mobility, spare, allowances, affinity_allows)
 
     def _mobility(self, pod: Pod, budgets: tuple[str, ...], apart: bool) -> Mobility:
-        nodes = self.destinations.nodes(pod, self._restraints.barred(pod) if pod.node else ())
+        barred = [*self._restraints.barred(pod)] if pod.node else []
+        if pod.uid in self.must_start_first:
+            barred += [pod.node, *self.destinations.barred_while_it_runs(pod, self._store.cluster)]
+        nodes = self.destinations.nodes(pod, barred)
         likeness = self.destinations.neighbours.likeness(pod.uid, self._store.cluster)
         if apart and pod.uid in self.spread.of:
             likeness = likeness, self.spread.node_of_the_rest(pod.uid, self._store.cluster)

@@ -12,22 +12,26 @@ from prometheus_client import CollectorRegistry
 from extender.defrag.apply import Applier
 from extender.defrag.cluster import WatchedCluster
 from extender.defrag.history import History
+from extender.defrag.leftovers import finish_leftovers, has_leftovers
 from extender.defrag.metrics import FOR_NODE, FOR_POD, Metrics
-from extender.defrag.plan import Plan, make_plan, plan_emptying
+from extender.defrag.plan import Plan, Planner
 from extender.defrag.recorder import Recorder
-from extender.defrag.rules import Restraints
-from extender.defrag.text import gathered, no_plan
+from extender.defrag.report import report_of
+from extender.defrag.steps import Steps, defrag_lock
+from extender.defrag.text import gathered, no_plan, nodes_text
 from extender.errors import Invalid, UserError
 from extender.kube.api import Api, ApiError
 from extender.objects.pod import Pod, importance
+from extender.parsing.fields import Json
 from extender.reports.text import printable
 from extender.watching.loop import say
-from policies.planning.emptying import use_of_busy_nodes
+from policies.planning.emptying import moves_for_emptying, use_of_busy_nodes
 
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE_SECONDS = 120
 _LONGEST_NODE_PAUSE_SECONDS = 30
+_LEFTOVERS_PAUSE_SECONDS = 5
 _REST_PER_SECOND = 4
 """After a search that led to no move, so that such searches take a fifth of a core at most."""
 
@@ -69,6 +73,10 @@ class _Case:
             say(line)
 
 
+_Found = tuple[Plan, Json]
+"""A plan, and the report on it."""
+
+
 class Watcher:
     """Follows the cluster, and plans and makes moves for one case at a time."""
 
@@ -82,7 +90,11 @@ class Watcher:
         self._max_moves = min(settings.max_moves, settings.moves_per_hour)
         self._cases: dict[Hashable, _Case] = {}
         self._emptying = _Case(FOR_NODE, _LONGEST_NODE_PAUSE_SECONDS)
+        self._leftovers = _Case(FOR_POD, _LEFTOVERS_PAUSE_SECONDS)
         self._light_since: dict[str, float] = {}
+        self._rested = 0.0
+        self._lock = defrag_lock(api)
+        """There is one for all plans, or a view that lags would show an earlier plan's as foreign."""
 
     def begin(self) -> None:
         settings, pods = self._settings, self._store.ledger.pods
@@ -93,6 +105,9 @@ class Watcher:
 
     async def round(self) -> bool:
         """Gives each case that is due one search, up to the first move. Says if there was one."""
+        if self._settings.apply and time.monotonic() > self._rested and has_leftovers(self._store):
+            await self._take_up()
+            return False
         unbound = self._store.indexes.counts.unbound
         waiting = sorted(filter(self._has_waited, unbound.values()), key=importance)
         self.metrics.waiting.set(len(waiting))
@@ -114,6 +129,25 @@ class Watcher:
             self._emptying, self._plan_emptying
         )
 
+    async def _take_up(self) -> None:
+        """Finishes the moves of an earlier run, once that run's lock has lapsed."""
+        if not self._leftovers.is_due(-1):
+            return
+        self._leftovers.put_off(-1)
+        started = time.monotonic()
+        try:
+            await finish_leftovers(self._steps(FOR_POD))
+            # A tenant can make its own pod look released, so this gets half the time at most.
+            self._rested = 2 * time.monotonic() - started
+        except (UserError, ApiError, Invalid) as error:
+            self._leftovers.say(str(error), f"An earlier move cannot be taken up yet: {error}")
+
+    def _steps(self, goal: str) -> Steps:
+        recorder = Recorder(self._api, self._history, self.metrics.evictions.labels(goal))
+        return Steps(
+            self._api, self._view, self._lock, self._settings.timeout_seconds, say, recorder
+        )
+
     def _has_waited(self, pod: Pod) -> bool:
         """A nominated pod is having room made for it already, by preemption."""
         return (
@@ -124,18 +158,18 @@ class Watcher:
             and time.time() - pod.created >= self._settings.after_seconds
         )
 
-    async def _pursue(self, case: _Case, search: Callable[[_Case], Plan | None]) -> bool:
+    async def _pursue(self, case: _Case, search: Callable[[_Case], _Found | None]) -> bool:
         """Searches, and carries out what it finds. Returns whether a whole plan was carried out."""
         if not case.is_due(self._view.changes):
             return False
         started, changes = time.thread_time(), self._view.changes
         try:
-            plan = search(case)
+            found = search(case)
         except (UserError, Invalid) as error:
             case.say(str(error), f"Cannot plan: {error}")
-            plan = None
+            found = None
         spent = time.thread_time() - started
-        result = await self._act(case, plan) if plan else "none"
+        result = await self._act(case, *found) if found else "none"
         self.metrics.plans.labels(case.goal, result).inc()
         if result == "applied":
             case.pause, case.changes = 0, -1
@@ -145,57 +179,51 @@ class Watcher:
         await asyncio.sleep(_REST_PER_SECOND * spent)
         return False
 
-    def _plan_for(self, uid: str, case: _Case) -> Plan | None:
-        store, snapshot = self._view.now()
+    def _plan_for(self, uid: str, case: _Case) -> _Found | None:
+        store, _ = self._view.now()
         pod = store.indexes.counts.unbound.get(uid)
         if not pod or not self._has_waited(pod):
             return None
-        plan = make_plan(
-            store, snapshot, pod, self._settings.schedulers, self._max_moves, self._restraints()
-        )
-        if not plan.seat:
-            case.say("no plan", no_plan(plan.report, alone=True))
-        elif not plan.moves:
-            case.say("fits", f"{pod.full_name} needs no move: it fits on {plan.seat.node}")
-        elif unknown := ", ".join(plan.report["for"]["not_evaluated"]):
+        proposal = self._planner(self._max_moves).for_pod(pod)
+        report = report_of(store, proposal, self._max_moves)
+        if not (seat := proposal.seat):
+            case.say("no plan", no_plan(report, alone=True))
+        elif not proposal.moves:
+            case.say("fits", f"{pod.full_name} needs no move: it fits on {seat.node}")
+        elif unknown := ", ".join(report["for"]["not_evaluated"]):
             case.say("unknown", f"Nothing moves for {pod.full_name}: cannot evaluate {unknown}")
         else:
-            return plan
+            return proposal.plans[0], report
         return None
 
-    def _plan_emptying(self, _: _Case) -> Plan | None:
-        (store, snapshot), settings, now = self._view.now(), self._settings, time.monotonic()
+    def _plan_emptying(self, _: _Case) -> _Found | None:
+        store, settings, now = self._view.now()[0], self._settings, time.monotonic()
         use = use_of_busy_nodes(store.cluster)
         self._light_since = {
             name: self._light_since.get(name, now)
             for name, percent in use.items()
             if percent < settings.empty_below_percent
-            and not store.cluster.nodes[name].unavailable
-            and not store.inventory.nodes[name].is_kept
         }
-        names = [n for n, at in self._light_since.items() if now - at >= settings.after_seconds]
-        if not names:
+        due = {
+            n: use[n] for n, at in self._light_since.items() if now - at >= settings.after_seconds
+        }
+        allowed = moves_for_emptying(self._history.moves_left(), settings.moves_per_hour)
+        if not (due and (most := min(self._max_moves, allowed))):
             return None
-        names.sort(key=lambda name: (use[name], name))
-        most = min(self._max_moves, self._history.moves_left())
-        restraints = self._restraints()
-        return plan_emptying(store, snapshot, names, use, settings.schedulers, most, restraints)
+        proposal = self._planner(most).for_nodes(due)
+        del proposal.plans[1:]
+        return (proposal.plans[0], report_of(store, proposal, most)) if proposal.plans else None
 
-    def _restraints(self) -> Restraints:
-        return self._history.restraints()._replace(certain=self._settings.apply)
+    def _planner(self, max_moves: int) -> Planner:
+        restraints = self._history.restraints()._replace(certain=self._settings.apply)
+        return Planner(*self._view.now(), self._settings.schedulers, max_moves, restraints)
 
-    async def _act(self, case: _Case, plan: Plan) -> str:
+    async def _act(self, case: _Case, plan: Plan, report: Json) -> str:
         """Returns the result, as the metrics name it."""
-        settings, left = self._settings, self._history.moves_left()
-        purpose = (
-            f"to make room for {plan.waiting.full_name}"
-            if plan.waiting
-            else f"to empty {plan.emptied}"
-        )
-        moves = ", ".join(
-            f"{m.tenant.name} from {m.tenant.placement.node} to {m.to.node}" for m in plan.moves
-        )
-        intent = ". ".join([f"{moves}, {purpose}", *gathered(plan.report)])
+        settings, left, purpose = self._settings, self._history.moves_left(), plan.purpose
+        moves = ", ".join(f"{m['pod']} from {m['from']} to {m['to']}" for m in report["moves"])
+        gain = f"to empty {nodes_text(report['gain']['releases'])}" if plan.emptied else purpose
+        intent = ". ".join([f"{moves}, {gain}", *gathered(report)])
         if not settings.apply:
             case.say(purpose, f"Would move {intent}")
             return "reported"
@@ -205,21 +233,11 @@ class Watcher:
             return "over_budget"
         case.said = None
         say(f"Moving {intent}")
-        evictions = self.metrics.evictions.labels(case.goal)
-        recorder = Recorder(self._api, self._history, evictions, purpose)
-        applier = Applier(
-            self._api,
-            self._store.config,
-            plan,
-            settings.timeout_seconds,
-            say,
-            self._view,
-            recorder,
-        )
+        steps = self._steps(case.goal)
         try:
-            await applier.run()
+            await Applier(steps, plan, settings.schedulers).run()
         except (UserError, ApiError, Invalid) as error:
-            done = f"{len(applier.evicted)} of {len(plan.moves)} evictions {purpose}"
+            done = f"{steps.evictions} of {len(plan.moves)} evictions {purpose}"
             log.warning("%s", printable(f"Stopped after {done}: {error}"))
             return "failed"
         return "applied"

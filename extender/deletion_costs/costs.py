@@ -23,7 +23,6 @@ from extender.watching.lock import Lock
 PER_SECOND = 20
 RESULTS = WRITTEN, OVERTAKEN, REFUSED = "written", "overtaken", "refused"
 _LOCK = "snugfit.io/deletion-costs-lock"
-_LOCK_SECONDS = 30
 _REFUSED_SECONDS = 600
 """A pod whose write is refused, perhaps by its owner's webhook, is left alone for this long."""
 
@@ -81,8 +80,7 @@ class Costs:
         patches = [(pods[uid], self._patch(pods[uid], cost)) for uid, cost in writes.items()]
         try:
             for start in range(0, len(patches), PER_SECOND):
-                if start % (PER_SECOND * _LOCK_SECONDS // 3) == 0:
-                    await self._take_lock()
+                await (self._lock.keep() if start and self._may_lock else self._take_lock())
                 some = patches[start : start + PER_SECOND]
                 sending = (self._send(*one, results) for one in some)
                 pause = asyncio.sleep(len(some) / PER_SECOND)
@@ -100,7 +98,7 @@ class Costs:
         self._lock.check(nodes)
         try:
             if self._may_lock:
-                await self._lock.take(nodes, int(time.time() + _LOCK_SECONDS))
+                await self._lock.take(nodes)
         except ApiError as error:
             if error.status != 403:
                 raise

@@ -19,6 +19,8 @@ class Budget:
     """Pods whose going `allowed` has counted already."""
     outdated: bool = False
     """Its status is for an earlier spec. The Eviction API then refuses, but preemption goes on."""
+    short: bool = False
+    """It has fewer healthy pods than it wants, so one more would not allow an eviction."""
 
 
 class Budgets:
@@ -62,6 +64,7 @@ def _read_budget(raw: Json) -> Budget:
         disrupted = frozenset(mapping(status, "disruptedPods"))
         allowed = number(status, "disruptionsAllowed")
         outdated = number(status, "observedGeneration") < number(raw["metadata"], "generation")
-        return Budget(namespace, read_selector(selector), allowed, disrupted, outdated)
+        short = number(status, "currentHealthy") < number(status, "desiredHealthy")
+        return Budget(namespace, read_selector(selector), allowed, disrupted, outdated, short)
     except Invalid:
-        return Budget(namespace, LabelSelector(()), 0, frozenset())
+        return Budget(namespace, LabelSelector(()), 0, frozenset(), short=True)

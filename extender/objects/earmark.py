@@ -12,7 +12,7 @@ from policies.model.node import MAX_DEVICES, MAX_ZONE_ID
 RESERVED = "snugfit.io/reserved-for"
 """Room on this node is kept for the pod with this UID."""
 EXPECTED = "snugfit.io/expects"
-"""New pods of the controller with this UID go here, if they fit."""
+"""New pods of the controller with this UID go here if they fit, and room is kept for the first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +24,15 @@ class Earmark:
     zones: tuple[int, ...]
     until: int
     """Unix seconds."""
+    replaces: str = ""
+    """For a controller: the UID of the pod that is being moved."""
+    beside: int = 0
+    """For a controller: how many of its other pods the node has. One more is the replacement."""
 
     def __str__(self) -> str:
         where = {"gpus": join_indexes(self.devices), "zones": join_indexes(self.zones)}
-        return orjson.dumps({"uid": self.uid, **where, "until": self.until}).decode()
+        move = {"replaces": self.replaces, "beside": self.beside} if self.replaces else {}
+        return orjson.dumps({"uid": self.uid, **where, "until": self.until, **move}).decode()
 
 
 def read_earmarks(annotations: Mapping[str, str]) -> dict[str, Earmark]:
@@ -38,6 +43,8 @@ def read_earmarks(annotations: Mapping[str, str]) -> dict[str, Earmark]:
             read_indexes(text(raw, "gpus"), name, ",", MAX_DEVICES - 1),
             read_indexes(text(raw, "zones"), name, ",", MAX_ZONE_ID),
             number(raw, "until"),
+            text(raw, "replaces"),
+            number(raw, "beside"),
         )
         for name in (RESERVED, EXPECTED)
         if name in annotations

@@ -18,6 +18,7 @@ from extender.objects.eligibility import read_reach
 from extender.objects.gang import Membership, read_membership
 from extender.objects.images import images_of_pod
 from extender.objects.neighbours import required_relations
+from extender.objects.released import RELEASED, Release, read_release
 from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
 from extender.parsing.requests import Requests, extract, read_requests
@@ -114,6 +115,7 @@ class Pod:
     """kube-scheduler's own words on why the pod has no node."""
     images: tuple[str, ...] = ()
     """The images of its containers, while it has no node."""
+    release: Release | None = None
 
     @property
     def full_name(self) -> str:
@@ -188,6 +190,7 @@ def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "")
         owner_name,
         sys.intern(text(unscheduled, "message")[:_LONGEST_MESSAGE]),
         () if node else images_of_pod(spec),
+        read_release(annotations) if RELEASED in annotations else None,
     )
 
 

@@ -42,7 +42,7 @@ class Volumes:
         self._users: dict[tuple[str, str], list[Pod]] = defaultdict(list)
         for pod, spec in pods:
             with suppress(Invalid):  # It is reported when the pod itself is asked about.
-                for name in _claimed(spec):
+                for name in claimed(spec):
                     self._users[pod.namespace, name].append(pod)
         self._mounted = {
             claim: tuple(sorted({pod.node for pod in users if pod.node}))
@@ -59,7 +59,7 @@ class Volumes:
 
     def attachments(self, pod: Pod, spec: Json) -> Counter[str]:
         """Counts the pod's volumes by CSI driver, for the drivers that have a limit on some node."""
-        drivers = (self._driver(pod.namespace, name) for name in _claimed(spec))
+        drivers = (self._driver(pod.namespace, name) for name in claimed(spec))
         return Counter(driver for driver in drivers if driver in self._limited)
 
     def spare_attachments(self, nodes: Iterable[str]) -> dict[str, dict[str, int]]:
@@ -74,7 +74,7 @@ class Volumes:
     def reaches(self, pod: Pod, spec: Json) -> frozenset[Reach]:
         """A node must be within all of these. Raises UnknownVolume."""
         try:
-            return frozenset(reach for name in _claimed(spec) for reach in self._reaches(pod, name))
+            return frozenset(reach for name in claimed(spec) for reach in self._reaches(pod, name))
         except Invalid as error:
             raise UnknownVolume(f"its volume cannot be read: {error}") from None
 
@@ -121,7 +121,8 @@ def has_local_storage(spec: Json) -> bool:
     )
 
 
-def _claimed(spec: Json) -> list[str]:
+def claimed(spec: Json) -> list[str]:
+    """Returns the names of the pod's volume claims."""
     names = (text(mapping(v, _CLAIM), "claimName") for v in objects(spec, "volumes") if _CLAIM in v)
     return list(dict.fromkeys(names))
 

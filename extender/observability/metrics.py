@@ -1,5 +1,6 @@
-"""Prometheus metrics. No label names a pod or a node, so their number does not grow with the cluster."""
+"""Prometheus metrics. The number of series does not grow with the cluster."""
 
+import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
@@ -18,6 +19,7 @@ from extender.state.sync import Sync
 from policies.model.placement import Refusal
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_MOST_NAMED = 10
 
 
 class _Waker(Protocol):
@@ -75,6 +77,9 @@ class Metrics(Collector):
         )
         kept = len(self._store.kept.by_pod)
         yield GaugeMetricFamily("snugfit_reserved_nodes", "Nodes kept for starving pods.", kept)
+        abandoned = self._ledger.indexes.counts.abandoned(time.time())[:_MOST_NAMED]
+        names = {pod.full_name: 1 for pod, _ in abandoned}
+        yield labelled("snugfit_released_pod", "Left by an unfinished move.", "released", names)
         gangs = {state: self.gangs[state] for state in STATES}
         yield labelled("snugfit_gangs", "Gangs that have not started.", "state", gangs)
         yield CounterMetricFamily("snugfit_errors", "Unexpected errors.", ERRORS.total())

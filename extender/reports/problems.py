@@ -22,7 +22,9 @@ CODES = (
     "incomplete_pool",
     "unknown_device",
     "unevaluable_claim",
+    "released_pod",
 )
+_ABANDONED = "an unfinished move has left it outside its ReplicaSet; run `snugfit defrag --undo`"
 
 
 def problems_of(ledger: Ledger, inventory: Inventory, claims: Claims, room: Room) -> list[Problem]:
@@ -36,7 +38,12 @@ def problems_of(ledger: Ledger, inventory: Inventory, claims: Claims, room: Room
         "contradictory_labels": inventory.nodes[node.name].conflicts,
     }
     own = (Problem(code, "the node", detail) for code in details for detail in details[code])
-    return [*room.problems, *own, *claims.faults(node.name)]
+    released = (
+        Problem("released_pod", pod.full_name, _ABANDONED)
+        for pod, _ in ledger.indexes.counts.abandoned(time.time())
+        if pod.node == node.name
+    )
+    return [*room.problems, *own, *claims.faults(node.name), *released]
 
 
 def pod_problems(claims: Claims) -> list[Problem]:

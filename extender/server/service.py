@@ -29,6 +29,7 @@ from extender.scheduling.gangs.planner import GangPlanner
 from extender.scheduling.gangs.scheduler import GangScheduler
 from extender.scheduling.keep_nodes import NodeKeeper, keep_nodes
 from extender.scheduling.preempt import Preemption
+from extender.scheduling.restore_released import restore_released
 from extender.scheduling.retry import Retrier
 from extender.scheduling.shortlist import Shortlist
 from extender.scheduling.turns import Turns
@@ -126,6 +127,7 @@ class Service:
                 withdraw_nominations, api, ledger, config.scheduler_name, self.retrier.adopt
             ),
             "kept nodes": partial(keep_nodes, api, keeper, not_ready_reason),
+            "released pods": partial(restore_released, api, store.indexes.counts, not_ready_reason),
             "claims": self._catch_up_on_claims,
             "unused allocations": partial(sweeper.run, not_ready_reason),
             "defrag": partial(

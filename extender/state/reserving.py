@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from extender.objects.earmark import EXPECTED, RESERVED
+from extender.objects.earmark import EXPECTED, RESERVED, Earmark
 from extender.objects.pod import Pod
 from extender.state.nodes.inventory import Inventory
+from policies.capacity.cluster import Cluster
 from policies.reservations import Reason, Reservation, Reservations, WaitingPod
 
 _NOMINATION_SECONDS = 5
@@ -41,6 +42,21 @@ def as_waiting(pod: Pod, gang: str = "") -> WaitingPod:
     return WaitingPod(pod.uid, pod.full_name, pod.needs.demand, pod.priority, pod.hints, gang)
 
 
+def replacement_key(controller: str) -> str:
+    """Room that is kept under this key is for whichever pod of the controller comes next."""
+    return f"next of {controller}"
+
+
+def pods_beside(cluster: Cluster, node: str, controller: str, moved: str) -> int:
+    """Counts the controller's pods on the node, without the one that is being moved."""
+    tenants = cluster.tenants(node).items()
+    return sum(t.hints.family == controller and not t.terminating for k, t in tenants if k != moved)
+
+
+def has_arrived(cluster: Cluster, node: str, expected: Earmark) -> bool:
+    return pods_beside(cluster, node, expected.uid, expected.replaces) > expected.beside
+
+
 class Reserver:
     """Keeps the reservations in step with the pods' nominations and the nodes' earmarks."""
 
@@ -54,6 +70,7 @@ class Reserver:
         self._last_victim: dict[str, float] = {}
         """By gang: when one of its victims was last seen."""
         self._overdue: list[str] = []
+        self._moved: dict[Earmark, Pod] = {}
 
     def pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         if before and (after is None or after.node):
@@ -151,6 +168,26 @@ class Reserver:
                 yield Reservation(
                     as_waiting(pod), name, room, Reason.MOVE, earmark.until, zones=earmark.zones
                 )
+            if (earmark := earmarks.get(EXPECTED)) and (moved := self._awaited(name, earmark)):
+                node = self._reservations.engine.cluster.nodes[name]
+                room = node.confine(moved.needs.demand, earmark.devices)
+                owner = as_waiting(moved)._replace(key=replacement_key(earmark.uid))
+                yield Reservation(
+                    owner, name, room, Reason.REPLACEMENT, earmark.until, zones=earmark.zones
+                )
+
+    def _awaited(self, node: str, earmark: Earmark) -> Pod | None:
+        """Returns a pod that is like the expected replacement, until that has room on the node."""
+        if not earmark.replaces or has_arrived(self._reservations.engine.cluster, node, earmark):
+            return None
+        if not (known := self._moved.get(earmark)):
+            # After a restart the moved pod may have gone, and another of its controller will do.
+            siblings = (pod for pod in self._pods.values() if pod.owner == earmark.uid)
+            known = self._pods.get(earmark.replaces) or next(siblings, None)
+            self._moved = {e: p for e, p in self._moved.items() if e.until > time.time()}
+        if known and not known.needs.invalid:
+            self._moved[earmark] = known
+        return self._moved.get(earmark)
 
     def _has_begun(self, victims: Sequence[str]) -> bool:
         pods = self._pods

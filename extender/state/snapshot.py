@@ -32,6 +32,8 @@ _UNWATCHED = {
 """Optional kinds that only the commands read. In a server, kube-scheduler has applied them."""
 FOR_MOVES = {
     "ReplicaSet": "/apis/apps/v1/replicasets",
+    "Deployment": "/apis/apps/v1/deployments",
+    "Service": "/api/v1/services",
     "ReplicationController": "/api/v1/replicationcontrollers",
     "CSINode": "/apis/storage.k8s.io/v1/csinodes",
     "MutatingWebhookConfiguration": (

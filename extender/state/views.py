@@ -16,7 +16,7 @@ from extender.state.gang_view import GangView
 from extender.state.indexes.counts import is_replica
 from extender.state.indexes.gangs import GangMembers
 from extender.state.ledger import Ledger
-from extender.state.reserving import as_waiting
+from extender.state.reserving import as_waiting, replacement_key
 from policies.model.placement import Refusal
 from policies.model.relations import NO_RELATIONS
 from policies.planning.gang import domain_rows
@@ -56,6 +56,8 @@ class Views:
         key = self._indexes.gangs.key_of(pod)
         view = View(reservations, as_waiting(pod, key), now, failing=failing)
         view.planned = ledger.reserver.planned_for(pod, now)
+        if view.planned and pod.owner:
+            view.mates = (replacement_key(pod.owner),)
         view.may_name = lambda name: name.startswith(f"{pod.namespace}/")
         if pod.gang and pod.gang.within and (gang := self._indexes.gangs.by_key.get(key)):
             # A replacement is an ordinary pod, but of no use outside its gang's domain.

@@ -12,6 +12,8 @@ from extender.kube.api import Api, ApiError, node_path
 from extender.parsing.fields import Json, mapping
 
 _ATTEMPTS = 5
+_SECONDS = 20
+"""The lock of a killed run lapses after this long."""
 
 
 class Lock:
@@ -24,15 +26,25 @@ class Lock:
         """The Node that bears the lock, as it was when the lock was last taken."""
         self._api = api
         self._holder = secrets.token_hex(8)
-        self._node = ""
+        self._node, self._renewed = "", 0.0
 
-    async def take(self, nodes: list[Json], until: int) -> None:
-        """Take or renew the lock. Raises UserError if another run holds it on any of these nodes."""
-        self.check(nodes)
+    async def take(self, nodes: list[Json], seconds: float = _SECONDS, seize: bool = False) -> None:
+        """Takes or renews the lock. Raises UserError if another run holds it on any of these nodes.
+
+        With `seize`, that run loses it instead.
+        """
         if not nodes:
             raise UserError("the cluster has no node")
+        if not seize:
+            self.check(nodes)
         self._node = self._node or min(raw["metadata"]["name"] for raw in nodes)
-        self.bearer = await self._write(f"{self._holder},{until}")
+        self.bearer = await self._write(f"{self._holder},{int(time.time() + seconds)}", seize)
+        self._renewed = time.monotonic()
+
+    async def keep(self) -> None:
+        """Call it every few seconds while the lock is held. Raises UserError if it has been lost."""
+        if self._node and time.monotonic() - self._renewed > _SECONDS / 4:
+            await self.take([{"metadata": {"name": self._node}}])
 
     async def release(self) -> None:
         try:
@@ -41,12 +53,12 @@ class Lock:
         finally:
             self._node = ""
 
-    async def _write(self, value: str | None) -> Json:
+    async def _write(self, value: str | None, seize: bool = False) -> Json:
         attempts = 0
         while True:
             attempts += 1
             raw = await self._api.call("GET", node_path(self._node))
-            self.check([raw])
+            self.check([] if seize else [raw])
             version = raw["metadata"]["resourceVersion"]
             patch = {
                 "metadata": {"resourceVersion": version, "annotations": {self._annotation: value}}

@@ -33,7 +33,8 @@ def classifier(
     """Maps rows to milli by class. With no pod to judge by, all idle GPU counts as satisfied.
 
     With `by_pool`, a node is judged by the GPU pods that may use it, if there are any. Otherwise
-    one pool's pods would make every other pool look fragmented.
+    one pool's pods would make every other pool look fragmented. An empty node that none of them may
+    use is spare, and counts as satisfied.
     """
     records, accepts = shapes(typical, kinds)
 
@@ -41,7 +42,9 @@ def classifier(
         classes = _classify(table.nodes, table.devices, rows, records, accepts, by_pool)
         if by_pool:
             idle = idle_by_row(table, rows)[:, None]
-            classes[:, NO_ACCESS] = classes[:, :NO_ACCESS].sum(axis=1) == 0
+            unused = classes[:, :NO_ACCESS].sum(axis=1) == 0
+            spare = unused & (table.nodes["tenant_sizes"][rows] == 0)
+            classes[spare, Q3], classes[:, NO_ACCESS] = 1, unused & ~spare
             classes *= idle / np.maximum(classes.sum(axis=1, keepdims=True), 1e-9)
         return classes
 

@@ -70,10 +70,14 @@ def _usable(
     idle = np.zeros((len(rows), devices.shape[1]), np.int64)
     usable = np.zeros(idle.shape, np.bool_)
     for position, row in enumerate(rows):
+        # An empty node of a pool that no pod uses now is spare, and nothing has stranded it.
+        unused = not nodes[row]["tenant_sizes"]
+        for index in range(nodes[row]["device_count"]):
+            unused = unused and not accepts[:, devices[row, index]["kind"]].any()
         for index in range(nodes[row]["device_count"]):
             device = devices[row, index]
             idle[position, index] = idle_milli(device)
-            wanted = len(usual) == 0
+            wanted = len(usual) == 0 or unused
             for number in range(len(usual)):
                 wanted |= (
                     fitting[position, number]

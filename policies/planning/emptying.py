@@ -1,12 +1,10 @@
 """The moves that empty one lightly used node, so that an autoscaler can remove it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Callable, Iterable, Mapping
 
 from policies.capacity.cluster import Cluster
-from policies.engine import Engine
-from policies.planning.move_trial import Move, MoveTrial, Rules
+from policies.model.node import Node
+from policies.planning.move_trial import Move, MoveTrial
 
 
 def use_of_busy_nodes(cluster: Cluster, names: Iterable[str] | None = None) -> dict[str, float]:
@@ -30,33 +28,40 @@ def use_of_busy_nodes(cluster: Cluster, names: Iterable[str] | None = None) -> d
     return use
 
 
-def empty_one(
-    engine: Engine,
-    rules: Rules,
-    names: Sequence[str],
-    use: Mapping[str, float],
-    is_daemon: Callable[[str], bool],
-    max_moves: int,
-) -> list[Move]:
-    """Returns moves for all the pods of the first of these nodes that can be emptied, or none.
+def dearest_first(
+    cluster: Cluster, use: Mapping[str, float], worth: Callable[[Node], float]
+) -> list[str]:
+    """Orders these nodes by what their release is worth, and equal ones by how little they are used."""
+    return sorted(use, key=lambda name: (-worth(cluster.nodes[name]), use[name], name))
 
-    Pods go only to busy nodes that are used at least as much, so no idle node is taken up.
+
+def moves_for_emptying(left: int, per_hour: int) -> int:
+    """Returns how many of the hour's remaining moves may empty nodes. Half are kept for waiting pods."""
+    return max(left - per_hour // 2, 0)
+
+
+def empty_one(trial: MoveTrial, names: Iterable[str], max_moves: int) -> list[Move]:
+    """Empties the first of these nodes that can be emptied, on the trial, and returns those moves.
+
+    Pods go only to nodes that are busy already, so each such plan leaves one node fewer in use. No
+    pod goes from a node without GPUs to one with them, which it could keep from being released.
     """
-    trial = MoveTrial(engine, rules)
-    busy, used = trial.cluster.rows(list(use)), np.array(list(use.values()))
+    cluster, made = trial.cluster, len(trial.seats)
     for name in names:
-        demands = {k: t.demand for k, t in trial.cluster.tenants(name).items() if not is_daemon(k)}
+        demands = {key: t.demand for key, t in cluster.tenants(name).items() if t.occupies}
         if not 0 < len(demands) <= max_moves or not trial.may_evict(demands):
             continue
-        targets = busy[(used >= use[name]) & (busy != trial.cluster.rows([name])[0])]
+        nodes, mark = cluster.table.nodes, trial.mark()
+        busy = nodes["occupants"] > 0
+        busy &= bool(cluster.nodes[name].devices) | (nodes["device_count"] == 0)
+        busy[cluster.rows([name])] = False
         sizes = {k: (d.gpu_milli, d.cpu_milli, d.memory_bytes) for k, d in demands.items()}
         for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            tenant = trial.evict(key)
-            seat = trial.engine.place(tenant.demand, np.intersect1d(trial.rows(key), targets))
-            if seat is None:
+            tenant, rows = trial.evict(key), trial.rows(key)
+            if (seat := trial.engine.place(tenant.demand, rows[busy[rows]])) is None:
                 break
             trial.seat(key, tenant, seat)
         else:
-            return trial.moves()
-        trial.undo(0)
+            return trial.moves()[made:]
+        trial.undo(mark)
     return []

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from bench.cli import main
+from bench.sim.loop.emptier import Emptying
 from bench.sim.replay import Settings
 from bench.sim.services import ScaleDown, replay_services
 from bench.traces.jobs import Setup, read_jobs
@@ -143,3 +144,14 @@ def test_compare_runs_the_rivals_beside_the_costs(saved, tmp_path):
     assert float(ratio["the least possible"]) <= float(ratio["snug + deletion costs"]) < 1
     assert float(restarts["gpu-binpack + constant consolidation"]) > 0
     assert "gpu-binpack + consolidation below 50%" in ratio
+
+
+def test_moves_keep_to_their_budget_and_a_slow_one_holds_both_seats(saved):
+    path = saved(waves(900))
+    without = run(path)[0]["busy_node_hours"]
+    (quick, _), (slow, records) = (run(path, emptying=Emptying(50, 60, 4, s)) for s in (0, 300))
+    assert quick["busy_node_hours"] < slow["busy_node_hours"] < without
+    moves = [pair for one in records for pair in pairwise(one.runs)]
+    assert {old.ended - new.started for old, new in moves} == {300}
+    times = sorted(new.started for _, new in moves)
+    assert all(third - first >= 3600 for first, third in zip(times, times[2:], strict=False))

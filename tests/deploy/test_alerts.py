@@ -30,6 +30,7 @@ TROUBLES = {
     "SnugfitReplicaNotReady": {'snugfit_ready{pod="b"}': "0x90"},
     "SnugfitDeviceOvercommitted": {'snugfit_problems{code="overcommitted"}': "1x90"},
     "SnugfitUnreadableObjects": {'snugfit_problems{code="unreadable_assignment"}': "1x90"},
+    "SnugfitPodLeftReleased": {'snugfit_released_pod{released="ml/web-1"}': "1x90"},
     "SnugfitDevicesUnhealthy": {'snugfit_problems{code="unhealthy_devices"}': "1x90"},
     "SnugfitNodeRejectsPods": {'snugfit_problems{code="failing_node"}': "1x90"},
     "SnugfitGangPartial": {'snugfit_gangs{state="partial"}': "1x90"},

@@ -1,6 +1,7 @@
 """The evictions that `defrag --apply` must not make, under the real controllers and the chart."""
 
 import asyncio
+import re
 import signal
 import socket
 import sys
@@ -71,9 +72,13 @@ async def test_a_service_keeps_a_ready_replica_at_every_step(cluster, workloads)
     await cluster.create(Whole.node("a"))
     await cluster.start()
     await create(cluster, "deployments", "web", 1)
+    recreate = {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}}
+    await cluster.api.call("PATCH", f"{APPS}/deployments/web", recreate)
     await until_ready(cluster, "web", 1)
     await block(cluster)
-    assert "only ready replica" in await refusal(cluster)
+    assert re.search(
+        "only ready replica.*its Deployment's strategy is Recreate", await refusal(cluster)
+    )
 
     await cluster.api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": True}})
     await cluster.api.call("PATCH", f"{APPS}/deployments/web", {"spec": {"replicas": 2}})
@@ -131,7 +136,7 @@ async def test_no_pod_is_evicted_that_its_controller_or_budget_would_not_bear(cl
         await api.call("POST", JOBS, {"metadata": {"name": name}, "spec": spec})
     if not await api.get(f"{PRIORITIES}/high"):
         await api.call("POST", PRIORITIES, {"metadata": {"name": "high"}, "value": 10})
-    await create(cluster, "deployments", "top", 2, template("top", priorityClassName="high"))
+    await create(cluster, "statefulsets", "top", 2, template("top", priorityClassName="high"))
     (once,), (twice,) = [await until_ready(cluster, name, 1) for name in ("once", "twice")]
     await until_ready(cluster, "top", 2)
     await block(cluster)
@@ -164,7 +169,7 @@ async def test_no_pod_is_evicted_that_its_controller_or_budget_would_not_bear(cl
     await set_ready(cluster, "db-0", "True")
     await until_ready(cluster, "db", 2)
     await api.call("PATCH", f"{NODES}/b", {"spec": {"unschedulable": False}})
-    await api.call("PATCH", f"{APPS}/deployments/top", {"spec": {"replicas": 0}})
+    await api.call("PATCH", f"{APPS}/statefulsets/top", {"spec": {"replicas": 0}})
 
     async def scaled_down():
         return not await pods_of(cluster, "top")

@@ -24,11 +24,12 @@ async def proxy(cluster):
 
 @pytest.mark.longest
 async def test_one_seed_of_every_fault():
-    run = await fault_run(0, list(FAULTS))
+    run = await fault_run(0, list(FAULTS), 1)
     assert run["violations"] == []
     assert run["binds_audited"] > 30
     assert run["gangs_begun"] > 2
     assert run["allocations_audited"] > 5
+    assert run["moves_finished"] == 1
     assert run["jobs_completed"] > 0
     assert run["contests_with_partial_gangs"] > 0
 

@@ -3,15 +3,14 @@ import json
 import re
 import signal
 import sys
-import time
 
 import pytest
 
 from bench.plane.objects import NODES, PODS, delete_all
-from extender.defrag.apply import defrag_lock
+from extender.defrag.steps import defrag_lock
 from extender.objects.affinity import REQUIRED
 from tests.e2e.cluster import until
-from tests.e2e.workloads import BUDGETS, PRIORITIES
+from tests.e2e.workloads import APPS, BUDGETS, PRIORITIES
 from tests.manifests import CGPU, INDEX, budget, labelled, node, pod, pod_affinity, share
 
 
@@ -85,6 +84,9 @@ async def test_defrag_gathers_four_gpus_unless_a_budget_forbids_it(cluster, work
     status, printed = await defrag(cluster, "--for", "big")
     assert (status, "after 2 move(s)" in printed) == (0, True)
 
+    recreate = {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}}
+    for name in {name.partition("-")[0] for name in before} - {"big"}:
+        await cluster.api.call("PATCH", f"{APPS}/deployments/{name}", recreate)
     strict = budget("all", 0)
     strict["spec"] = {"maxUnavailable": 0, "selector": {"matchLabels": {"tier": "all"}}}
     await cluster.api.call("POST", BUDGETS, strict)
@@ -155,13 +157,13 @@ async def test_sigterm_leaves_no_annotation_behind(cluster, workloads):
 async def test_of_runs_that_start_at_once_only_one_gets_the_lock(cluster):
     await cluster.create(node("a"), node("b"))
     nodes, locks = await cluster.api.items(NODES), [defrag_lock(cluster.api) for _ in range(4)]
-    taking = (lock.take(nodes, int(time.time()) + 60) for lock in locks)
+    taking = (lock.take(nodes, 60) for lock in locks)
     errors = await asyncio.gather(*taking, return_exceptions=True)
     assert sum("under way" in str(error) for error in errors) == 3
     await locks[errors.index(None)].release()
     assert not await annotations(cluster)
-    await locks[0].take(await cluster.api.items(NODES), int(time.time()) - 1)
-    await locks[1].take(await cluster.api.items(NODES), int(time.time()) + 60)
+    await locks[0].take(await cluster.api.items(NODES), -1)
+    await locks[1].take(await cluster.api.items(NODES), 60)
 
 
 async def test_apply_moves_a_share_to_the_other_device_of_its_node(cluster, workloads):

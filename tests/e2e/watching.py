@@ -55,7 +55,7 @@ async def installed(cluster, settings=""):
     try:
         yield
     finally:
-        helm("uninstall", "u-snugfit", *where)
+        helm("uninstall", "u-snugfit", "--no-hooks", *where)  # No kubelet would run a hook.
         for path in ("/apis/apps/v1/namespaces/unattended/replicasets", f"{SPACE}/pods"):
             await delete_all(api, path)
 

@@ -137,7 +137,7 @@ def test_a_general_plan_gathers_shares_within_its_limits(plan):
     )
     assert (before, after) == (2000, 0)
     assert len(plan("--max-moves 3 --json", *objects)["moves"]) == 3
-    assert len(plan("--json", *objects, budget("h", 2))["moves"]) == 2
+    assert len(plan("--json", *objects, budget("h", 1))["moves"]) == 4
 
 
 def test_nothing_is_applied_to_a_snapshot(plan):

@@ -8,7 +8,7 @@ import pytest
 from extender.config import Config
 from extender.defrag.cluster import WatchedCluster
 from extender.defrag.pins import ONLY_READY, OUTRANKS
-from extender.defrag.plan import plan_emptying
+from extender.defrag.plan import Planner
 from extender.defrag.rules import Movability, Restraints
 from extender.errors import UserError
 from extender.state.snapshot import fill, read_dump
@@ -83,7 +83,7 @@ def load(tmp_path):
 
 def emptying(store, snapshot):
     use = use_of_busy_nodes(store.cluster)
-    plan = plan_emptying(store, snapshot, ["a"], use, ["snugfit"], 5, Restraints())
+    plan = Planner(store, snapshot, ["snugfit"], 5).for_nodes({"a": use["a"]})
     return [move.to.node for move in plan.moves] if plan else []
 
 
@@ -436,9 +436,9 @@ def test_a_reason_against_any_move_comes_before_one_against_a_gap(load):
         store, snapshot = load(scene(raw))
         return Movability(store, snapshot, ["snugfit"]).pin(store.ledger.pods["default/web-1"])
 
-    assert pin(mover()) == (ONLY_READY, True)
-    assert not pin(mover(annotations={DO_NOT_DISRUPT: "true"})).until_replaced
-    assert not pin(mover(volumes=[{"name": "v", "ephemeral": {}}])).until_replaced
+    assert pin(mover()).reason == ONLY_READY
+    assert "opts out" in pin(mover(annotations={DO_NOT_DISRUPT: "true"})).reason
+    assert "cannot evaluate" in pin(mover(volumes=[{"name": "v", "ephemeral": {}}])).reason
 
 
 @pytest.mark.parametrize(("limit", "moves"), [(1, 0), (2, 2)])

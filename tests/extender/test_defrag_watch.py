@@ -1,7 +1,6 @@
 import asyncio
 import logging
 import time
-from functools import partial
 
 import pytest
 
@@ -9,8 +8,7 @@ from extender.config import Config
 from extender.defrag.cluster import WatchedCluster
 from extender.defrag.history import MOVED_FROM, History
 from extender.defrag.opt_outs import SAFE_TO_EVICT
-from extender.defrag.plan import make_plan, plan_emptying
-from extender.defrag.rules import Restraints
+from extender.defrag.plan import Planner
 from extender.defrag.watch import Settings, Watcher
 from policies.planning.emptying import use_of_busy_nodes
 from tests.extender.test_cli import snugfit
@@ -42,7 +40,7 @@ def routes(plan):
 def emptying(*objects, most=10):
     store, snapshot = cluster_of(*objects)
     use = use_of_busy_nodes(store.cluster)
-    return routes(plan_emptying(store, snapshot, ["a"], use, ["snugfit"], most, Restraints()))
+    return routes(Planner(store, snapshot, ["snugfit"], most).for_nodes({"a": use["a"]}))
 
 
 def test_use_counts_gpus_on_gpu_nodes_and_leaves_out_daemons():
@@ -51,12 +49,12 @@ def test_use_counts_gpus_on_gpu_nodes_and_leaves_out_daemons():
     assert use_of_busy_nodes(store.cluster) == {"a": 25, "cpu": 50}
 
 
-def test_a_node_is_emptied_whole_onto_busier_nodes_or_not_at_all():
+def test_a_node_is_emptied_whole_onto_busy_nodes_or_not_at_all():
     light = [movable("x", 1, "a"), movable("y", 2, "a"), owned(pod("agent", on="a"), "DaemonSet")]
     assert emptying(*light, gpu_pod("b", 5, "b")) == [("x", "b"), ("y", "b")]
     assert not emptying(*light, gpu_pod("b", 5, "b"), most=1)
     assert not emptying(*light, gpu_pod("b", 6, "b"))
-    assert not emptying(*light, gpu_pod("b", 1, "b"))
+    assert not emptying(*light)
     assert not emptying(*light, gpu_pod("b", 5, "b"), pod("bare", on="a"))
 
 
@@ -66,7 +64,10 @@ def test_a_move_goes_to_a_kept_node_only_with_a_higher_priority(priority, expect
     fixed = gpu_pod("b", 4, "b"), gpu_pod("c", 8, "c")
     mover = movable("x", 1, "a", priority=priority)
     store, snapshot = cluster_of(mover, *fixed, starving, gpu_pod("big", 8))
-    assert routes(make_plan(store, snapshot, store.ledger.pods["big"], ["snugfit"], 5)) == expected
+    assert (
+        routes(Planner(store, snapshot, ["snugfit"], 5).for_pod(store.ledger.pods["big"]))
+        == expected
+    )
 
 
 def test_a_waiting_pod_is_seated_on_its_own_kept_node_but_not_on_anothers():
@@ -74,7 +75,7 @@ def test_a_waiting_pod_is_seated_on_its_own_kept_node_but_not_on_anothers():
     fixed = gpu_pod("b", 4, "b"), gpu_pod("c", 8, "c")
     (ending := movable("x", 1, "a"))["spec"]["activeDeadlineSeconds"] = 3600
     store, snapshot = cluster_of(ending, *fixed, starving, gpu_pod("big", 8))
-    plan = partial(make_plan, store, snapshot, schedulers=["snugfit"], max_moves=5)
+    plan = Planner(store, snapshot, ["snugfit"], 5).for_pod
     assert routes(plan(store.ledger.pods["starving"])) == [("x", "b")]
     assert not plan(store.ledger.pods["big"]).seat
 
@@ -97,7 +98,7 @@ def test_the_mark_on_a_replacement_restrains_it_and_its_sibling(hours, ready, le
     assert history.moves_left() == left
     assert [bool(restraints.pin(pods[uid])) for uid in "xy"] == pinned
     assert [restraints.barred(pods[uid]) for uid in "xy"] == barred
-    history.evicting(pods["y"])
+    history.moving(pods["y"])
     assert "failed" in history.restraints().pin(pods["y"])
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extender.defrag.plan import make_plan
+from extender.defrag.plan import Planner
 from extender.objects.earmark import RESERVED, Earmark
 from extender.objects.pod import read_pod
 from extender.observability.queue import queue_json
@@ -293,7 +293,7 @@ async def test_all_askers_give_one_answer(cluster):
     assert reason["message"] in [entry["reason"] for entry in status(store)["waiting"]["reasons"]]
     page = json.loads(await queue_json(store.indexes, store.reasons, store.kept))["pods"]
     assert [entry["reason"] for entry in page if entry["pod"] == "default/p"] == [reason["message"]]
-    seat = make_plan(store, snapshot, waiting, ["snugfit"], 0).seat
+    seat = Planner(store, snapshot, ["snugfit"], 0).for_pod(waiting).seat
     assert seat.node in ranked if seat else not ranked
 
     with pytest.MonkeyPatch.context() as patch:

@@ -126,13 +126,13 @@ def test_totals_and_room_go_by_pool(run):
     pools = {name.rpartition(" ")[2]: pool for name, pool in report["totals"]["pools"].items()}
     assert [(pools[f"team={t}"]["usable"], pools[f"team={t}"]["stranded"]) for t in "ab"] == [
         (10, 0),
-        (0, 16),
+        (16, 0),
     ]
     assert [(shape["selector"], shape["more_fit"]) for shape in report["shapes"]] == [
         ("team=a", 2),
         ("team=a", 0),
     ]
-    assert report["worst_nodes"] == ["b0", "b1", "a0", "a1"]
+    assert report["worst_nodes"] == ["a0", "a1"]
 
 
 def test_a_large_healthy_fleet_has_no_worst_nodes(run):

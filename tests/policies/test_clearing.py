@@ -3,13 +3,13 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.sim.recover import recover
 from bench.traces.trace import gpu_node, gpu_pod, with_numa_binding, with_zones
 from policies.engine import Engine
 from policies.model.placement import Placement, Share, Tenant
 from policies.planning.clearing import Clearing
 from policies.planning.for_pod import make_room
 from policies.planning.move_trial import Mobility, MoveTrial, Rules
-from policies.planning.recover import recover
 
 
 def demand(cores=1, gpus=1, milli=1000):

@@ -85,7 +85,7 @@ class Mover:
         if idle < sum(one.pod.demand.gpu_milli for one in job):
             return False  # Moves free no GPU, and the planner would take long to find that out.
         free = [one for key, one in sim.running.items() if key in self._movable]
-        left = {one.key: one.runs[-2].seat.node for one in free if len(one.runs) > 1}
+        left = {one.key: frozenset([one.runs[-2].seat.node]) for one in free if len(one.runs) > 1}
         rules = move_rules(scheduler, {one.key: one.pod.demand for one in free + job}, left)
         if first.pod.gang:
             engine, gang = scheduler.as_gang(job, sim.now)
@@ -103,14 +103,16 @@ class Mover:
         return bool(found.seats)
 
 
-def move_rules(scheduler: Scheduler, pods: Mapping[str, Demand], left: Mapping[str, str]) -> Rules:
-    """Lets the pods go wherever kube-scheduler would, except to the node that each has `left`."""
+def move_rules(
+    scheduler: Scheduler, pods: Mapping[str, Demand], left: Mapping[str, frozenset[str]]
+) -> Rules:
+    """Lets the pods go wherever kube-scheduler would, except to the nodes that each has `left`."""
     cluster, neighbours = scheduler.cluster, scheduler.neighbours
 
     @cache
-    def allowed(reach: Reach | None, barred: str | None) -> frozenset[str] | None:
+    def allowed(reach: Reach | None, barred: frozenset[str] | None) -> frozenset[str] | None:
         names = compress(cluster.names, cluster.labels.reached(reach)) if reach else cluster.nodes
-        return frozenset(names) - {barred} if reach or barred else None
+        return frozenset(names) - (barred or set()) if reach or barred else None
 
     rooms = {name: cluster.room(name) for name in cluster.nodes}
     one_pod = (("pods", 1),) * any(room.pods is not None for room in rooms.values())

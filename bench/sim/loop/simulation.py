@@ -91,9 +91,14 @@ class Simulation:
             if (lifetime := record.pod.lifetime) is not None:
                 self.at(self.now + lifetime, Stage.END, job[0].number, partial(self.stop, record))
 
-    def move(self, record: PodRecord, planned: Placement) -> None:
-        """Moves a running pod in no time. It still ends when it would have."""
-        self._unbind(record)
+    def move(self, record: PodRecord, planned: Placement, overlap_seconds: float = 0) -> None:
+        """Moves a running pod, which still ends when it would have.
+
+        The old pod keeps its seat for `overlap_seconds`, as it does while its replacement starts.
+        """
+        old = self._unbind(record)
+        if overlap_seconds:
+            self._linger(record, old, self.now + overlap_seconds)
         placement = self.scheduler.place(record.key, record.pod, self.now, planned=planned)
         assert placement is not None, f"the plan has no room for {record.pod.name}"
         self._bind(record, placement, self.now)
@@ -103,6 +108,19 @@ class Simulation:
         self._tell_the_time()
         self._ended.append(self._unbind(record))
         self.queue.update(record, waits=False)
+
+    def _linger(self, record: PodRecord, tenant: Tenant, until: float) -> None:
+        run, key = record.runs[-1], f"{record.key} before move {len(record.runs)}"
+        run.ended = until
+        self.scheduler.cluster.add(key, replace(tenant, terminating=True))
+        self.audit.accept(record.pod, run.seat)
+
+        def leave() -> None:
+            self.scheduler.cluster.remove(key)
+            self.audit.leave(record.pod, run.seat)
+            self._freed[run.seat.node] = None
+
+        self.at(until, Stage.END, record.number, leave)
 
     def _settle(self) -> None:
         self.times_freed += bool(self._freed)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from extender.objects.affinity import ANY_LABEL, Label
 from extender.objects.pod import Pod
+from extender.objects.released import Release
 from extender.objects.workloads import Workload, deployment_of
 from policies.model.hints import SERVICES
 
@@ -21,6 +22,8 @@ class PodCounts:
         self.unbound: dict[str, Pod] = {}
         self.repelling: dict[str, Pod] = {}
         """The bound pods that have required anti-affinity."""
+        self.released: dict[str, tuple[Pod, Release]] = {}
+        """The running pods that a move has taken out of their ReplicaSets."""
         self.schedulers: Counter[str] = Counter()
         """By scheduler: the pods that it has bound or refused, which show that it exists."""
         self.replicas: dict[str, Counter[str]] = {}
@@ -37,6 +40,10 @@ class PodCounts:
             self.repelling[after.uid] = after
         elif before and self.repelling:
             self.repelling.pop(before.uid, None)
+        if after and after.release and after.node and not after.terminating:
+            self.released[after.uid] = after, after.release
+        elif before and self.released:
+            self.released.pop(before.uid, None)
         for pod, step in ((after, 1), (before, -1)):
             if pod is None:
                 continue
@@ -58,6 +65,10 @@ class PodCounts:
             if created < revisions.get(pod.owner, math.inf):
                 found.update(self.replicas.get(owner, ()))
         return found
+
+    def abandoned(self, now: float) -> list[tuple[Pod, Release]]:
+        """Returns the released pods whose moves should have ended by now."""
+        return [pair for pair in list(self.released.values()) if pair[1].until < now]
 
     def queued(self, scheduler: str) -> int:
         """The pods that this scheduler has neither bound nor refused."""

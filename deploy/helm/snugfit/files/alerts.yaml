@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: A node or an assignment cannot be accounted for, which may close its node.
           action: Mend or delete the object that `snugfit status` names.
+      - alert: SnugfitPodLeftReleased
+        expr: max by (released) (snugfit_released_pod) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: An unfinished move has left {{ $labels.released }} outside its ReplicaSet.
+          action: Run `snugfit defrag --undo`. snugfit's log says why it could not put the pod back.
       - alert: SnugfitDevicesUnhealthy
         expr: max(snugfit_problems{code="unhealthy_devices"}) > 0
         for: 10m
@@ -88,7 +95,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Pods wait while over a tenth of all GPUs are idle but unusable.
-          action: Run `snugfit defrag` for a plan that recovers some.
+          action: Run `snugfit defrag` for a plan that lets some of them start.
       - alert: SnugfitRatioModelBroken
         expr: max(snugfit_ratio_model_broken) > 0
         for: 15m

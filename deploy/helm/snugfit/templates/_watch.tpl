@@ -58,54 +58,8 @@ spec:
         checksum/config: {{ include "snugfit.config" . | sha256sum }}
         snugfit.io/movable: "false"
     spec:
-      serviceAccountName: {{ $name }}
-      priorityClassName: {{ .Values.priorityClassName | quote }}
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      affinity: {{ include "snugfit.affinity" . }}
-      tolerations: {{ toJson .Values.tolerations }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
-      containers:
-        - name: {{ $command }}
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args:
-            - {{ $command }}
-            - --watch
-            {{- if $values.apply }}
-            - --apply
-            {{- end }}
-            {{- range $args }}
-            - {{ quote . }}
-            {{- end }}
-            - --ops-listen=:8080
-            - --config=/etc/snugfit/snugfit.yaml
-          env: {{ toJson .Values.env }}
-          ports:
-            - {name: ops, containerPort: 8080}
-          # It answers no probe during a search.
-          livenessProbe:
-            httpGet: {path: /healthz, port: ops}
-            periodSeconds: 30
-            timeoutSeconds: 20
-            failureThreshold: 6
-          readinessProbe:
-            httpGet: {path: /readyz, port: ops}
-            timeoutSeconds: 10
-          resources: {{ toJson $values.resources }}
-          securityContext: {{- include "snugfit.confined" . | nindent 12 }}
-          volumeMounts:
-            - {name: config, mountPath: /etc/snugfit, readOnly: true}
-            - {name: scratch, mountPath: /tmp}
-      volumes:
-        - name: config
-          configMap: {name: {{ include "snugfit.name" . }}}
-        - name: scratch
-          emptyDir: {sizeLimit: 64Mi}
+      {{- $flags := concat (list "--watch") (ternary (list "--apply") (list) (not (empty $values.apply))) $args (list "--ops-listen=:8080") }}
+      {{- include "snugfit.commandPod" (list . $command $values $flags) | nindent 6 }}
 ---
 apiVersion: v1
 kind: Service
@@ -128,5 +82,54 @@ spec:
   endpoints:
     - {port: ops, interval: 30s}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The spec of a pod that runs one command. It takes the first four of those five. */}}
+{{- define "snugfit.commandPod" }}
+{{- $command := index . 1 }}
+{{- $values := index . 2 }}
+{{- $args := index . 3 }}
+{{- with index . 0 -}}
+serviceAccountName: {{ include "snugfit.name" . }}-{{ $command }}
+priorityClassName: {{ .Values.priorityClassName | quote }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+affinity: {{ include "snugfit.affinity" . }}
+tolerations: {{ toJson .Values.tolerations }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+containers:
+  - name: {{ $command }}
+    image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+    imagePullPolicy: {{ .Values.image.pullPolicy }}
+    args: {{ concat (list $command) $args (list "--config=/etc/snugfit/snugfit.yaml") | toJson }}
+    env: {{ toJson .Values.env }}
+    {{- if has "--watch" $args }}
+    ports:
+      - {name: ops, containerPort: 8080}
+    # It answers no probe during a search.
+    livenessProbe:
+      httpGet: {path: /healthz, port: ops}
+      periodSeconds: 30
+      timeoutSeconds: 20
+      failureThreshold: 6
+    readinessProbe:
+      httpGet: {path: /readyz, port: ops}
+      timeoutSeconds: 10
+    {{- end }}
+    resources: {{ toJson $values.resources }}
+    securityContext: {{- include "snugfit.confined" . | nindent 6 }}
+    volumeMounts:
+      - {name: config, mountPath: /etc/snugfit, readOnly: true}
+      - {name: scratch, mountPath: /tmp}
+volumes:
+  - name: config
+    configMap: {name: {{ include "snugfit.name" . }}}
+  - name: scratch
+    emptyDir: {sizeLimit: 64Mi}
 {{- end }}
 {{- end }}

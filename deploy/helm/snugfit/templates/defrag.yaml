@@ -6,6 +6,9 @@
   # To know whether an evicted pod is made again, and which scheduler then gets it.
   - {apiGroups: [""], resources: [replicationcontrollers], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [list, watch]}
+  # To know whether a replacement can start first.
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   {{- include "snugfit.gangRules" . | nindent 2 }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -30,7 +33,7 @@
     resources: [leases]
     resourceNames: [{{ quote .Values.schedulerName }}]
     verbs: [list]
-  # To wake the waiting pod, and to mark a replacement as moved.
+  # To release a pod and put it back, to wake the waiting pod, and to mark a replacement as moved.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   {{- end }}
@@ -41,4 +44,26 @@
 {{- $args = append $args (printf "--%s=%d" $flag (int $value)) }}
 {{- end }}
 {{- include "snugfit.watch" (list . "defrag" .Values.defrag $args (include "snugfit.defragRules" .)) }}
+{{- if .Values.defrag.apply }}
+---
+# Helm removes the watch's rights before the watch has stopped, so it could not undo a move itself.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ include "snugfit.name" . | trunc 58 | trimSuffix "-" }}-undo
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "snugfit.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/hook: pre-delete
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  backoffLimit: 2
+  activeDeadlineSeconds: 240
+  template:
+    metadata:
+      labels: {{ toJson (.Values.podLabels | default dict) }}
+    spec:
+      restartPolicy: Never
+      {{- include "snugfit.commandPod" (list . "defrag" .Values.defrag (list "--undo")) | nindent 6 }}
+{{- end }}
 {{- end }}
