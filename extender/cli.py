@@ -10,11 +10,21 @@ from extender.commands.record import record
 from extender.commands.scheduler_config import print_scheduler_config
 from extender.commands.serve import serve
 from extender.commands.status import status
+from extender.commands.waste import waste
 
 
 @click.group(
     cls=Commands,
-    commands=[serve, print_scheduler_config, status, explain, deletion_costs, defrag, record],
+    commands=[
+        serve,
+        print_scheduler_config,
+        status,
+        explain,
+        deletion_costs,
+        defrag,
+        record,
+        waste,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
     epilog=example("snugfit status"),
 )

@@ -16,9 +16,16 @@ from extender.config import load_config
 _LEAST_SEEDS = 3
 
 
+def _price(written: str) -> tuple[str, float]:
+    name, _, amount = written.rpartition("=")
+    if not 0 < float(amount) <= 1e9:
+        raise ValueError("expected an amount above 0")
+    return name.strip(), float(amount)
+
+
 @click.command(
     epilog=example(
-        "snugfit-bench gain --recording week.jsonl --price 2.50 --out report",
+        "snugfit-bench gain --recording week.jsonl --price H100=4 --price L4=0.7 --out report",
         "snugfit-bench gain --snapshot cluster.json",
     )
 )
@@ -26,9 +33,11 @@ _LEAST_SEEDS = 3
 @click.option("--snapshot", type=FILE, help="The output of `kubectl get nodes,pods -A -o json`.")
 @click.option(
     "--price",
-    type=options.Number(0, 1e9, min_open=True),
-    metavar="AMOUNT",
-    help="What one GPU costs for an hour, in any currency.",
+    "prices",
+    type=_price,
+    multiple=True,
+    metavar="[POOL_OR_MODEL=]AMOUNT",
+    help="Repeatable. What one GPU costs for an hour, in any currency. With no name, for all others.",
 )
 @config
 @options.seeds("42-46")
@@ -37,7 +46,7 @@ _LEAST_SEEDS = 3
 def gain(
     recording: Path | None,
     snapshot: Path | None,
-    price: float | None,
+    prices: tuple[tuple[str, float], ...],
     config_file: Path | None,
     seeds: list[int],
     out: Path | None,
@@ -48,11 +57,14 @@ def gain(
         raise click.UsageError("give either --recording or --snapshot")
     if len(seeds) < _LEAST_SEEDS:
         raise click.UsageError(f"telling a gain from noise takes at least {_LEAST_SEEDS} --seeds")
-    settings = load_config(config_file)
+    if len(by_name := dict(prices)) < len(prices):
+        raise click.UsageError("give each --price a pool or model of its own, as in --price H100=4")
+    price, settings = by_name.pop("", None), load_config(config_file)
+    settings = settings.model_copy(update={"prices": settings.prices | by_name})
     history = (from_recording if recording else from_dump)(path, settings)
     if out:
         out.mkdir(parents=True, exist_ok=True)
-    bar = options.progress("replays", len(seeds) * len(figures.COMPARED))
+    bar = options.progress("replays", len(seeds) * len(set(figures.ways_of(history).values())))
     with bar if sys.stderr.isatty() else nullcontext(lambda: None) as advance:
         report = figures.gain(history, settings, seeds, price, advance)
     report = {

@@ -73,7 +73,7 @@ def setup_options(fleet: int = Setup().fleet) -> Decorator:
         click.option(
             "--arrivals",
             type=click.IntRange(4, MAX_ARRIVALS),
-            help=f"The jobs that arrive. [default: {ARRIVALS_PER_GPU} for each GPU of --fleet]",
+            help=f"How many jobs arrive in all. [default: {ARRIVALS_PER_GPU} for each GPU of --fleet]",
         ),
         click.option(
             "--gangs",

@@ -13,6 +13,7 @@ from bench.speed.ranking import ranking
 from bench.speed.scale_down import scale_down
 from bench.speed.startup import startup
 from bench.speed.throughput import SETUPS, TURN_PODS, throughput
+from bench.speed.waste import waste
 from bench.traces.generate import demo_trace
 from extender.commands.options import as_json, example
 from extender.objects.gang import MAX_MEMBERS
@@ -20,9 +21,9 @@ from extender.parsing.fields import Json
 
 _MEASURES = (
     *("throughput", "latency", "scale", "startup", "ranking"),
-    *("odd-pods", "gangs", "deletion-costs"),
+    *("odd-pods", "gangs", "deletion-costs", "waste"),
 )
-_GENERATED_NODES = 1213
+_GENERATED_NODES, _WASTE_GPUS = 1213, 5000
 
 
 @click.command(epilog=example("snugfit-bench speed latency --nodes nodes.csv --pods pods.csv"))
@@ -84,9 +85,10 @@ def speed(
 ) -> None:
     """Measure what snugfit costs the scheduler. Run it on an idle machine.
 
-    With no measure named, it takes all. With no files, it generates a cluster and its pods.
+    With no measure named, it takes all but `waste`, which needs Prometheus.
+    With no files, it generates a cluster and its pods.
     """
-    wanted = measures or _MEASURES
+    wanted = measures or _MEASURES[:-1]
     trace = inputs.one_trace(nodes, pods, None) if nodes or pods else demo_trace(_GENERATED_NODES)
 
     async def measure() -> Json:
@@ -119,6 +121,10 @@ def speed(
             click.echo("Measuring deletion costs", err=True)
             with unbooted() as plane:
                 found["deletion_costs"] = await scale_down(plane, replicas)
+        if "waste" in wanted:
+            click.echo("Measuring waste", err=True)
+            with unbooted() as plane:
+                found["waste"] = await waste(plane, _WASTE_GPUS)
         return found
 
     options.report(options.run(measure()), as_json)

@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from html import escape
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from bench.sim.scheduler import RIVAL
 from extender.parsing.fields import Json
+from extender.reports.document import Table
+from extender.reports.text import counted
 
+_BEST = " (best)"
 _FILL = {
     "allocated %": ["allocated_pct"],
     "at 100% load": ["allocated_at_100_pct"],
@@ -34,25 +35,56 @@ _SERVICES = {
 _GANGS = {"mean wait, gangs (s)": "mean_wait_gang_seconds"}
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
-    """Rows of text under a title. Each way of showing them escapes the cells."""
+class Measure(NamedTuple):
+    """The figure that decides a comparison. The main table shows it, and is sorted by it."""
 
-    title: str
-    header: list[str]
-    rows: list[list[str]]
+    field: str
+    sign: int
+    """It is 1 if more is better, and otherwise -1."""
+    lead: str
+    """These words follow the size of a lead."""
 
-    def markdown(self) -> str:
-        lines = [self.header, ["---"] + ["---:"] * (len(self.header) - 1), *self.rows]
-        escaped = ([cell.replace("|", r"\|").replace("<", "&lt;") for cell in row] for row in lines)
-        return f"{self.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in escaped)
 
-    def html(self) -> str:
-        def row(tag: str, cells: list[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def measure_of(runs: Sequence[Json]) -> Measure:
+    if runs[0].get("setup") == "fixed":
+        return Measure("mean_wait_seconds", -1, "seconds less of mean wait than")
+    if "busy_node_hours" in runs[0] and ("setup" in runs[0] or is_of_services(runs)):
+        return Measure("busy_node_hours", -1, "fewer busy node-hours than")
+    if all("allocated_gpus" in run for run in with_gpus(runs)):
+        return Measure("allocated_gpus", 1, "more GPUs than")
+    return Measure("allocated_pct", 1, "more points of allocation than")
 
-        body = "\n".join(row("td", cells) for cells in self.rows)
-        return f"<h2>{escape(self.title)}</h2><table>{row('th', self.header)}\n{body}</table>"
+
+def with_gpus(runs: Sequence[Json]) -> list[Json]:
+    """Adds the GPUs that each run allocated, where it says how many its cluster has."""
+    return [
+        run | {"allocated_gpus": run["allocated_pct"] * run["cluster"]["gpus"] / 100}
+        if run.get("cluster") and run.get("allocated_pct") is not None
+        else run
+        for run in runs
+    ]
+
+
+def contends(run: Json) -> bool:
+    """On a service list, a policy that restarts pods pays for its lead in another coin."""
+    return not (is_of_services([run]) and (run["consolidate_below_pct"] or "moves" in run))
+
+
+def ranked(runs: Sequence[Json]) -> dict[str, list[Json]]:
+    """Returns the runs by the name of their row, the best first."""
+    field, sign, _ = measure_of(runs)
+    rows = grouped(with_rows(with_gpus(runs)), "row")
+    return dict(sorted(rows.items(), key=lambda row: -sign * fmean(measured(row[1], field) or [0])))
+
+
+def _labels(rows: dict[str, list[Json]]) -> dict[str, str]:
+    best = next(name for name, own in rows.items() if contends(own[0]))
+    return {name: name + _BEST * (name == best and len(rows) > 1) for name in rows}
+
+
+def _marked(title: str, header: list[str], rows: list[list[str]]) -> Table:
+    best = frozenset(n for n, row in enumerate(rows) if row[header.index("policy")].endswith(_BEST))
+    return Table(title, header, rows, best)
 
 
 def grouped(runs: Sequence[Json], key: str) -> dict[str, list[Json]]:
@@ -68,25 +100,30 @@ def tables(runs: Sequence[Json]) -> list[Table]:
     if "setup" in runs[0]:
         return _job_tables(runs)
     columns = _DEPARTURES if "wait_seconds" in runs[0] else _FILL
-    by_policy, by_trace = grouped(runs, "policy"), grouped(runs, "trace")
-    seeds = len(grouped(runs, "seed"))
+    if measure_of(runs).field == "allocated_gpus":
+        columns = columns | {"GPUs allocated": ["allocated_gpus"]}
+    by_policy, by_trace = ranked(runs), grouped(runs, "trace")
     overall = [
-        [policy, *(_mean(measured(some, *path)) for path in columns.values())]
-        for policy, some in by_policy.items()
+        [label, *(_mean(measured(by_policy[policy], *path)) for path in columns.values())]
+        for policy, label in _labels(by_policy).items()
     ]
     each = [
-        [name, *(_mean(measured(own, "allocated_pct")) for own in grouped(some, "policy").values())]
+        [name, *(_mean(measured(grouped(some, "policy")[p], "allocated_pct")) for p in by_policy)]
         for name, some in by_trace.items()
     ]
-    title = f"Means over {len(by_trace)} trace(s) and {seeds} seed(s)"
+    title = f"Means over {counted(len(by_trace), 'trace')} and {_seeds(runs)}"
     return [
-        Table(title, ["policy", *columns], overall),
+        _marked(title, ["policy", *columns], overall),
         Table("GPU allocated (%) by trace", ["trace", *by_policy], each),
     ]
 
 
+def _seeds(runs: Sequence[Json]) -> str:
+    return counted(len(grouped(runs, "seed")), "seed")
+
+
 def with_rows(runs: Sequence[Json]) -> list[Json]:
-    """Gives each run of a job list or a service list the name of its row."""
+    """Gives each run the name of its row."""
     return [run | {"row": " + ".join([run["policy"], *_additions(run)])} for run in runs]
 
 
@@ -117,19 +154,20 @@ def _mean(values: list[float]) -> str:
 
 def _service_tables(runs: Sequence[Json]) -> list[Table]:
     means, ranges = [], []
-    for trace, some in grouped(with_rows(runs), "trace").items():
-        rows = grouped(some, "row")
+    for trace, some in grouped(runs, "trace").items():
+        rows = ranked(some)
         rival = fmean(measured(rows[RIVAL], "busy_node_hours")) or math.nan
-        for label, own in rows.items():
+        for name, label in _labels(rows).items():
+            own = rows[name]
             hours = measured(own, "busy_node_hours")
             others = (_mean(measured(own, field)) for field in _SERVICES.values())
             means.append([trace, label, _mean(hours), f"{fmean(hours) / rival:.3f}", *others])
-            ranges.append([trace, label, f"{min(hours):.2f} to {max(hours):.2f}"])
+            ranges.append([trace, name, f"{min(hours):.2f} to {max(hours):.2f}"])
         least = some[0]["least_node_hours"]
         means.append([trace, "the least possible", f"{least:.2f}", f"{least / rival:.3f}", *"---"])
-    title = f"Means over {len(grouped(runs, 'seed'))} seed(s). Each ratio is to {RIVAL} alone."
+    title = f"Means over {_seeds(runs)}. Each ratio is to {RIVAL} alone."
     return [
-        Table(title, ["service list", "policy", "busy node-hours", "ratio", *_SERVICES], means),
+        _marked(title, ["service list", "policy", "busy node-hours", "ratio", *_SERVICES], means),
         Table(
             "The lowest and the highest seed", ["service list", "policy", "busy node-hours"], ranges
         ),
@@ -138,12 +176,14 @@ def _service_tables(runs: Sequence[Json]) -> list[Table]:
 
 def _job_tables(runs: Sequence[Json]) -> list[Table]:
     """Lists differ too much in their run times for a mean over them, so each has its own rows."""
-    fields = _JOBS | (_GANGS if any("measured_gangs" in run for run in runs) else {})
+    fields = _JOBS | ({"mean wait (s)": "mean_wait_seconds"} if runs[0]["setup"] == "fixed" else {})
+    fields |= _GANGS if any("measured_gangs" in run for run in runs) else {}
     means, ranges = [], []
-    for trace, some in grouped(with_rows(runs), "trace").items():
-        rows = grouped(some, "row")
-        for label, own in rows.items():
-            cells, spans = [trace, label], [trace, label]
+    for trace, some in grouped(runs, "trace").items():
+        rows = ranked(some)
+        for name, label in _labels(rows).items():
+            own = rows[name]
+            cells, spans = [trace, label], [trace, name]
             for field in fields.values():
                 values, rival = measured(own, field), measured(rows.get(RIVAL, []), field)
                 ratio = f"{fmean(values) / fmean(rival):.3f}" if values and any(rival) else "-"
@@ -152,11 +192,11 @@ def _job_tables(runs: Sequence[Json]) -> list[Table]:
             means.append([*cells, _mean([run.get("moved_pct", 0) for run in own])])
             ranges.append(spans)
     title = (
-        f"Means over {len(grouped(runs, 'seed'))} seed(s): {runs[0]['setup']} set-up, "
+        f"Means over {_seeds(runs)}: {runs[0]['setup']} set-up, "
         f"run times: {runs[0]['run_times']}. Each ratio is to the mean of {RIVAL} without moves."
     )
     columns = [name for column in fields for name in (column, "ratio")]
     return [
-        Table(title, ["job list", "policy", *columns, "pods moved %"], means),
+        _marked(title, ["job list", "policy", *columns, "pods moved %"], means),
         Table("The lowest and the highest seed", ["job list", "policy", *fields], ranges),
     ]

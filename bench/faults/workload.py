@@ -221,6 +221,8 @@ class Workload:
         for name in [*strays, *self.jobs]:
             job, conditions = self.jobs.get(name), ends.get(name, set())
             if not job or conditions & {"Complete", "Failed"} or time.monotonic() > job.cancelled:
+                if job:
+                    job.cancelled = 0  # A fault may cut this short once the Job has gone.
                 if name in ends:
                     policy = {"propagationPolicy": "Background"}
                     await self._api.call("DELETE", f"{JOBS}/{name}", policy)

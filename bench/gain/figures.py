@@ -1,32 +1,51 @@
-"""Measures what really happened and each replay by the same rules, and compares them."""
+"""Replays a History in each way, and says what each step would add, in all and for each pool."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
-from bench.compare.margin import margin
+from bench.gain.difference import Results, difference
 from bench.gain.history import History
+from bench.gain.meter import SUMMED, Meter
+from bench.gain.replay import Way, is_scaled, replay
 from bench.gain.sources import HOUR
-from bench.sim.records import PodRecord, usage
 from bench.sim.scheduler import RIVAL
 from extender.config import Config
 from extender.defrag.plan import Planner
 from extender.defrag.report import report_of
+from extender.objects.pools import Prices
 from extender.parsing.fields import Json
-from extender.reports.pool_names import PoolNames
 from extender.state.snapshot import fill
 from extender.state.store import Store
+from policies.compiled.kernel import Floats
 from policies.model.demand import WHOLE
 from policies.scoring import DEFAULT_POLICY
 
 FORMAT = 1
 STOCK = "least-allocated"
-COMPARED = (STOCK, RIVAL, DEFAULT_POLICY)
+LEAST_SECONDS, LEAST_PODS = 24 * HOUR, 50
+"""A recording with less time, or fewer GPU pods to place, says little about any other."""
 _MONTH_HOURS = 730
-_MOST_MOVES = 10
-_SUMMED = ("allocated_gpus", "allocated_gpus_at_end", "busy_node_hours", "gpus_of_busy_nodes")
+_MOST_MOVES, _MOST_REASONS = 10, 3
+_WORTH_A_STEP = 0.02
+"""Below this part of the tuned stock scheduler's figures, the further steps are not advised."""
+
+
+def ways_of(history: History) -> dict[str, Way]:
+    """Returns the stock default, and then each step in the order of its risk.
+
+    Deletion costs and moves need ReplicaSets, and time in which to act.
+    """
+    scaled = not history.is_dump and any(is_scaled(r) and r.pod.gpu_milli for r in history.actual)
+    return {
+        "default": Way(STOCK),
+        "tune": Way(RIVAL),
+        "deletion_costs": Way(RIVAL, scaled),
+        "placement": Way(DEFAULT_POLICY, scaled),
+        "moves": Way(DEFAULT_POLICY, scaled, scaled and bool(history.movable)),
+    }
 
 
 def gain(
@@ -36,28 +55,30 @@ def gain(
     price: float | None,
     advance: Callable[[], None],
 ) -> Json:
-    meter = _Meter(history)
-    runs: dict[str, list[Json]] = {policy: [] for policy in COMPARED}
-    violations = []
-    for policy, own in runs.items():
-        for seed in seeds:
-            records, found = history.replay(policy, seed, config)
-            own.append(meter.figures(records))
-            violations += [f"{violation} ({policy}, seed {seed})" for violation in found]
-            advance()
-
-    def over_rival(figure: str) -> Json:
-        ours, theirs = ([run[figure] for run in runs[p]] for p in (DEFAULT_POLICY, RIVAL))
-        return margin(ours, theirs)
-
-    gains = {figure: over_rival(figure) for figure in _SUMMED}
-    judged = gains["allocated_gpus"], gains["busy_node_hours"]
+    """`advance` is called once for each distinct way and seed."""
+    meter, ways = Meter(history, Prices(config.prices), price), ways_of(history)
+    results, means, violations = {}, {}, []
+    for way in dict.fromkeys(ways.values()):
+        results[way], means[way], found = run_way(history, meter, way, seeds, config, advance)
+        violations += found
     replayed = sum(bool(one.pod.gpu_milli) and not one.fixed for one in history.actual)
+
+    def compared(ours: Way, theirs: Way, pools: Collection[str] = meter.pools) -> Json:
+        return _compared(meter, results[ours], results[theirs], pools, bool(replayed))
+
+    rival, snug = ways["tune"], ways["placement"]
+    overall, by_pool = (
+        compared(snug, rival),
+        {pool: compared(snug, rival, [pool]) for pool in meter.pools},
+    )
+    worth = "money" if len(meter.prices) == len(meter.pools) and replayed else "gpus_gained"
+    money, seconds = overall.pop("money"), history.end - history.start
     return {
         "format": FORMAT,
         "source": "snapshot" if history.is_dump else "recording",
         "start": history.start,
-        "seconds": None if history.is_dump else round(history.end - history.start, 3),
+        "seconds": None if history.is_dump else round(seconds, 3),
+        "too_short": not history.is_dump and (seconds < LEAST_SECONDS or replayed < LEAST_PODS),
         "unwatched_seconds": None if history.is_dump else round(history.unwatched_seconds, 3),
         "seeds": list(seeds),
         "gpu_nodes": len(meter.nodes),
@@ -66,62 +87,93 @@ def gain(
         "pods": len(history.actual),
         "replayed_gpu_pods": replayed,
         "gang_pods": sum(bool(one.pod.gang) for one in history.actual),
-        "actual": _mean([meter.figures(history.actual)]),
+        "actual": _mean([meter.figures(history.actual, meter.by_period(history.actual))]),
         "policies": {
-            policy: _mean(own) | {"by_seed": {f: [round(r[f], 4) for r in own] for f in _SUMMED}}
-            for policy, own in runs.items()
+            ways[step].policy: means[ways[step]] for step in ("default", "tune", "placement")
         },
-        "gain": {"over": RIVAL, "within_noise": all(g["within_noise"] for g in judged), **gains},
-        "money": _money(gains, price) if price and replayed else None,
+        "gain": {"over": RIVAL, **overall},
+        "money": money and {"price_per_gpu_hour": price, "prices": meter.prices, **money},
+        "pools": dict(sorted(by_pool.items(), key=lambda entry: -_worth(entry[1], worth))),
+        "steps": [
+            {"step": step, "figures": means[way], **compared(way, before)}
+            for (_, before), (step, way) in pairwise(ways.items())
+            if way != before
+        ],
+        "stop_after_tuning": not any(
+            _is_worth_it(compared(ways[step], rival), means[rival])
+            for step in ("deletion_costs", "placement", "moves")
+        ),
         "defrag": _defrag(history, config),
         "caveats": dict(+history.caveats),
         "violations": violations,
     }
 
 
-class _Meter:
-    """Takes the figures of one run, in all and for each pool of GPU nodes."""
+def run_way(
+    history: History,
+    meter: Meter,
+    way: Way,
+    seeds: Sequence[int],
+    config: Config,
+    advance: Callable[[], None] = lambda: None,
+) -> tuple[Results, Json, list[str]]:
+    """Returns the way's results, its mean figures as recorded, and the audit's violations."""
+    arrays: tuple[list[Floats], list[Floats]] = [], []
+    figures, violations = [], []
+    for seed in seeds:
+        for varied in (False,) if history.is_dump else (False, True):
+            records, found = replay(history, way, seed, config, varied)
+            arrays[varied].append(by_period := meter.by_period(records))
+            figures += [] if varied else [meter.figures(records, by_period)]
+            violations += [f"{violation} ({way.policy}, seed {seed})" for violation in found]
+        advance()
+    by_seed = {name: [round(run[name], 4) for run in figures] for name in SUMMED}
+    return Results(*map(np.array, arrays)), _mean(figures) | {"by_seed": by_seed}, violations
 
-    def __init__(self, history: History) -> None:
-        self._history, self._seconds = history, history.end - history.start
-        self.nodes = history.usual_nodes()
-        name_of = PoolNames(history.reaches)
-        self._pools: dict[str, dict[str, float]] = defaultdict(dict)
-        """Each pool has its nodes, each with its GPUs."""
-        self.pool_gpus: Counter[str] = Counter()
-        for name, (node, seconds) in self.nodes.items():
-            self._pools[name_of(node)][name] = node.gpus
-            self.pool_gpus.update({name_of(node): node.gpus * seconds / self._seconds})
-        self.gpus = sum(self.pool_gpus.values())
 
-    def figures(self, records: Sequence[PodRecord]) -> Json:
-        pools = {}
-        for name, nodes in self._pools.items():
-            used = usage(records, nodes, self._history.start, self._history.end)
-            pools[name] = {
-                "allocated_gpus": used.gpu_seconds / self._seconds,
-                "allocated_gpus_at_end": used.gpus_at_end,
-                "busy_node_hours": used.busy_node_seconds / HOUR,
-                "gpus_of_busy_nodes": used.busy_node_gpu_seconds / self._seconds,
-            }
-        sums = {figure: sum(pool[figure] for pool in pools.values()) for figure in _SUMMED}
-        percent = 100 * sums["allocated_gpus"] / self.gpus if self.gpus else None
-        return sums | {"allocated_pct": percent, "pools": pools} | self._waits(records)
+def _compared(
+    meter: Meter, ours: Results, theirs: Results, pools: Collection[str], priced: bool
+) -> Json:
+    def of(weights: dict[str, float], figure: str, less: str = "") -> Json:
+        by_figure = [(name == figure) - (name == less) for name in SUMMED]
+        return difference(
+            ours, theirs, np.outer([weights.get(p, 0) for p in meter.pools], by_figure)
+        )
 
-    def _waits(self, records: Sequence[PodRecord]) -> Json:
-        """A pod that never starts counts with the wait that it had when it left, or at the end."""
-        end, large = self._history.end, [r for r in records if r.pod.is_large and not r.fixed]
-        waits = [r.wait(end if r.runs else min(r.withdrawn, end)) for r in large]
-        timed = waits and not self._history.is_dump
-        return {
-            "gpu_pods_not_placed": sum(bool(r.pod.gpu_milli) and not r.runs for r in records),
-            "large_pods": {
-                "pods": len(large),
-                "not_placed": sum(not record.runs for record in large),
-                "mean_wait_seconds": fmean(waits) if timed else None,
-                "p95_wait_seconds": float(np.percentile(waits, 95)) if timed else None,
-            },
-        }
+    found = {figure: of(dict.fromkeys(pools, 1), figure) for figure in SUMMED}
+    monthly = {pool: _MONTH_HOURS * meter.prices[pool] for pool in pools if pool in meter.prices}
+    money = {
+        "more_work_per_month": of(monthly, "allocated_gpus"),
+        "freed_nodes_per_month": of(monthly, "", less="gpus_of_busy_nodes"),
+    }
+    # A difference within the noise is worth nothing.
+    amounts: Json = {
+        key: 0 if own["within_noise"] else round(own["mean"], 2) for key, own in money.items()
+    }
+    amounts["ranges"] = {key: [round(end, 2) for end in own["range"]] for key, own in money.items()}
+    amounts["unpriced_pools"] = [pool for pool in pools if pool not in monthly]
+    noise = all(found[figure]["within_noise"] for figure in ("allocated_gpus", "busy_node_hours"))
+    return {"within_noise": noise, **found, "money": amounts if monthly and priced else None}
+
+
+def _worth(compared: Json, measure: str) -> float:
+    """Returns a pool's gain in work and in freed nodes together, in money or else in GPUs."""
+    if measure == "money":
+        return float(
+            sum(compared["money"][f"{key}_per_month"] for key in ("more_work", "freed_nodes"))
+        )
+    work, busy = compared["allocated_gpus"], compared["gpus_of_busy_nodes"]
+    return float(
+        work["mean"] * (not work["within_noise"]) - busy["mean"] * (not busy["within_noise"])
+    )
+
+
+def _is_worth_it(compared: Json, rival: Json) -> bool:
+    return any(
+        not compared[figure]["within_noise"]
+        and sign * compared[figure]["mean"] >= _WORTH_A_STEP * rival[figure]
+        for figure, sign in (("allocated_gpus", 1), ("busy_node_hours", -1))
+    )
 
 
 def _mean(runs: Sequence[Json]) -> Json:
@@ -135,29 +187,26 @@ def _mean(runs: Sequence[Json]) -> Json:
     return means
 
 
-def _money(gains: Json, price: float) -> Json:
-    """A difference within the noise is worth nothing."""
-    work, busy = gains["allocated_gpus"], gains["gpus_of_busy_nodes"]
-    monthly = price * _MONTH_HOURS
-    return {
-        "price_per_gpu_hour": price,
-        "more_work_per_month": 0 if work["within_noise"] else round(work["mean"] * monthly, 2),
-        "freed_nodes_per_month": 0 if busy["within_noise"] else round(-busy["mean"] * monthly, 2),
-    }
-
-
 def _defrag(history: History, config: Config) -> Json:
     """Plans as if every pod were snugfit's, as it would be after a rollout."""
     store = fill(Store(config), history.latest)
     schedulers = {pod.scheduler for pod in store.ledger.pods.values()}
-    report = report_of(
-        store, Planner(store, history.latest, schedulers, _MOST_MOVES).for_cluster(), _MOST_MOVES
-    )
-    before = report["fragmentation"]["before"]["fragmented_milli"] / WHOLE
+    proposal = Planner(store, history.latest, schedulers, _MOST_MOVES).for_cluster()
+    report = report_of(store, proposal, _MOST_MOVES)
+    with_gpus = {pod.full_name for pod in store.ledger.pods.values() if pod.needs.demand.gpu}
+    staying = [
+        {"why": why, "pods": len(own), "example": own[0]}
+        for why, pods in report["staying"].items()
+        if (own := [name for name in pods if name in with_gpus])
+    ]
     return {
         "max_moves": _MOST_MOVES,
         "moves": len(report["moves"]),
-        "fragmented_gpus": round(before, 3),
-        "freed_gpus": sum(node["gpus"] for node in report["gain"]["releases"]),
+        "fragmented_gpus": round(report["fragmentation"]["before"]["fragmented_milli"] / WHOLE, 3),
+        "freed_gpus": sum(node["gpus"] for node in report["gain"]["releases"])
+        + sum(
+            pod.needs.demand.gpu_milli / WHOLE for plan in proposal.plans for pod, _ in plan.seated
+        ),
         **report["gain"],
+        "staying": sorted(staying, key=lambda entry: -entry["pods"])[:_MOST_REASONS],
     }

@@ -1,36 +1,30 @@
 """What happened on a cluster, in the form in which it can be replayed under another policy."""
 
 import math
-import random
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from bench.sim.audit import Audit
-from bench.sim.loop.simulation import NodeChange, Simulation
+from bench.sim.loop.simulation import NodeChange
 from bench.sim.outcome import Seat
 from bench.sim.records import PodRecord, PodRun
-from bench.sim.scheduler import Scheduler
 from bench.traces.dump import Worth, read_arrival
 from bench.traces.trace import Arrival
-from extender.config import Config
-from extender.errors import Invalid, UserError
+from extender.errors import Invalid
 from extender.objects.gang import Membership
 from extender.objects.neighbours import Namespaces, read_relations
 from extender.objects.node import ZONE_LABEL
 from extender.objects.pod import Pod
+from extender.objects.volumes import claimed, has_local_storage
 from extender.parsing.fields import Json, objects
 from extender.state.indexes.learner import teaches
 from extender.state.snapshot import Snapshot
-from policies.capacity.cluster import Cluster
-from policies.engine import Engine
 from policies.model.node import Node
 from policies.model.placement import Tenant
 from policies.model.reach import ANYWHERE, NAME, Reach, Requirement
 from policies.model.relations import Neighbour, Relations
-from policies.planning.neighbours import Neighbours, TooEntangled
 
 _SPEC = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "volumes")
 
@@ -50,6 +44,7 @@ class ObservedPod:
     """Under every policy it runs where and when it really did."""
     preassigned: bool = False
     """It was created with a `nodeName`."""
+    opts_out: bool = False
 
     def __post_init__(self) -> None:
         self.spec = {key: self.spec[key] for key in _SPEC if key in self.spec}
@@ -72,20 +67,8 @@ class History:
     unwatched_seconds: float = 0.0
     reaches: list[Reach] = field(default_factory=list)
     """Pools are named by these, the GPU pods' own selectors and tolerations."""
-
-    def replay(self, policy: str, seed: int, config: Config) -> tuple[list[PodRecord], list[str]]:
-        """Returns what becomes of each pod under the policy, and the audit's violations."""
-        pods = self.actual
-        if self.is_dump:  # The order in which the running pods would be placed again is chance.
-            random.Random(seed).shuffle(pods := [one for one in self.actual if one.runs])
-            pods += [one for one in self.actual if not one.runs]
-        records = [replace(one, number=number, runs=[]) for number, one in enumerate(pods)]
-        engine = Engine(policy, Cluster(seed), None, config.cpu_weight)
-        # Only the server's own code can tell why an odd node or tenant refuses a pod.
-        audit = Audit([], refusals=False)
-        scheduler = Scheduler(engine, config, _neighbours(records))
-        Simulation(scheduler, audit, self.end).run(records, self.nodes)
-        return records, audit.violations
+    movable: set[str] = field(default_factory=set)
+    """The names of the ReplicaSets' pods that `defrag` could move."""
 
     def usual_nodes(self) -> dict[str, tuple[Node, float]]:
         """Returns each GPU node in its longest state, with the seconds for which it had GPUs."""
@@ -132,11 +115,14 @@ class History:
                 self._confined(arrival, seen),
                 created=seen.arrived,
                 priority=pod.priority,
-                hints=pod.hints,
+                hints=pod.hints._replace(kind="DaemonSet") if pod.daemon else pod.hints,
                 gang=gang,
                 neighbour=Neighbour(pod.namespace, pod.labels, relations),
                 teaches=teaches(pod),
             )
+            stays = seen.opts_out or pod.resource_claims or pod.gang or has_local_storage(seen.spec)
+            if pod.owner_kind == "ReplicaSet" and not (stays or claimed(seen.spec)):
+                self.movable.add(arrival.name)
             self.actual.append(record := PodRecord(len(self.actual), arrival))
             if seen.tenant and seen.host:
                 run = PodRun(Seat.held_by(seen.tenant, seen.host), seen.started, seen.ended)
@@ -175,16 +161,6 @@ class History:
                     runs = some[min(after, len(some) - 1)].runs
             if runs:
                 record.pod = replace(record.pod, lifetime=runs[0].ended - runs[0].started)
-
-
-def _neighbours(records: Sequence[PodRecord]) -> Neighbours | None:
-    pods = {record.key: record.pod.neighbour for record in records if record.pod.neighbour}
-    if not any(any(pod.relations.required_terms()) for pod in pods.values()):
-        return None
-    try:
-        return Neighbours(pods)
-    except TooEntangled:
-        raise UserError("the pods' affinity and spread terms are too many to evaluate") from None
 
 
 def _most_at_once(observed: Sequence[ObservedPod]) -> dict[str, int]:

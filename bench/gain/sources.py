@@ -8,6 +8,7 @@ from bench.sim.loop.simulation import NodeChange
 from bench.traces.dump import without_report
 from bench.traces.stream import MAX_ARRIVALS
 from extender.config import Config
+from extender.defrag.opt_outs import opt_outs
 from extender.errors import Invalid, UserError
 from extender.objects.pod import read_any_pod
 from extender.parsing.fields import Json, mapping
@@ -124,7 +125,7 @@ class _Reader:
             return
         if not seen:
             seen = ObservedPod(pod, mapping(raw, "spec"), self._when(pod.created), fixed=pod.daemon)
-            self.observed[uid] = seen
+            self.observed[uid], seen.opts_out = seen, any(opt_outs(raw, {}))
             if pod.node:
                 seen.fixed |= self.start is None
                 fresh = self.now - pod.created < _FRESH_SECONDS

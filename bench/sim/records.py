@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from bench.sim.outcome import Outcomes, Seat, allocated_milli
 from bench.traces.trace import Arrival
 from policies.model.demand import WHOLE
+from policies.model.hints import DAEMONS
 from policies.model.placement import Tenant
 
 
@@ -72,7 +73,7 @@ def placements_of(records: Sequence[PodRecord]) -> tuple[Outcomes, list[float | 
 
 @dataclass(slots=True)
 class Usage:
-    """What some runs add up to over a span of time. A node is busy while it runs a GPU pod."""
+    """What some runs add up to over a span of time. A node is busy while it runs any pod but a daemon."""
 
     gpu_seconds: float = 0
     busy_node_seconds: float = 0
@@ -88,24 +89,25 @@ def usage(
 ) -> Usage:
     """`gpus` has the size of each node. Runs on other nodes are left out."""
     changes = sorted(
-        (max(when, start), step, run.seat.node, milli)
+        (max(when, start), step, run.seat.node, milli, record.pod.hints.kind not in DAEMONS)
         for record in records
         for run in record.runs
-        if run.seat.node in gpus and (milli := allocated_milli(record.pod, run.seat))
+        if run.seat.node in gpus and run.ended > start
+        for milli in [allocated_milli(record.pod, run.seat)]
         for when, step in ((run.started, 1), (run.ended, -1))
         if when <= end
     )
     total, pods = Usage(), Counter[str]()
     last, nodes, size, held = start, 0, 0.0, 0.0
-    for now, step, node, milli in [*changes, (end, 0, "", 0)]:
+    for now, step, node, milli, bills in [*changes, (end, 0, "", 0, False)]:
+        total.gpu_seconds += (now - last) * held / WHOLE
         if nodes and now > last:
-            total.gpu_seconds += (now - last) * held / WHOLE
             total.busy_node_seconds += (now - last) * nodes
             total.busy_node_gpu_seconds += (now - last) * size
             total.idle_share_seconds += (now - last) * (1 - held / WHOLE / size) if size else 0
-        opened = (pods[node] + step > 0) - (pods[node] > 0)
-        pods[node] += step
+        opened = (pods[node] + step * bills > 0) - (pods[node] > 0)
+        pods[node] += step * bills
         last, nodes, held = now, nodes + opened, held + step * milli
         size += opened * gpus.get(node, 0)
-    total.gpus_at_end = held / WHOLE if nodes else 0
+    total.gpus_at_end = round(held / WHOLE, 9)
     return total

@@ -1,15 +1,9 @@
 """The CPU time and memory that `snugfit deletion-costs` needs, as the number of replicas grows."""
 
-import os
-import subprocess
-
-import orjson
-
 from bench.plane.control_plane import ControlPlane
-from bench.plane.process import PYTHON_MODULE
+from bench.speed.command import measured
 from bench.speed.realistic import GPU_PODS_PER_NODE, realistic_node, realistic_pod
 from bench.speed.stub import start_stub
-from extender.errors import UserError
 from extender.parsing.fields import Json
 
 
@@ -29,16 +23,7 @@ async def _run(plane: ControlPlane, replicas: int) -> Json:
     nodes = -(-replicas // GPU_PODS_PER_NODE)
     pods = (realistic_pod(number, nodes) for number in range(replicas))
     stub = await start_stub(plane, nodes=map(realistic_node, range(nodes)), pods=pods)
-    words = ("deletion-costs", "--json", f"--kubeconfig={plane.write_kubeconfig({}, stub)}")
-    with (printed := plane.write("costs.json", "")).open("wb") as file:
-        child = subprocess.Popen([*PYTHON_MODULE, "extender", *words], stdout=file)
-        _, child.returncode, used = os.wait4(child.pid, 0)
-    if child.returncode:
-        raise UserError("`snugfit deletion-costs` failed")
-    report = orjson.loads(printed.read_bytes())
-    return {
-        "replicas": report["replicas"],
-        "writes": len(report["writes"]),
-        "cpu_seconds": used.ru_utime + used.ru_stime,
-        "peak_resident_mib": used.ru_maxrss >> 10,
-    }
+    report, used = measured(
+        plane, "deletion-costs", f"--kubeconfig={plane.write_kubeconfig({}, stub)}"
+    )
+    return {"replicas": report["replicas"], "writes": len(report["writes"]), **used}

@@ -71,9 +71,7 @@ class Prices:
         self._of_model = lru_cache(maxsize=1024)(self._match)
 
     def per_gpu(self, node: Node) -> float | None:
-        if (pool := pool_label(node)) in self._stated:
-            return self._stated[pool]
-        return self._of_model(node.devices[0].model) if node.devices else None
+        return self.of(pool_label(node), node.devices[0].model if node.devices else "")
 
     def per_node(self, node: Node) -> float | None:
         return None if (price := self.per_gpu(node)) is None else price * node.gpus
@@ -82,9 +80,9 @@ class Prices:
         """Returns what it is worth to release the node: its price, or else its GPUs."""
         return node.gpus if (price := self.per_node(node)) is None else price
 
-    def of_model(self, model: str) -> float | None:
-        """A key matches whole words, so "L4" is no "NVIDIA-L40S". The longest such key counts."""
-        return self._of_model(model)
+    def of(self, pool: str, model: str) -> float | None:
+        """A key matches whole words of a model, so "L4" is no "NVIDIA-L40S". The longest one counts."""
+        return self._stated[pool] if pool in self._stated else self._of_model(model)
 
     def _match(self, model: str) -> float | None:
         matching = [key for key in self._stated if _words(key) in _words(model)]

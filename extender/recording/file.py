@@ -1,6 +1,8 @@
 """The file of a recording: a line of JSON for each event, after a line that names the format."""
 
 import fcntl
+import gzip
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from io import FileIO
@@ -40,12 +42,17 @@ class Event(msgspec.Struct, omit_defaults=True):
 
 
 def read_events(path: Path) -> Iterator[Event]:
-    """A last line that was cut short is passed over."""
-    return (event for event, _ in _entries(path) if isinstance(event, Event))
+    """A last line that was cut short is passed over. A file named *.gz is unpacked."""
+    try:
+        yield from (event for event, _ in _entries(path) if isinstance(event, Event))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: cannot be unpacked: {error}") from None
 
 
 def open_alone(path: Path) -> FileIO:
     """Opens a recording for appending, and keeps every other recorder out until it is closed."""
+    if path.suffix == ".gz":
+        raise UserError(f"{path}: a recording is written as plain text; compress it afterwards")
     file = path.open("ab", buffering=0)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -111,7 +118,7 @@ class Writer:
 
 def _entries(path: Path) -> Iterator[tuple[Header | Event, int]]:
     """Yields each whole line's entry, and the offset of its end."""
-    with path.open("rb") as file:
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         header = _header(path, file.readline(MAX_LINE_BYTES))
         yield header, file.tell()
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 2):

@@ -40,7 +40,7 @@ def test_compare_names_the_winner_and_shows_what_was_not_measured(tmp_path):
     text = bench(*words, "--jobs", 1).stdout
     packed, spread = json.loads((tmp_path / "results.json").read_text())["runs"]
     lead = 12 * (packed["allocated_pct"] - spread["allocated_pct"]) / 100
-    assert text.startswith(f"gpu-binpack wins, with {lead:.1f} more GPUs than least-allocated.")
+    assert text.startswith(f"gpu-binpack wins, with {lead:.0f} more GPUs than least-allocated.")
     assert "4 nodes with 12 GPUs (12 T4)" in text
     assert text.count("| - | - |") == 2
     assert (packed["large_pods"], packed["large_pods_admitted_pct"]) == (0, None)

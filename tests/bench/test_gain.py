@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -14,6 +15,7 @@ from tests.manifests import (
     katalyst,
     kubelet,
     owned,
+    pod,
     pod_affinity,
     replicated,
     snapshot_file,
@@ -183,10 +185,16 @@ def test_a_real_gain_is_priced_and_defrag_is_asked(tmp_path):
 
 @pytest.mark.parametrize(
     ("ours", "noise"),
-    [([110, 111, 112], False), ([90, 91, 89], False), ([130, 99, 130], True), ([100.01] * 3, True)],
+    [
+        ([110, 111, 112], False),
+        ([90, 91, 89], False),
+        ([130, 99, 130], True),
+        ([100] + [110] * 9, False),
+        ([100.01] * 3, True),
+    ],
 )
 def test_noise(ours, noise):
-    assert margin(ours, [100] * 3)["within_noise"] is noise
+    assert margin(ours, [100] * len(ours))["within_noise"] is noise
 
 
 def test_a_recording_that_shows_nothing_says_why(tmp_path):
@@ -206,3 +214,53 @@ def test_a_dump_forgets_the_kubelets_report_beside_an_agents(tmp_path):
     dump = snapshot_file(tmp_path, operator_node("a"), katalyst("a"), kubelet("a", free=(1, 2)))
     (node,) = read_cluster(tmp_path / dump)
     assert [z.available == z.allocatable for z in node.topology.kubelet.zones] == [True, True]
+
+
+def halving(folder, hours=1):
+    """A Deployment fills four nodes, and loses half its pods evenly, as under the stock controller."""
+    pods = [
+        life(replica(asking(f"web-{n}", 2)), -1, f"n{n // 4}", ends=0.1 if n % 2 else None)
+        for n in range(16)
+    ]
+    nodes = (joins(operator_node(f"n{n}", 8, "H100")) for n in range(4))
+    return recording(
+        folder,
+        hours,
+        *nodes,
+        *pods,
+        life(asking("job"), 0, "l4"),
+        joins(operator_node("l4", 4, "L4")),
+    )
+
+
+def test_each_policy_chooses_a_replica_sets_departures_and_pools_have_their_own_prices(tmp_path):
+    report = gain(*halving(tmp_path), "--price", "H100=4", "--price", "L4=1")
+    steps = {step["step"]: step for step in report["steps"]}
+    assert list(steps) == ["tune", "deletion_costs", "placement", "moves"]
+    assert steps["deletion_costs"]["busy_node_hours"]["mean"] == pytest.approx(-2 * 0.9)
+    assert list(report["pools"]) == ["H100", "L4"]
+    assert report["money"]["freed_nodes_per_month"] == pytest.approx(16 * 0.9 * 4 * 730)
+    low, high = report["money"]["ranges"]["freed_nodes_per_month"]
+    assert low < report["money"]["freed_nodes_per_month"] < high
+    assert (report["too_short"], report["stop_after_tuning"]) == (True, False)
+    assert "too short" in report["headline"]
+    assert "of its own" in bench("gain", *halving(tmp_path), "--price", 1, "--price", 2).output
+
+
+def test_a_node_is_billed_for_any_pod_but_a_daemon_and_those_who_stay_put_are_named(tmp_path):
+    nodes = (joins(operator_node(name)) for name in "abc")
+    pods = life(pod("cpu"), -1, "a"), life(owned(asking("agent"), "DaemonSet"), -1, "b")
+    words = recording(tmp_path, 1, *nodes, *pods, life(asking("bare"), 0, "c"))
+    assert gain(*words)["actual"]["busy_node_hours"] == 2
+    (packed := tmp_path / "week.jsonl.gz").write_bytes(gzip.compress(words[1].read_bytes()))
+    text = " ".join(bench("gain", "--recording", packed).stdout.split())
+    assert "`default/bare` stays put because no controller would recreate it" in text
+    assert "Stop at the first step" in text
+    packed.write_bytes(packed.read_bytes()[:-20])
+    assert "cannot be unpacked" in bench("gain", "--recording", packed).output
+
+
+def test_alike_nodes_still_give_a_range_that_has_a_width(tmp_path):
+    (jobs := tmp_path / "jobs.csv").write_text("gpus,seconds\n1,900000\n4,2000000\n8,700000\n")
+    (pair,) = json.loads(bench("ranges", jobs, "--pairs=1", "--json").stdout)["by_pair"]
+    assert pair["range"][0] < pair["range"][1]

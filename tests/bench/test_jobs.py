@@ -137,7 +137,7 @@ def test_compare_gives_ratios_of_means_to_the_rival_without_moves(jobs, tmp_path
     for path in (tmp_path / "runs").iterdir():
         path.write_text(path.read_text().replace('"planner":"defrag",', ""))
     again = bench(*words, "--policy", "best-fit", "--out", tmp_path).stdout
-    assert "4 run(s) with moves were saved by an earlier release" in again
+    assert "An earlier release saved 4 runs here" in again
 
 
 @pytest.mark.parametrize(

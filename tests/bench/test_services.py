@@ -139,7 +139,9 @@ def test_compare_runs_the_rivals_beside_the_costs(saved, tmp_path):
     words = ["compare", saved(waves(200)), "--seeds=1-2", "--jobs=1", f"--out={tmp_path}/out"]
     result = CliRunner().invoke(main, list(map(str, words)))
     rows = [line.split(" | ") for line in result.stdout.splitlines() if line.startswith("| list")]
-    ratio, restarts = ({row[1]: row[column] for row in rows} for column in (3, 5))
+    ratio, restarts = (
+        {row[1].removesuffix(" (best)"): row[column] for row in rows} for column in (3, 5)
+    )
     assert (ratio["gpu-binpack"], restarts["snug + deletion costs"]) == ("1.000", "0.00")
     assert float(ratio["the least possible"]) <= float(ratio["snug + deletion costs"]) < 1
     assert float(restarts["gpu-binpack + constant consolidation"]) > 0

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from bench.sim.loop.moves import REST_SECONDS, move_rules
 from bench.sim.loop.simulation import Simulation, Stage
@@ -91,15 +92,24 @@ class Emptier:
         for one in sim.running.values():
             if one.pod.hints.kind in SERVICES:
                 services.setdefault(one.pod.hints.family, []).append(one)
-        movable, left = {}, {}
+        movable, left, every = {}, {}, scheduler.cluster.nodes
+
+        @cache
+        def unlike(name: str) -> frozenset[str]:
+            """A pod keeps its kind of GPU."""
+            kinds = {n: {(d.model, d.part) for d in node.devices} for n, node in every.items()}
+            return frozenset(n for n in every if kinds[name] and kinds[n] != kinds[name])
+
         for pods in services.values():
             resting = [
                 p for p in pods if p.runs[1:] and p.runs[-1].started > sim.now - REST_SECONDS
             ]
             nodes = frozenset(one.runs[-2].seat.node for one in resting)
-            for one in (p for p in pods if p.runs[-1].seat.node in due and p not in resting):
+            keys = {one.key for one in resting}
+            for one in (p for p in pods if p.runs[-1].seat.node in due and p.key not in keys):
                 if self._may_move(one):
-                    movable[one.key], left[one.key] = one.pod.demand, nodes
+                    movable[one.key] = one.pod.demand
+                    left[one.key] = nodes | unlike(one.runs[-1].seat.node)
         rules = move_rules(scheduler, movable, left)
 
         def allows(key: str, cluster: Cluster) -> Bools:

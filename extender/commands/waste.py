@@ -1,0 +1,111 @@
+"""`snugfit waste`."""
+
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from extender.commands import options
+from extender.config import load_config
+from extender.errors import UserError
+from extender.objects.pools import Prices
+from extender.parsing.fields import Json
+from extender.parsing.saving import save_files
+from extender.reports.text import printable
+from extender.waste.account import Account
+from extender.waste.dcgm import Dcgm
+from extender.waste.figures import figures
+from extender.waste.prometheus import connect
+from extender.waste.report import as_page, as_text
+
+_UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60}
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 600, 400 * 86_400
+
+
+def _window(written: str) -> int:
+    parts = re.findall(r"(\d{1,6})([wdhm])", written)
+    seconds = sum(int(count) * _UNITS[unit] for count, unit in parts)
+    if (
+        "".join(map("".join, parts)) != written
+        or not _SHORTEST_WINDOW <= seconds <= _LONGEST_WINDOW
+    ):
+        raise ValueError("expected a time from 10m to 400d, such as 7d or 36h")
+    return seconds
+
+
+def _label(written: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([a-zA-Z_]\w*)=(.*)", written, re.ASCII | re.DOTALL)):
+        raise ValueError("expected NAME=VALUE, such as cluster=prod")
+    return match[1], match[2]
+
+
+@click.command(
+    epilog=options.example(
+        "snugfit waste --prometheus http://localhost:9090",
+        "snugfit waste --prometheus https://thanos.example.com --label cluster=prod --out report",
+    )
+)
+@click.option(
+    "--prometheus", "url", required=True, metavar="URL", help="It must scrape dcgm-exporter."
+)
+@click.option("--window", type=_window, default="7d", metavar="TIME", help="How far to look back.")
+@click.option(
+    "--label",
+    "labels",
+    type=_label,
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Repeatable. Read only the series with this label, such as one cluster's.",
+)
+@click.option("--token-file", type=options.FILE, help="A file that holds a bearer token.")
+@click.option("--ca-file", type=options.FILE, help="The CA of the server's certificate.")
+@click.option("--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Repeatable.")
+@options.config
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for waste.html, waste.json and waste.txt.",
+)
+@options.as_json
+def waste(
+    url: str,
+    window: int,
+    labels: Sequence[tuple[str, str]],
+    token_file: Path | None,
+    ca_file: Path | None,
+    headers: Sequence[str],
+    config_file: Path | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Show where the GPU-hours went, by dcgm-exporter's series. Nothing is installed or changed."""
+    prices = Prices(load_config(config_file).prices)
+    if len(dict(labels)) < len(labels):
+        raise click.UsageError("give each --label once")
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+
+    async def read() -> Json:
+        async with connect(url, token_file, ca_file, headers) as server:
+            await (dcgm := Dcgm(server, dict(labels), window, time.time())).open()
+            account = Account(dcgm.interval)
+            async for samples in dcgm.samples():
+                account.add(samples)
+        if not account.cards:
+            raise UserError(f"{server.name} has no sample of dcgm-exporter's in that window")
+        return figures(account, prices, dcgm.start, dcgm.end) | {"warnings": list(server.warnings)}
+
+    report = options.run_until_signalled(read())
+    for warning in report["warnings"]:
+        click.echo(printable(f"The server answered only in part: {warning}"), err=True)
+    click.echo(options.json_text(report) if as_json else as_text(report))
+    if out:
+        texts = {
+            "json": options.json_text(report).decode(),
+            "txt": as_text(report),
+            "html": as_page(report),
+        }
+        save_files(out, {f"waste.{suffix}": f"{text}\n" for suffix, text in texts.items()})
+        click.echo(f"The page is {out / 'waste.html'}", err=True)

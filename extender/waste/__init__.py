@@ -1,0 +1,1 @@
+"""`snugfit waste`: where the GPU-hours went, by dcgm-exporter's series in a Prometheus."""
