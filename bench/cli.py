@@ -7,6 +7,7 @@ from bench.commands.compare import compare
 from bench.commands.demo import demo
 from bench.commands.faults import faults
 from bench.commands.gain import gain
+from bench.commands.kubelets import kubelets
 from bench.commands.live import live
 from bench.commands.ranges import ranges
 from bench.commands.replay import replay
@@ -16,7 +17,7 @@ from extender.commands.options import Commands, example
 
 @click.group(
     cls=Commands,
-    commands=[gain, replay, compare, live, demo, augment, faults, speed, ranges],
+    commands=[gain, replay, compare, live, demo, augment, faults, kubelets, speed, ranges],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
     epilog=example("snugfit-bench demo"),
 )

@@ -21,7 +21,7 @@ from bench.sim.services import ServiceRun, write_replicas
 from bench.traces.jobs import job_stream
 from bench.traces.services import ServiceList
 from bench.traces.stream import stream
-from extender.commands.options import as_json, example
+from extender.commands.options import as_json, example, refuse_flags
 from extender.parsing.fields import Json
 from policies.scoring import DEFAULT_POLICY, POLICIES
 
@@ -34,6 +34,7 @@ _DIALECTS = RENDERINGS | {"dra": Dra()}
         "snugfit-bench live --job-list jobs.csv --policy gpu-binpack",
         "snugfit-bench live --service-list services.csv --deletion-costs --seconds 600",
         "snugfit-bench live --mig-nodes 16 --dra-allocate",
+        "snugfit-bench live --kubelets 4",
     )
 )
 @inputs.nodes
@@ -62,6 +63,13 @@ _DIALECTS = RENDERINGS | {"dra": Dra()}
     metavar="COUNT",
     help="In place of --nodes and --pods: nodes of four partitionable A100s, "
     "and a made-up mix of claims for MIG profiles.",
+)
+@click.option(
+    "--kubelets",
+    type=click.IntRange(1, 32),
+    metavar="COUNT",
+    help="In place of any list: real kubelets with NUMA rules, and random pods. "
+    "Counts the pods that they kill, under the stock scheduler and under the policy.",
 )
 @options.seed
 @options.load
@@ -92,11 +100,22 @@ def live(
     accelerators: tuple[str, ...],
     dra_allocate: bool,
     mig_nodes: int | None,
+    kubelets: int | None,
     service_list: tuple[Path, ...],
     deletion_costs: bool,
     **job_options: Any,
 ) -> None:
     """Run a trace through a real kube-scheduler on loopback, and audit the API server's pods."""
+    if kubelets:
+        given = click.get_current_context().params.keys() - {
+            "kubelets",
+            "policy",
+            "seed",
+            "as_json",
+        }
+        refuse_flags(sorted(given), "does not go with --kubelets")
+        options.report(options.run(_run_on_kubelets(kubelets, policy, seed)), as_json)
+        return
     also = ("pods", "policy", "seed", "cpu_weight", "seconds", "placements", "as_json")
     if lists := service_lists.chosen(service_list, [pods] if pods else [], also):
         settings, services = (
@@ -155,6 +174,17 @@ def live(
     if mig_nodes:
         summary["admitted_by_profile"] = admitted_by_profile(result.outcomes)
     options.report(summary, as_json)
+
+
+async def _run_on_kubelets(count: int, policy: str, seed: int) -> Json:
+    from bench.plane.kubelets.live import PODS_PER_NODE, live_on_kubelets  # It needs the extra.
+
+    found = {}
+    for name in dict.fromkeys((runs.STOCK, policy)):
+        async with control_plane() as plane:
+            with options.progress(name, count * PODS_PER_NODE) as advance:
+                found[name] = await live_on_kubelets(plane, count, Settings(name, seed), advance)
+    return found
 
 
 async def _run_services(

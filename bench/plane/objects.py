@@ -10,6 +10,7 @@ from extender.parsing.fields import Json
 
 PODS = "/api/v1/namespaces/default/pods"
 NODES = "/api/v1/nodes"
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 T = TypeVar("T")
 
 
@@ -26,6 +27,28 @@ async def for_each(items: Iterable[T], action: Callable[[T], Awaitable[object]])
 
 async def create_all(api: Api, path: str, objects: Iterable[Json]) -> None:
     await for_each(objects, lambda raw: api.call("POST", path, raw))
+
+
+async def install_crd(
+    api: Api, api_version: str, kind: str, plural: str, scope: str = "Cluster"
+) -> None:
+    """Makes the API server take any object of that kind, unless it has such a definition already."""
+    group, version = api_version.split("/")
+    if await api.get(f"{CRDS}/{plural}.{group}"):
+        return
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    approval = {"api-approved.kubernetes.io": "unapproved, for tests"}
+    spec = {
+        "group": group,
+        "scope": scope,
+        "names": {"plural": plural, "kind": kind},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    metadata = {"name": f"{plural}.{group}", "annotations": approval}
+    await api.call("POST", CRDS, {"metadata": metadata, "spec": spec})
+    async with asyncio.timeout(60):
+        while not await api.get(f"/apis/{api_version}/{plural}"):
+            await asyncio.sleep(0.1)
 
 
 async def delete_pod(api: Api, name: str) -> None:

@@ -60,6 +60,10 @@ class Process:
         user, system = stat.read_text().rpartition(")")[2].split()[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
+    @property
+    def last_words(self) -> str:
+        return self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+
     def spawn(self) -> None:
         with self.log.open("ab") as log:
             self._child = subprocess.Popen(
@@ -79,8 +83,7 @@ class Process:
                 if await self.ready():
                     return
             await asyncio.sleep(0.05)
-        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise UserError(f"{self.log.stem} did not start: {last}")
+        raise UserError(f"{self.log.stem} did not start: {self.last_words}")
 
     async def terminate(self) -> int:
         """Stop it gracefully. Returns its exit status."""

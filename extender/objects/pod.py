@@ -1,6 +1,7 @@
 """A Pod object, as a demand and the few other facts that scheduling needs."""
 
 import logging
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -38,7 +39,8 @@ _MOST_CLAIMS = _MOST_GATES = 16
 _MOST_RESOURCE_CLAIMS = 257
 
 READ_ANNOTATIONS = frozenset({ZONES, *katalyst.ANNOTATIONS, *dialects.ANNOTATIONS})
-_REJECTIONS = ("UnexpectedAdmissionError", "TopologyAffinityError", "SMTAlignmentError")
+_SPLIT_CORE = "SMTAlignmentError"
+_REJECTIONS = ("UnexpectedAdmissionError", "TopologyAffinityError", _SPLIT_CORE)
 _CACHED_BYTES = 8192
 
 
@@ -116,6 +118,8 @@ class Pod:
     images: tuple[str, ...] = ()
     """The images of its containers, while it has no node."""
     release: Release | None = None
+    core_threads: int = 0
+    """The CPUs in a core, if the kubelet named them when it killed the pod under `full-pcpus-only`."""
 
     @property
     def full_name(self) -> str:
@@ -191,6 +195,7 @@ def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "")
         sys.intern(text(unscheduled, "message")[:_LONGEST_MESSAGE]),
         () if node else images_of_pod(spec),
         read_release(annotations) if RELEASED in annotations else None,
+        _core_threads(status),
     )
 
 
@@ -300,6 +305,12 @@ def _unscheduled(status: Json) -> Json:
 def _rejection(status: Json) -> str:
     reason = text(status, "reason") if status.get("phase") == "Failed" else ""
     return reason[:100] if reason in _REJECTIONS or reason.startswith("OutOf") else ""
+
+
+def _core_threads(status: Json) -> int:
+    killed = status.get("reason") == _SPLIT_CORE
+    found = killed and re.search(r"(?i)cpus per core = ([1-9]\d?)\b", text(status, "message"))
+    return int(found[1]) if found else 0
 
 
 def _running_cpu(requests: Requests, qos: katalyst.Qos) -> tuple[tuple[str, int], ...]:

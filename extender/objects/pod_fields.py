@@ -32,7 +32,7 @@ POD_FIELDS: type = having(
     ),
     status=str
     | having(
-        "resourceClaimStatuses phase reason resize startTime nominatedNodeName conditions",
+        "resourceClaimStatuses phase reason message resize startTime nominatedNodeName conditions",
         containerStatuses=_STATUSES,
         initContainerStatuses=_STATUSES,
     ),

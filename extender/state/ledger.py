@@ -19,7 +19,7 @@ from extender.state.nodes.inventory import Inventory
 from extender.state.reserving import Reserver
 from extender.state.usage import Usage
 from policies.engine import Engine
-from policies.model.demand import CLAIMED, Amounts
+from policies.model.demand import CLAIMED, ZoneDemand
 from policies.model.placement import Placement, Refusal, Tenant
 from policies.reservations import Reservations
 from policies.view import View
@@ -109,6 +109,8 @@ class Ledger:
         """Take in a pod from a watch event or a list. Returns whether the ledger changed."""
         if pod.finished:
             self.indexes.failures.observe(pod, just_now=not listed and pod.uid not in self._gone)
+            if pod.core_threads > 1:
+                self._inventory.split_core_rejected(pod.node, pod.core_threads, pod.started)
             if pod.rejection:
                 self._uncount(pod.uid)  # It never ran, so it says nothing of how long pods run.
             return self.forget(pod.uid)
@@ -198,9 +200,9 @@ class Ledger:
                     if given != tenant:
                         self.cluster.add(hold.pod.uid, given)
 
-    def pinned_on(self, name: str) -> list[tuple[str, Amounts]]:
+    def pinned_on(self, name: str) -> list[tuple[str, ZoneDemand]]:
         bound = sorted(self._bound_to(name), key=lambda pod: pod.started)
-        return [(pod.uid, pod.needs.demand.zones.pinned_total) for pod in bound]
+        return [(pod.uid, pod.needs.demand.zones) for pod in bound]
 
     # What the verbs decide.
 
@@ -365,7 +367,7 @@ class Ledger:
         if changed := tenant != known:
             self.cluster.add(pod.uid, tenant)
         # Even if its hold was the same tenant: only a bound pod can appear in a report.
-        self._inventory.tenant_arrived(pod.node, pod.uid, pod.needs.demand.zones.pinned_total)
+        self._inventory.tenant_arrived(pod.node, pod.uid, pod.needs.demand.zones)
         return changed
 
     def _uncount(self, uid: str) -> bool:

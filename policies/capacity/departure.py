@@ -46,4 +46,6 @@ def _unreported(topology: Topology, key: str, tenant: Tenant) -> Topology:
             zone = replace(zone, available=available, occupied=occupied)
         zones.append(zone)
     reported = {other: where for other, where in topology.reported.items() if other != key}
-    return replace(topology, zones=tuple(zones), reported=reported)
+    used = {zone.id for zone in zones if zone.available != zone.allocatable}
+    groups = {zone: group for zone, group in topology.memory_groups.items() if used & set(group)}
+    return replace(topology, zones=tuple(zones), reported=reported, memory_groups=groups)

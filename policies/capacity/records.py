@@ -41,6 +41,7 @@ def node_record(free: Room, companions: Sequence[str] = ()) -> tuple[object, ...
         UNLIMITED if free.pods is None else free.pods,
         companion_amounts(free.extras, companions),
         zones.ordinary_cpu_milli if zones and not zones.pins_all else NEVER_CLOSED,
+        node.core_threads,
     )
 
 

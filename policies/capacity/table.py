@@ -42,6 +42,7 @@ NODE = np.dtype(
         ("pods", np.int64),  # how many more it may take
         ("extras", np.int64, (COMPANIONS,)),  # what is left of each of Kinds.companions
         ("ordinary_cpu", np.int64),  # what pods that are not NUMA-bound request, or NEVER_CLOSED
+        ("core_threads", np.int16),
     ],
     align=True,
 )

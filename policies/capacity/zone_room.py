@@ -44,6 +44,10 @@ class ZoneRoom:
     """What the tenants that are not NUMA-bound request, unless `pins_all`."""
     kubelet: "ZoneRoom | None" = None
     """What is left of `Topology.kubelet`."""
+    memory_groups: tuple[int, ...] = ()
+    """Under a memory manager, for each zone: a bit for the position of each zone in its group. A
+    zone that holds no memory has none."""
+    full_cores: bool = False
     ordinary_limits: tuple[float, float] = field(init=False, repr=False)
     """The most CPU and memory that the node's agent would grant a pod that is not NUMA-bound."""
     _listed: frozenset[str] = field(init=False, repr=False)
@@ -54,6 +58,12 @@ class ZoneRoom:
         # The agent sums these pods' CPU, but checks the memory of each by itself.
         limits = self._unbound(CPU) - self.ordinary_cpu_milli, self._unbound(MEMORY)
         object.__setattr__(self, "ordinary_limits", limits)
+
+    @property
+    def judges_pods(self) -> bool:
+        """Whether the node's kubelet has a rule about zones for the pods that it pins."""
+        has_rule = self.alignment is not Alignment.NONE or self.memory_groups or self.full_cores
+        return self.pins_all and bool(has_rule)
 
     def _unbound(self, resource: str) -> float:
         """Returns how much lies in the zones that no bound tenant has closed to ordinary pods."""
@@ -156,7 +166,18 @@ def _zone_room(topology: Topology, tenants: Mapping[str, Tenant], binds: bool) -
     )
     rules = (topology.alignment, topology.pod_scope, topology.pins_all)
     kubelet = topology.kubelet and _zone_room(topology.kubelet, tenants, binds=False)
-    return _intern(zones, *rules, shared[CPU], shared[MEMORY], unlocated, ordinary_cpu, kubelet)
+    others = (shared[CPU], shared[MEMORY], unlocated, ordinary_cpu, kubelet)
+    return _intern(zones, *rules, *others, _memory_groups(topology, free), topology.full_cores)
+
+
+def _memory_groups(topology: Topology, free: Mapping[int, Mapping[str, int]]) -> tuple[int, ...]:
+    """A zone in use is on its own, unless it is known to be in a group."""
+    if not topology.memory_manager:
+        return ()
+    bits = {zone.id: 1 << position for position, zone in enumerate(topology.zones)}
+    used = {z.id for z in topology.zones if free[z.id].get(MEMORY) != amount(z.allocatable, MEMORY)}
+    groups = (topology.memory_groups.get(zone, (zone,) * (zone in used)) for zone in bits)
+    return tuple(sum(bits.get(zone, 0) for zone in group) for group in groups)
 
 
 def spread(need: Mapping[str, int], zones: list[dict[str, int]]) -> None:

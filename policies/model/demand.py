@@ -149,6 +149,10 @@ class ZoneDemand:
     dedicated: bool = False
     """It asks its node's agent for cores of its own."""
 
+    @property
+    def pins_cpu(self) -> bool:
+        return any(name == CPU for name, _ in self.pinned_total)
+
 
 NO_ZONES = ZoneDemand()
 

@@ -95,6 +95,16 @@ class Alignment(Enum):
     SINGLE_ZONE = "single-numa-node"
 
 
+class Pinning(NamedTuple):
+    """What a kubelet is predicted to give one pod, by the id of each zone."""
+
+    taken: Mapping[int, Amounts]
+    unreported: Mapping[int, Amounts]
+    """The part that only init containers used. The pod keeps it, but no report counts it."""
+    memory: tuple[tuple[int, ...], ...]
+    """The zones of each container's memory."""
+
+
 @dataclass(frozen=True, slots=True)
 class Topology:
     """A node's NUMA zones, and its rules for placing pods in them."""
@@ -111,6 +121,12 @@ class Topology:
     """Tenants unreported for so long that they are taken to be where they were predicted."""
     kubelet: "Topology | None" = None
     """Where an agent places the NUMA-bound pods: what the kubelet aligns besides, for every pod."""
+    memory_manager: bool = False
+    """The kubelet pins the memory of Guaranteed pods, whatever its topology policy."""
+    memory_groups: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """By zone: the zones that the memory manager is known to hand out together with it."""
+    full_cores: bool = False
+    """The kubelet runs with `full-pcpus-only`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +163,8 @@ class Node:
     counted: tuple[Counted, ...] = ()
     autoscaled: bool = False
     """An autoscaler removes the node once it is empty."""
+    core_threads: int = 1
+    """Under `full-pcpus-only`, a container's own CPUs must be a multiple of this."""
 
     @property
     def resources(self) -> set[str]:

@@ -6,13 +6,12 @@ import time
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.plane.objects import NODES, PODS, create_all, delete_pod, refusal_message
+from bench.plane.objects import NODES, PODS, create_all, delete_pod, install_crd, refusal_message
 from extender.config import Config
 from extender.scheduler_config import scheduler_config
 from extender.state.snapshot import fetch_snapshot, fill
 from extender.state.store import Store
 
-CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 PLURALS = {
     "CustomNodeResource": "customnoderesources",
     "NodeResourceTopology": "noderesourcetopologies",
@@ -76,23 +75,11 @@ class Cluster:
         await delete_pod(self.api, name)
 
     async def install_crd(self, example):
-        group, version = example["apiVersion"].split("/")
-        plural = PLURALS[example["kind"]]
-        if await self.api.get(f"{CRDS}/{plural}.{group}"):
-            return
-        schema = {
-            "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-        }
-        approval = {"api-approved.kubernetes.io": "unapproved, for tests"}
-        spec = {
-            "group": group,
-            "scope": "Namespaced" if "namespace" in example["metadata"] else "Cluster",
-            "names": {"plural": plural, "kind": example["kind"]},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-        }
-        metadata = {"name": f"{plural}.{group}", "annotations": approval}
-        await self.api.call("POST", CRDS, {"metadata": metadata, "spec": spec})
-        await until(lambda: self.api.get(path_of(example)))
+        kind, scope = (
+            example["kind"],
+            "Namespaced" if "namespace" in example["metadata"] else "Cluster",
+        )
+        await install_crd(self.api, example["apiVersion"], kind, PLURALS[kind], scope)
         self.custom.add(path_of(example))
 
     async def pod(self, name):

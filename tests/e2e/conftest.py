@@ -1,8 +1,8 @@
 import pytest
 
 from bench.plane.control_plane import control_plane
-from bench.plane.objects import NODES, PODS, delete_all
-from tests.e2e.cluster import CRDS, Cluster, until
+from bench.plane.objects import CRDS, NODES, PODS, delete_all
+from tests.e2e.cluster import Cluster, until
 from tests.e2e.workloads import workloads  # noqa: F401
 
 

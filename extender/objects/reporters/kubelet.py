@@ -8,6 +8,7 @@ from extender.objects.reporters.koordinator import CpuInfo, read_cpu_info
 from extender.objects.reporters.topology import MAX_LISTED_ID, Allocation, check_zones, read_policy
 from extender.parsing.fields import Json, integer, mapping, objects, shown, text, text_map, texts
 from extender.parsing.quantity import quantity
+from policies.model.demand import MEMORY
 from policies.model.node import Alignment, Topology, Zone
 
 
@@ -38,8 +39,10 @@ def read_report(raw: Json) -> KubeletReport:
             zones, allocations = koordlet.read_zones(listed, alignment, annotations)
         else:
             zones = check_zones(listed)
-        topology = Topology(zones, alignment, pod_scope, pins_all=True) if zones else None
-        return replace(report, topology=topology, allocations=allocations)
+        # Other reporters ask the kubelet, which lists memory only if its memory manager is on.
+        manager = allocations is None and any(MEMORY in dict(zone.allocatable) for zone in zones)
+        topology = Topology(zones, alignment, pod_scope, pins_all=True, memory_manager=manager)
+        return replace(report, topology=topology if zones else None, allocations=allocations)
     except Invalid as error:
         return replace(report, unreadable=f"NodeResourceTopology: {error}")
 

@@ -11,10 +11,11 @@ A report that names its tenants covers those and no others, so here its tenants 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from policies.model.demand import CPU, MEMORY, Amounts
+from extender.state.nodes.pinnings import Pinnings
+from policies.model.demand import CPU, MEMORY, ZoneDemand
 from policies.model.node import Topology
 
 
@@ -43,6 +44,7 @@ class Coverage:
         self._covered: dict[str, _Entry] = {}
         self._settled: set[str] = set()
         self._departed: Counter[str] = Counter()
+        self._pinnings = Pinnings()
 
     @property
     def waiting(self) -> bool:
@@ -51,25 +53,34 @@ class Coverage:
 
     def topology(self) -> Topology:
         reported = dict.fromkeys(self._covered, ())
-        return replace(self._report, reported=reported, settled=frozenset(self._settled))
+        report = self._report if self.names_tenants else self._pinnings.complete(self._report)
+        return replace(report, reported=reported, settled=frozenset(self._settled))
 
-    def arrived(self, uid: str, pinned: Amounts) -> bool:
+    def arrived(self, uid: str, demand: ZoneDemand, report: Topology | None = None) -> bool:
+        """`report` is the state that the pod finds, if that is not the latest report."""
         listed = {name for zone in self._report.zones for name, _ in zone.allocatable}
-        # Devices are the surest evidence, and memory the weakest.
-        evidence = sorted((r == MEMORY, r == CPU, r, n) for r, n in pinned if r in listed)
-        if not evidence or uid in self._pending or uid in self._covered:
+        pinned = [name for name, _ in demand.pinned_total if name in listed]
+        if not pinned or uid in self._pending or uid in self._covered:
             return False
-        self._pending[uid] = _Entry(self._clock(), *evidence[0][2:])
+        self._pinnings.arrived(uid, demand, report or self._report, self._pending)
+        # A report counts no init container. Devices are the surest evidence, and memory the weakest.
+        shown = sum((Counter(dict(c.amounts)) for c in demand.pinned if not c.transient), Counter())
+        resource = min(pinned, key=lambda r: (not shown[r], r == MEMORY, r == CPU, r))
+        self._pending[uid] = _Entry(self._clock(), resource, shown[resource])
         return True
 
     def left(self, uid: str) -> bool:
+        self._pinnings.left(uid)
         self._settled.discard(uid)
         if entry := self._covered.pop(uid, None):
             self._departed[entry.resource] += entry.amount
         return bool(entry or self._pending.pop(uid, None))
 
-    def adopt(self) -> None:
+    def adopt(self, tenants: Iterable[tuple[str, ZoneDemand]]) -> None:
         """Cover the tenants that were there before the first report, as far as its use goes."""
+        zones = tuple(replace(zone, available=zone.allocatable) for zone in self._report.zones)
+        for uid, demand in tenants:
+            self.arrived(uid, demand, replace(self._report, zones=zones))
         self._cover(list(self._pending), sum(_use(self._report).values(), Counter()))
 
     def reported(self, report: Topology) -> None:

@@ -15,8 +15,9 @@ from extender.objects.reporters.kubelet import KubeletReport
 from extender.objects.reporters.topology import with_allocations
 from extender.state.nodes.coverage import Coverage
 from extender.state.nodes.ratios import Ratios
+from extender.state.nodes.whole_cores import WholeCores
 from policies.capacity.cluster import Cluster
-from policies.model.demand import Amounts
+from policies.model.demand import ZoneDemand
 from policies.model.node import Device, Node, Topology
 
 log = logging.getLogger(__name__)
@@ -48,11 +49,12 @@ class Inventory:
         """It has one entry if Cluster Autoscaler runs: whether each of its groups can shrink."""
         self.warnings: dict[str, tuple[str, ...]] = {}
         """By node: what was ignored because it could not be read."""
-        self.bound: Callable[[str], list[tuple[str, Amounts]]] | None = None
+        self.bound: Callable[[str], list[tuple[str, ZoneDemand]]] | None = None
         """A node's bound pods and what they pin, oldest first. Unset until all are listed."""
         self._settle_seconds = settle_seconds
         self._clock = clock
         self._coverage: dict[str, Coverage] = {}
+        self._whole_cores = WholeCores()
         self._departed: dict[str, set[str]] = {}
         """By node: pods that are gone but still named in a report."""
 
@@ -103,7 +105,7 @@ class Inventory:
             return report != known
         return self._store(self.kubelet, name, report)
 
-    def tenant_arrived(self, name: str, uid: str, pinned: Amounts) -> None:
+    def tenant_arrived(self, name: str, uid: str, pinned: ZoneDemand) -> None:
         coverage = self._coverage.get(name)
         if (coverage and coverage.arrived(uid, pinned)) or uid in self._named(name):
             self._join(name)
@@ -115,7 +117,15 @@ class Inventory:
         if (coverage and coverage.left(uid)) or reported:
             self._join(name)
 
+    def split_core_rejected(self, name: str, threads: int, when: float) -> None:
+        """Takes note that a node's kubelet has killed a pod for asking for part of a core."""
+        if name in self.nodes and self._whole_cores.learn(self.nodes[name].node, threads, when):
+            log.warning("node %s: its pool gives out only whole cores of %d CPUs", name, threads)
+            self.join_all()
+
     def settle(self) -> None:
+        if self._whole_cores.expire():
+            self.join_all()
         for name, coverage in self._coverage.items():
             if coverage.waiting and coverage.settle():
                 self._join(name)
@@ -157,11 +167,14 @@ class Inventory:
         kubelet = self.kubelet.get(name, _NO_KUBELET)
         known = self.cluster.nodes.get(name)
         topology = katalyst.topology(self.cluster.tenants(name), self._departed.get(name, ()))
+        threads = self._whole_cores.threads(self.nodes[name].node)
         if aligned := self._kubelet_topology(name, kubelet):
+            aligned = replace(aligned, full_cores=threads > 1)
             topology = replace(topology, kubelet=aligned) if topology else aligned
         node = replace(
             self.nodes[name].node,
             topology=topology,
+            core_threads=threads,
             autoscaled=not self.nodes[name].is_kept
             and is_autoscaled(self.nodes[name].node, next(iter(self.node_groups.values()), None)),
             cpu_ratio=self._ratio(name, kubelet, known),
@@ -183,9 +196,7 @@ class Inventory:
         if self.bound is not None:
             if name not in self._coverage:
                 self._coverage[name] = Coverage(topology, self._settle_seconds, self._clock, named)
-                for uid, pinned in self.bound(name):
-                    self._coverage[name].arrived(uid, pinned)
-                self._coverage[name].adopt()
+                self._coverage[name].adopt(self.bound(name))
             topology = self._coverage[name].topology()
         if report.allocations is None:
             return topology

@@ -8,11 +8,10 @@ from policies.capacity.zone_room import ZoneRoom
 from policies.compiled.kernel import Ints
 from policies.constraints.fit import Fit, ZoneChoice
 from policies.constraints.host import cores, mebibytes
-from policies.constraints.zoning.kubelet import admit, admit_in
+from policies.constraints.zoning.kubelet import admit, admit_in, refuse_split_cores
 from policies.constraints.zoning.numa import bind_to_zones
 from policies.constraints.zoning.work import OutOfWork, Work
 from policies.model.demand import Demand, ZoneDemand
-from policies.model.node import Alignment
 from policies.model.placement import Refusal
 
 Verdict = Refusal | tuple[ZoneChoice, ...]
@@ -31,6 +30,11 @@ _SPARE_VERDICTS = 256
 
 def check(fit: Fit) -> None:
     demand = fit.demand.zones
+    if demand.pins_cpu:
+        threads = fit.column("core_threads")
+        for count in set(threads[threads > 1].tolist()):
+            if refusal := refuse_split_cores(demand, count):
+                fit.refuse(threads == count, refusal)
     if demand.numa_binding:
         fit.refuse(fit.column("zone_count") == 0, _NO_TOPOLOGY)
         positions = np.flatnonzero(fit.passing)
@@ -50,7 +54,7 @@ def check(fit: Fit) -> None:
     for position, row in zip(positions.tolist(), fit.rows[positions].tolist(), strict=True):
         zones = rooms[row].zones
         assert zones is not None
-        if not (demand.numa_binding or _aligns(zones)):
+        if not (demand.numa_binding or (zones.kubelet or zones).judges_pods):
             continue
         verdict = known.get(zones) or judge(zones, demand, work)
         if verdict is not GAVE_UP:  # The next request goes on from here.
@@ -60,11 +64,6 @@ def check(fit: Fit) -> None:
         else:
             fit.zone_choices[position] = verdict
     fit.refuse_each(refusals)
-
-
-def _aligns(room: ZoneRoom) -> bool:
-    kubelet = room.kubelet or room
-    return kubelet.pins_all and kubelet.alignment is not Alignment.NONE
 
 
 def _check_unbound(fit: Fit, positions: Ints) -> None:
@@ -110,7 +109,7 @@ def judge(room: ZoneRoom, demand: ZoneDemand, work: Work | None = None) -> Verdi
 
 def _judge(room: ZoneRoom, demand: ZoneDemand, work: Work) -> Verdict:
     kubelet = room.kubelet or room
-    predicted = admit(kubelet, demand, work) if kubelet.pins_all else ZoneChoice()
+    predicted = admit(kubelet, demand, work)
     if isinstance(predicted, Refusal):
         return predicted
     if not demand.numa_binding:

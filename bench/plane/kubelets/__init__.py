@@ -1,0 +1,1 @@
+"""Real kubelets, confined, on made-up hardware. They judge the pods that snugfit places."""

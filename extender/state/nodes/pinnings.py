@@ -1,0 +1,59 @@
+"""Remembers what a kubelet has given its pods that no topology report shows.
+
+A report leaves out what init containers took and the pod still holds. Nor does it say which zones
+the memory manager has joined for one container. So snugfit predicts both when a pod is bound. After
+a restart, it admits the node's pods again in its mind, oldest first, as if none had ever left.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from policies.capacity.zone_room import zone_room
+from policies.constraints.zoning.kubelet import predict
+from policies.model.demand import Amounts, ZoneDemand
+from policies.model.node import Pinning, Topology
+
+
+class Pinnings:
+    """The predictions for the pods of one node."""
+
+    def __init__(self) -> None:
+        self._by_pod: dict[str, Pinning] = {}
+        self._groups: dict[int, tuple[int, ...]] = {}
+        """By zone: the zones of the last container that got memory there, as the kubelet keeps it."""
+
+    def arrived(
+        self, uid: str, demand: ZoneDemand, report: Topology, unreported: Collection[str]
+    ) -> None:
+        """`unreported` are the other pods that the report does not count yet."""
+        held = (
+            pinning.taken if other in unreported else pinning.unreported
+            for other, pinning in self._by_pod.items()
+        )
+        now = replace(_less(report, held), memory_groups=self._groups)
+        if pinning := predict(zone_room(now, {}), demand):
+            self._by_pod[uid] = pinning
+            self._groups = self._groups | {z: zones for zones in pinning.memory for z in zones}
+
+    def left(self, uid: str) -> None:
+        if self._by_pod.pop(uid, None):
+            held = {z for pinning in self._by_pod.values() for zs in pinning.memory for z in zs}
+            self._groups = {zone: zones for zone, zones in self._groups.items() if zone in held}
+
+    def complete(self, report: Topology) -> Topology:
+        """Returns the report with what it leaves out."""
+        less = _less(report, (pinning.unreported for pinning in self._by_pod.values()))
+        return replace(less, memory_groups=self._groups)
+
+
+def _less(report: Topology, held: Iterable[Mapping[int, Amounts]]) -> Topology:
+    used = {zone.id: Counter[str]() for zone in report.zones}
+    for by_zone in held:
+        for zone in by_zone.keys() & used.keys():
+            used[zone].update(dict(by_zone[zone]))
+    zones = (
+        replace(z, available=tuple((r, max(n - used[z.id][r], 0)) for r, n in z.available))
+        for z in report.zones
+    )
+    return replace(report, zones=tuple(zones))
