@@ -5,6 +5,8 @@ from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json
 
 DEFAULT_SCHEDULER = "default-scheduler"
+ROUTING_LABEL = "snugfit.io/scheduler"
+"""On a namespace, it names the scheduler to which the webhook sends new pods."""
 DEFAULT_URL = "http://127.0.0.1:8888"
 VERB_TIMEOUT_SECONDS = 30
 """A HAMi bind takes up to five calls to the API server, for which the default of 5 s can be short."""

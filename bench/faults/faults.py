@@ -125,9 +125,11 @@ async def gang_partly_bound(scene: Scene) -> None:
         workload.render(replace(shape, name=f"{gang}-{role}"), priority)
         for role, priority in (("tenant", "low"), ("rival", "patient"))
     )
-    # In this order, or the rival would find the node empty.
-    for raw in (pods.by_hand(first, node, 0), pods.by_hand(tenant, node, 1), rival):
+    for raw in (pods.by_hand(first, node, 0), pods.by_hand(tenant, node, 1)):
         await api.call("POST", PODS, raw)
+    # Until its watch shows shares that were bound by hand, snugfit takes their GPUs to be free.
+    await until(partial(scene.all_see, node, 2), "snugfit to see the pods that were bound by hand")
+    await api.call("POST", PODS, rival)
     await workload.create_job(last, 1, seconds=1)
 
     async def count(check: Callable[[Json], object], wanted: int) -> bool:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import aiohttp
+
 from bench.faults.proxy import Proxy
 from bench.faults.room import RENDERING, Room
 from bench.faults.witness import Witness
@@ -99,6 +101,16 @@ class Scene:
         there = Reach(((Requirement(taint.key, "In", (owner,)),),), (Toleration(taint, False),))
         shape = gpu_pod("", 1000, 1024, 1)
         return replace(shape, demand=replace(shape.demand, reach=there))
+
+    async def all_see(self, node: str, tenants: int) -> bool:
+        """Whether each replica that is up counts that many pods on the node."""
+        counts = []
+        for replica in self.replicas:
+            with suppress(aiohttp.ClientError):
+                url = f"{replica.extender.url}/api/v1/nodes/{node}"
+                async with aiohttp.request("GET", url) as reply:
+                    counts.append(len((await reply.json())["tenants"]) if reply.ok else 0)
+        return set(counts) == {tenants}
 
     async def replace_node(self, name: str) -> None:
         await self.api.call("DELETE", f"{NODES}/{name}")

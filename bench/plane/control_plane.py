@@ -9,6 +9,8 @@ from pathlib import Path
 
 import aiohttp
 import yaml
+from cryptography.hazmat.primitives import serialization as formats
+from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.plane import binaries
@@ -216,9 +218,6 @@ def stock_profile() -> Json:
 
 
 def _signing_key() -> str:
-    from cryptography.hazmat.primitives import serialization as formats  # in the `bench` extra
-    from cryptography.hazmat.primitives.asymmetric import ec
-
     key = ec.generate_private_key(ec.SECP256R1())
     form = formats.PrivateFormat.TraditionalOpenSSL
     return key.private_bytes(formats.Encoding.PEM, form, formats.NoEncryption()).decode()

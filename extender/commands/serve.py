@@ -11,6 +11,7 @@ from extender.config import load_config
 from extender.errors import UserError
 from extender.server import run
 from extender.server.address import Address, is_loopback
+from extender.server.own_certificate import OwnCertificate
 from extender.server.tls import server_tls
 from extender.server.webhook import WebhookPort
 
@@ -37,6 +38,12 @@ from extender.server.webhook import WebhookPort
 )
 @click.option("--webhook-cert", type=options.FILE, help="The certificate for --webhook-listen.")
 @click.option("--webhook-key", type=options.FILE, help="Its private key.")
+@click.option(
+    "--webhook-configuration",
+    metavar="NAME",
+    help="In place of those two: make a certificate, and keep it in this "
+    "MutatingWebhookConfiguration's caBundle.",
+)
 def serve(
     kubeconfig: Path | None,
     listen: Address,
@@ -50,6 +57,7 @@ def serve(
     webhook_listen: Address | None,
     webhook_cert: Path | None,
     webhook_key: Path | None,
+    webhook_configuration: str | None,
 ) -> None:
     """Run the scheduler extender."""
     config = load_config(config_file, policy)
@@ -64,11 +72,15 @@ def serve(
             "give --tls-cert, --tls-key and --tls-client-ca, or --insecure"
         )
     webhook = None
-    if webhook_listen and webhook_cert and webhook_key:
+    if webhook_listen and webhook_configuration and not (webhook_cert or webhook_key):
+        own = OwnCertificate(webhook_configuration)
+        webhook = WebhookPort(webhook_listen, own.tls, own.run)
+    elif webhook_listen and webhook_cert and webhook_key and not webhook_configuration:
         webhook = WebhookPort(webhook_listen, server_tls(webhook_cert, webhook_key))
-    elif webhook_listen or webhook_cert or webhook_key:
+    elif webhook_listen or webhook_cert or webhook_key or webhook_configuration:
         raise UserError(
-            "the webhook needs all of --webhook-listen, --webhook-cert and --webhook-key"
+            "the webhook needs all of --webhook-listen, --webhook-cert and --webhook-key, "
+            "or else the first with --webhook-configuration"
         )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     uvloop.run(run.serve(config, config_file, kubeconfig, listen, ops_listen, tls, webhook))

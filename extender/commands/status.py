@@ -8,6 +8,7 @@ from extender.commands import options
 from extender.config import load_config
 from extender.errors import UserError
 from extender.reports import status as report
+from extender.reports.installation import installation_problems
 from extender.reports.status_text import status_text
 from extender.state.snapshot import open_cluster
 
@@ -27,11 +28,11 @@ def status(
     as_json: bool,
 ) -> None:
     """Show devices, tenants, fragmentation and problems."""
-    store, _ = open_cluster(load_config(config_file), kubeconfig, snapshot, context)
+    store, objects = open_cluster(load_config(config_file), kubeconfig, snapshot, context)
     if unknown := set(names) - store.cluster.nodes.keys():
         raise UserError(f"there is no node {min(unknown)}")
     for name in store.cluster.nodes.keys() - names if names else ():
         store.inventory.set_node(name, None)
-    found = report.status(store)
+    found = report.status(store, installation_problems(objects))
     in_full = everything or bool(names)
     click.echo(options.json_text(found) if as_json else status_text(found, in_full))

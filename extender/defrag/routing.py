@@ -15,10 +15,9 @@ from extender.objects.pod import Pod
 from extender.objects.volumes import how_to_read
 from extender.parsing.fields import Json, mapping, objects, text, text_map, timestamp
 from extender.parsing.selectors import read_selector
-from extender.scheduler_config import DEFAULT_SCHEDULER
+from extender.scheduler_config import DEFAULT_SCHEDULER, ROUTING_LABEL
 from extender.state.snapshot import Snapshot
 
-_LABEL = "snugfit.io/scheduler"
 _WEBHOOKS = "MutatingWebhookConfiguration"
 _HAMI_WEBHOOK = "vgpu.hami.io"
 _NO_WEBHOOKS = f"webhooks were not read: {how_to_read('mutatingwebhookconfigurations', 'them')}"
@@ -73,7 +72,9 @@ class Routing:
             plural = f"{pod.owner_kind.lower()}s"
             lacking = f"its {pod.owner_kind} was not found: {how_to_read(short, plural)}"
         elif self._rolled_out:
-            lacking = f"its controller's template is not read, and its namespace lacks {_LABEL}"
+            lacking = (
+                f"its controller's template is not read, and its namespace lacks {ROUTING_LABEL}"
+            )
         else:
             lacking = _NO_WEBHOOKS
         if self._rolled_out:
@@ -92,12 +93,14 @@ class Routing:
             lacking = f"its namespace was not found: {how_to_read('ns', 'namespaces')}"
             return Route(pod.scheduler if pod.scheduler == DEFAULT_SCHEDULER else "", lacking)
         if self._webhooks is None:
-            left_alone = labels.get(_LABEL) == DEFAULT_SCHEDULER or pod.namespace == "kube-system"
-            if left_alone or _LABEL not in namespace:
+            left_alone = (
+                labels.get(ROUTING_LABEL) == DEFAULT_SCHEDULER or pod.namespace == "kube-system"
+            )
+            if left_alone or ROUTING_LABEL not in namespace:
                 return Route(DEFAULT_SCHEDULER)
-            return Route(namespace[_LABEL], _NO_WEBHOOKS)
+            return Route(namespace[ROUTING_LABEL], _NO_WEBHOOKS)
         if _any_selects(self._webhooks, namespace, labels):
-            return Route(namespace.get(_LABEL, self._ours))
+            return Route(namespace.get(ROUTING_LABEL, self._ours))
         by_hami = by_hami and _any_selects(self._hami_webhooks, namespace, labels)
         return Route(pod.scheduler if by_hami else DEFAULT_SCHEDULER)
 
@@ -105,7 +108,7 @@ class Routing:
 def rollout_schedulers(snapshot: Snapshot) -> set[str]:
     """Returns the schedulers to which some namespace's label sends its pods."""
     namespaces = namespace_labels(snapshot.get("Namespace", ()))
-    return {labels[_LABEL] for labels in namespaces.values() if _LABEL in labels}
+    return {labels[ROUTING_LABEL] for labels in namespaces.values() if ROUTING_LABEL in labels}
 
 
 def _is_snugfits(webhook: Json) -> bool:

@@ -6,8 +6,10 @@ The labels are those of NVIDIA's GPU feature discovery, which writes `RESOURCE.c
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from extender.dialects.dialect import NodeFacts, PodFacts, check_count
+from extender.dialects.gke import gives_one_unit
 from extender.dialects.whole import MODEL_LABELS, NVIDIA, whole_demand
 from extender.parsing.fields import shown
 from policies.model.demand import ANY, GpuDemand
@@ -23,8 +25,10 @@ ACCELERATORS = (
 )
 _MIG, _SHARED = "nvidia.com/mig-", ".shared"
 _PROFILE = re.compile(r"(?:mig|MIG)-(?:([1-9])c\.)?([1-9])g\.")
-_FOUR_SLICES = re.compile(r"\bA30\b|RTX-PRO-6000")
+_FOUR_SLICES = re.compile(r"\bA30\b|RTX-PRO-6000", re.IGNORECASE)
 """Every other GPU with MIG has seven compute slices."""
+_CORES = {"aws.amazon.com/neuron": "aws.amazon.com/neuroncore"}
+"""The plugin offers the same devices a second time, core by core."""
 
 
 def is_accelerator(resource: str, configured: Collection[str]) -> bool:
@@ -54,7 +58,10 @@ def read_counted(node: NodeFacts, with_gpus: bool) -> tuple[tuple[Counted, ...],
             model = node.labels.get(model_label, "" if is_gpu else resource)
             replicas, sliced = _sharing(node, resource, capacity)
             part = _card_part(stem, model, node.labels)
-            found.append(Counted(resource, model, units, replicas, part, sliced, capacity - units))
+            counted = Counted(resource, model, units, replicas, part, sliced, capacity - units)
+            one_each = replicas > 1 and gives_one_unit(node.labels, capacity // replicas)
+            cores = _CORES.get(resource, "")
+            found.append(replace(counted, one_each=one_each, cores=cores))
             check_count(found[-1].cards * is_gpu, resource)
             conflicts += _conflicts(node, found[-1], capacity)
     return tuple(found), conflicts
@@ -97,7 +104,12 @@ def _card_part(stem: str, model: str, labels: Mapping[str, str]) -> float:
     if not profile:
         return 1.0
     product = f"{model} {labels.get(MODEL_LABELS[NVIDIA], '')}"
-    return min(int(profile[1] or profile[2]) / (4 if _FOUR_SLICES.search(product) else 7), 1)
+    return mig_part(int(profile[1] or profile[2]), product)
+
+
+def mig_part(slices: int, product: str) -> float:
+    """Returns how much of a GPU of this model so many compute slices are."""
+    return min(slices / (4 if _FOUR_SLICES.search(product) else 7), 1)
 
 
 def _conflicts(node: NodeFacts, counted: Counted, capacity: int) -> Iterator[str]:

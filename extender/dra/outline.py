@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from extender.dialects.counted import mig_part
 from extender.dra.allocator import TOO_SLOW
 from extender.dra.catalog import Catalog, consumption, cost_of_claims, tolerates
 from extender.dra.cel_subset import MAX_COST
@@ -24,6 +25,7 @@ _ACCELERATORS = re.compile(r"(gpu|tpu|gaudi|neuron)\.")
 """The names of their drivers start like this. Other drivers' devices are left to kube-scheduler."""
 _MIB = 1000 << 20
 _SLICES = re.compile(r"([1-9])g\.")
+_BUS = re.compile(r"/pcie?BusID$")
 _MOST_SORTS = 1024
 _CLAIM_SECONDS = 0.05
 """Trying one claim's requests on the sorts of device may take this much CPU time."""
@@ -52,37 +54,35 @@ def is_gpu(driver: str) -> bool:
 
 def model_of(device: DraDevice) -> str:
     """Spelled as NVIDIA's node labels are, so that a model has one name under DRA and the plugin."""
+    if _is_passthrough(device):
+        return (
+            ""  # It is named after its PCI entry, and must not rename the GPU that it stands for.
+        )
     profile = _text(device, "profile")
     return f"{_product(device)}-MIG-{profile}" if profile else _product(device)
 
 
 def gpus_on(catalog: Catalog, node: str) -> Gpus:
-    groups: dict[object, list[DraDevice]] = {}
-    for device in catalog.devices_on(node):
-        if is_gpu(device.id.driver):
-            # Partitions of one GPU draw on its set of counters.
-            sets = sorted({name for name, _ in device.counters})
-            groups.setdefault(
-                (*device.id[:2], "counters", sets[0]) if sets else device.id, []
-            ).append(device)
     extended = {
         name: c.extended_resource for name, c in catalog.classes.items() if c.extended_resource
     }
     devices = []
     parts: dict[DeviceId, tuple[DraDevice, Share]] = {}
-    for index, group in enumerate(list(groups.values())[:MAX_DEVICES]):
+    for index, group in enumerate(_by_gpu(catalog, node)[:MAX_DEVICES]):
         sizes = [_compute(catalog, device) for device in group]
         whole = group[sizes.index(max(sizes))]
         memory = _memory_mib(whole) if whole.shareable else 0
         offers = {Offer(CLAIMED, model_of(device)) for device in group}
-        offers |= {Offer(CLAIMED, _product(whole))} if whole.counters else set()
+        offers |= (
+            {Offer(CLAIMED, _product(whole))} if whole.counters or _is_passthrough(whole) else set()
+        )
         offers |= {
             Offer(extended[name], model_of(whole))
             for name in extended
             if _serves(catalog, name, whole)
         }
         slices = None if whole.counters else _SLICES.match(_text(whole, "profile"))
-        part = int(slices[1]) / (4 if "A30" in model_of(whole) else 7) if slices else 1.0
+        part = mig_part(int(slices[1]), model_of(whole)) if slices else 1.0
         closed = "tainted" if all(device.taints for device in group) else ""
         devices.append(
             Device(frozenset(offers), memory=memory, id=whole.id.name, closed=closed, part=part)
@@ -91,6 +91,30 @@ def gpus_on(catalog: Catalog, node: str) -> Gpus:
             d.id: (d, Share(index, size, memory)) for d, size in zip(group, sizes, strict=True)
         }
     return Gpus(tuple(devices), parts, tuple(_sort(*part) for part in parts.values()))
+
+
+def _by_gpu(catalog: Catalog, node: str) -> list[list[DraDevice]]:
+    """Returns the node's devices, in a list for each physical GPU."""
+    groups: dict[object, list[DraDevice]] = {}
+    known: dict[str, object] = {}
+    """The key of each GPU, by its name and by its PCI address."""
+    listed = (device for device in catalog.devices_on(node) if is_gpu(device.id.driver))
+    for device in sorted(listed, key=_is_passthrough):
+        # Partitions of one GPU draw on its set of counters.
+        sets = sorted({name for name, _ in device.counters})
+        key: object = (*device.id[:2], "counters", sets[0]) if sets else device.id
+        address = next((str(v[1]) for k, v in device.attributes.items() if _BUS.search(k)), "")
+        if not _is_passthrough(device):
+            known |= {address or device.id.name: key}
+        else:
+            key = known.get(address) or known.get(device.id.name.replace("vfio-", ""), key)
+        groups.setdefault(key, []).append(device)
+    return list(groups.values())
+
+
+def _is_passthrough(device: DraDevice) -> bool:
+    """NVIDIA's driver can list each GPU a second time, to be passed through to a virtual machine."""
+    return _text(device, "type") == "vfio"
 
 
 def held_shares(gpus: Gpus, claims: Iterable[Claim]) -> list[Share]:

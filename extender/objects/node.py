@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from extender import dialects
 from extender.dialects import hami
 from extender.dialects.dialect import NodeFacts
+from extender.dialects.gke import with_feature_labels
 from extender.dialects.names import DEFAULT_NAMES, ResourceNames
 from extender.errors import Invalid
 from extender.objects.earmark import Earmark, read_earmarks
@@ -61,7 +62,7 @@ def read_node(raw: Json, names: ResourceNames = DEFAULT_NAMES) -> NodeObject:
         capacity = quantities(status, "capacity")
         allocatable = quantities(status, "allocatable") or capacity
         labels, annotations = text_map(metadata, "labels"), text_map(metadata, "annotations")
-        view = NodeFacts(allocatable, labels, annotations, capacity, names)
+        view = NodeFacts(allocatable, with_feature_labels(labels), annotations, capacity, names)
         taints, images = _taints(mapping(raw, "spec"), status), large_images_of_node(status)
     except Invalid as error:
         return NodeObject(Node(name, 0, 0, unreadable=str(error)), None, ())

@@ -120,6 +120,7 @@ class Pod:
     release: Release | None = None
     core_threads: int = 0
     """The CPUs in a core, if the kubelet named them when it killed the pod under `full-pcpus-only`."""
+    running: bool = False
 
     @property
     def full_name(self) -> str:
@@ -196,6 +197,7 @@ def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "")
         () if node else images_of_pod(spec),
         read_release(annotations) if RELEASED in annotations else None,
         _core_threads(status),
+        status.get("phase") == "Running",
     )
 
 

@@ -57,6 +57,10 @@ class Metrics(Collector):
             "snugfit_cpu_usage_pods",
             "Pods with a fresh usage sample. The CPU of all others is estimated from requests.",
         )
+        self.scheduler_minors_behind = gauge(
+            "snugfit_scheduler_minors_behind",
+            "How many minor versions the chart's kube-scheduler is behind the API server.",
+        )
         for result in ("bound", "api_error"):
             self.binds.labels(result)
         ProcessCollector(namespace="snugfit", registry=registry)

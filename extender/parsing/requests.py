@@ -7,7 +7,7 @@ from typing import Literal
 
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.parsing.quantity import LARGEST, quantities
-from policies.model.demand import CPU, MEMORY, Amounts, Pinned
+from policies.model.demand import CPU, MEMORY, Amounts, Pinned, is_memory
 
 MAX_CONTAINERS = 256
 MAX_RESOURCES = 64
@@ -136,6 +136,6 @@ def _pinned(container: Container, guaranteed: bool) -> Amounts:
     def pins(name: str, value: int) -> bool:
         if name == CPU:
             return guaranteed and value % 1000 == 0
-        return guaranteed if name == MEMORY or name.startswith("hugepages-") else "/" in name
+        return guaranteed if is_memory(name) else "/" in name
 
     return amounts({name: value for name, value in container.requests.items() if pins(name, value)})

@@ -1,5 +1,6 @@
 """Every node's devices, zones and tenants, what is wrong with them, and what would still fit."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -13,6 +14,7 @@ from extender.reports.shapes import describe_reach, describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
 from extender.reports.waiting import reservations, waiting_pods, waiting_summary
 from extender.state.store import Store
+from policies.capacity.device_room import Problem
 from policies.capacity.room import Room
 from policies.model.demand import CLAIMED, CPU, MEMORY, WHOLE
 from policies.model.node import Node
@@ -24,7 +26,8 @@ from policies.workload.shapes import shapes
 _GPU_SHAPES, _OTHER_SHAPES = 8, 2
 
 
-def status(store: Store) -> Json:
+def status(store: Store, others: Sequence[Problem] = ()) -> Json:
+    """`others` are problems that the store does not know."""
     totals, nodes, wanting = Totals(), [], []
     for some in Surveyor(store).slices():
         for survey in some:
@@ -32,7 +35,7 @@ def status(store: Store) -> Json:
             nodes.append(node_status(store, survey))
             if survey.problems or any(survey.waste):
                 wanting.append((bool(survey.problems), survey.waste, survey.room.node.name))
-    of_pods, gangs = pod_problems(store.claims), store.indexes.gangs
+    of_pods, gangs = [*others, *pod_problems(store.claims)], store.indexes.gangs
     totals.problems.update(problem.code for problem in of_pods)
     return {
         "waiting": waiting_summary(

@@ -5,9 +5,11 @@ import logging
 import signal
 import ssl
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 from extender.config import Config
+from extender.containment import keep_running
 from extender.kube.api import Api
 from extender.server.address import Address
 from extender.server.app import make_app
@@ -36,7 +38,8 @@ async def serve(
 
     # Unwound in reverse: the ports close, the binds finish, and only then do the watches end.
     async with AsyncExitStack() as stack:
-        service = Service(await stack.enter_async_context(Api(kubeconfig)), config, config_file)
+        api = await stack.enter_async_context(Api(kubeconfig))
+        service = Service(api, config, config_file)
         running = asyncio.create_task(service.run())
         running.add_done_callback(lambda _: stop.set())
         stack.push_async_callback(asyncio.wait, [running])
@@ -46,6 +49,9 @@ async def serve(
             read_only = make_app(service, verbs=False)
             await open_port(stack, read_only, ops_listen, 1 / 8, _FINISH_SECONDS)
         await open_port(stack, make_app(service, verbs=True), listen, 1 / 2, _FINISH_SECONDS, tls)
+        if webhook and webhook.keep_trusted:
+            trusting = keep_running("webhook certificate", partial(webhook.keep_trusted, api))
+            stack.callback(asyncio.create_task(trusting).cancel)
         if webhook:
             # The API server waits only seconds for its answer, so a shutdown need not wait longer.
             app = webhook_app(config.scheduler_name, service.not_ready_reason)

@@ -35,6 +35,7 @@ from extender.scheduling.shortlist import Shortlist
 from extender.scheduling.turns import Turns
 from extender.scheduling.verbs import Verbs
 from extender.scheduling.waker import Waker
+from extender.server.skew import follow_skew
 from extender.server.warm_up import compile_kernels
 from extender.state.store import Store
 from extender.state.sync import Sync
@@ -119,6 +120,7 @@ class Service:
         keeper = NodeKeeper(ledger, store.views, store.kept, config)
         loops: dict[str, Callable[[], Awaitable[None]]] = {
             "holds": self._keep_house,
+            "version skew": partial(follow_skew, api, self.metrics.scheduler_minors_behind.set),
             "retries": self._wake_pods,
             "wake-ups": self.waker.run,
             "node locks": self.turns.sweep,

@@ -6,13 +6,14 @@ leaves one unchanged that only snugfit can place, the chart's outage policy does
 
 import base64
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import orjson
 from aiohttp import web
 
 from extender.errors import Invalid
+from extender.kube.api import Api
 from extender.parsing.fields import Json, mapping, objects, text
 from extender.server.address import Address
 from extender.server.guard import guard
@@ -26,6 +27,8 @@ class WebhookPort(NamedTuple):
 
     address: Address
     tls: ssl.SSLContext
+    keep_trusted: Callable[[Api], Awaitable[None]] | None = None
+    """It runs for as long as the port is open."""
 
 
 def webhook_app(scheduler_name: str, not_ready_reason: Callable[[], str]) -> web.Application:

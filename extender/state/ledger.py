@@ -19,7 +19,7 @@ from extender.state.nodes.inventory import Inventory
 from extender.state.reserving import Reserver
 from extender.state.usage import Usage
 from policies.engine import Engine
-from policies.model.demand import CLAIMED, ZoneDemand
+from policies.model.demand import CLAIMED
 from policies.model.placement import Placement, Refusal, Tenant
 from policies.reservations import Reservations
 from policies.view import View
@@ -200,9 +200,8 @@ class Ledger:
                     if given != tenant:
                         self.cluster.add(hold.pod.uid, given)
 
-    def pinned_on(self, name: str) -> list[tuple[str, ZoneDemand]]:
-        bound = sorted(self._bound_to(name), key=lambda pod: pod.started)
-        return [(pod.uid, pod.needs.demand.zones) for pod in bound]
+    def oldest_first(self, node: str) -> list[Pod]:
+        return sorted(self._bound_to(node), key=lambda pod: pod.started)
 
     # What the verbs decide.
 
@@ -367,7 +366,7 @@ class Ledger:
         if changed := tenant != known:
             self.cluster.add(pod.uid, tenant)
         # Even if its hold was the same tenant: only a bound pod can appear in a report.
-        self._inventory.tenant_arrived(pod.node, pod.uid, pod.needs.demand.zones)
+        self._inventory.tenant_arrived(pod)
         return changed
 
     def _uncount(self, uid: str) -> bool:

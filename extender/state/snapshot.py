@@ -4,6 +4,7 @@ import asyncio
 import difflib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -24,6 +25,8 @@ MAX_SNAPSHOT_BYTES = 2 << 30
 Snapshot = Mapping[str, list[Json]]
 """Objects by kind. A kind is absent if it could not be listed, or if a dump has none of it."""
 
+VERSION = "version.Info"
+"""In place of a kind, for the API server's version. No dump has it."""
 _UNWATCHED = {
     "PersistentVolume": "/api/v1/persistentvolumes",
     "Namespace": "/api/v1/namespaces",
@@ -93,9 +96,16 @@ async def fetch_snapshot(api: Api, feeds: Iterable[Feed], for_moves: bool = Fals
             pass_over(feed.plural, error, feed.essential)
     for kind, path in (_UNWATCHED | FOR_MOVES if for_moves else _UNWATCHED).items():
         try:
-            found[kind] = [slim(raw) async for page in api.pages(path) for raw in page["items"]]
+            # A namespace's field owners say when it was labelled.
+            found[kind] = [
+                raw if kind == "Namespace" else slim(raw)
+                async for page in api.pages(path)
+                for raw in page["items"]
+            ]
         except ApiError as error:
             pass_over(path.rpartition("/")[2], error, essential=False)
+    with suppress(ApiError):
+        found[VERSION] = [await api.call("GET", "/version")]
     return found
 
 

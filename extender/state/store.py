@@ -94,7 +94,7 @@ class Store:
     def open(self) -> None:
         """Call once every feed has been listed."""
         self.inventory.join_all()  # Before small changes of ratio start to be ignored.
-        self.inventory.bound = self.ledger.pinned_on
+        self.inventory.bound = self.ledger.oldest_first
         self.inventory.join_all()
         self.claims.open()
         with contained("learning"):

@@ -42,6 +42,7 @@ def node_record(free: Room, companions: Sequence[str] = ()) -> tuple[object, ...
         companion_amounts(free.extras, companions),
         zones.ordinary_cpu_milli if zones and not zones.pins_all else NEVER_CLOSED,
         node.core_threads,
+        any(counted.one_each for counted in node.counted),
     )
 
 

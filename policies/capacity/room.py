@@ -1,5 +1,6 @@
 """A node's free capacity: a pure function of the node and its tenants."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -61,6 +62,13 @@ def room(node: Node, tenants: Mapping[str, Tenant]) -> Room:
                 indexed.add(node.indexes(gpu))
             if node.counted and node.counting(gpu.resource):
                 extras[gpu.resource] -= gpu.peak_count
+
+    for counted in node.counted:
+        if counted.units and (cores := amount(node.extras, counted.cores)):
+            # A device with a core in use is no longer whole, and a whole one takes all its cores.
+            whole, single = counted.units - extras[counted.resource], cores - extras[counted.cores]
+            extras[counted.resource] -= math.ceil(single * counted.units / cores)
+            extras[counted.cores] -= whole * cores // counted.units
 
     zones = zone_room(node.topology, tenants) if node.topology else None
     if zones and any(zone.exclusive for zone in zones.zones):

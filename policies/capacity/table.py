@@ -43,6 +43,7 @@ NODE = np.dtype(
         ("extras", np.int64, (COMPANIONS,)),  # what is left of each of Kinds.companions
         ("ordinary_cpu", np.int64),  # what pods that are not NUMA-bound request, or NEVER_CLOSED
         ("core_threads", np.int16),
+        ("one_each", np.bool_),  # a container gets one unit of a shared GPU at most
     ],
     align=True,
 )

@@ -48,6 +48,8 @@ class ZoneRoom:
     """Under a memory manager, for each zone: a bit for the position of each zone in its group. A
     zone that holds no memory has none."""
     full_cores: bool = False
+    may_run_out: bool = False
+    """Pods hold more than they request, and no tenant is counted twice, so the zones' total counts."""
     ordinary_limits: tuple[float, float] = field(init=False, repr=False)
     """The most CPU and memory that the node's agent would grant a pod that is not NUMA-bound."""
     _listed: frozenset[str] = field(init=False, repr=False)
@@ -120,7 +122,7 @@ def _zone_room(topology: Topology, tenants: Mapping[str, Tenant], binds: bool) -
     listed = {resource for amounts in free.values() for resource in amounts}
     exclusive: set[int] = set()
     shared: Counter[str] = Counter()
-    unlocated, ordinary_cpu = False, 0
+    unlocated, overstated, ordinary_cpu = False, False, 0
 
     for key, tenant in tenants.items():
         wants = tenant.demand.zones if binds else kubelet_part(tenant.demand.zones)
@@ -148,6 +150,7 @@ def _zone_room(topology: Topology, tenants: Mapping[str, Tenant], binds: bool) -
         elif key in topology.settled:
             spread(need, _first_that_holds(need, list(free.values())))
         else:
+            overstated = True
             for i in _possible_zones(topology, wants):
                 spread(need, [free[i]])
                 if topology.pins_all:  # Otherwise `unlocated` stands for the one that it closes.
@@ -167,7 +170,9 @@ def _zone_room(topology: Topology, tenants: Mapping[str, Tenant], binds: bool) -
     rules = (topology.alignment, topology.pod_scope, topology.pins_all)
     kubelet = topology.kubelet and _zone_room(topology.kubelet, tenants, binds=False)
     others = (shared[CPU], shared[MEMORY], unlocated, ordinary_cpu, kubelet)
-    return _intern(zones, *rules, *others, _memory_groups(topology, free), topology.full_cores)
+    may_run_out = topology.has_leftovers and not overstated
+    managers = (_memory_groups(topology, free), topology.full_cores, may_run_out)
+    return _intern(zones, *rules, *others, *managers)
 
 
 def _memory_groups(topology: Topology, free: Mapping[int, Mapping[str, int]]) -> tuple[int, ...]:

@@ -46,6 +46,11 @@ _UNREADABLE_TENANT = Refusal(
 _MIXED = Refusal(
     "gpu_mixed_agents", "whole GPUs that the kubelet picks and indexed GPUs cannot share a node"
 )
+_ONE_EACH = Refusal(
+    "gpu_shared_one_each",
+    "the node's GPUs are shared, and its device plugin fails a container that asks for several",
+    resolvable=False,
+)
 _SEVERAL_GPUS = Refusal(
     "gpu_agent_containers",
     "on a node with several GPUs, the agent serves only pods that ask for GPU memory in one "
@@ -60,6 +65,8 @@ def check(fit: Fit) -> None:
         return
     if gpu.one_gpu_nodes:
         fit.refuse(offers_several(fit.cluster, gpu, fit.rows), _SEVERAL_GPUS)
+    if not gpu.indexed and gpu.largest.count > 1:
+        fit.refuse(fit.column("one_each"), _ONE_EACH)
     fit.refuse(fit.column("has_unreadable"), _UNREADABLE_TENANT)
     if gpu.indexed and not gpu.apart:
         fit.refuse(fit.column("has_unindexed"), _MIXED)

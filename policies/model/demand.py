@@ -18,6 +18,11 @@ HOLDS_COMPUTE, UNCAPPED_MEMORY, MEMORY_ONLY = 1, 2, 4
 """The marks that a share leaves on its device, where the agent keeps kinds of share apart."""
 
 
+def is_memory(resource: str) -> bool:
+    """Whether it is the kubelet's memory manager that pins this resource."""
+    return resource == MEMORY or resource.startswith("hugepages-")
+
+
 @dataclass(frozen=True, slots=True)
 class GpuRequest:
     """One container's request for equal shares of `count` different devices."""

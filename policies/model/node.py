@@ -61,6 +61,10 @@ class Counted:
     """Replicas take turns on a card, with nothing set aside for each."""
     unhealthy: int = 0
     """Further units, which the kubelet no longer offers."""
+    one_each: bool = False
+    """The plugin fails a container that asks for more than one unit."""
+    cores: str = ""
+    """A second resource, under which the plugin offers the cores of the same devices."""
 
     @property
     def cards(self) -> int:
@@ -103,6 +107,8 @@ class Pinning(NamedTuple):
     """The part that only init containers used. The pod keeps it, but no report counts it."""
     memory: tuple[tuple[int, ...], ...]
     """The zones of each container's memory."""
+    running_memory: tuple[tuple[int, ...], ...]
+    """The same without the init containers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +133,8 @@ class Topology:
     """By zone: the zones that the memory manager is known to hand out together with it."""
     full_cores: bool = False
     """The kubelet runs with `full-pcpus-only`."""
+    has_leftovers: bool = False
+    """`available` also lacks what init containers have left behind."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,11 +23,13 @@ HEALTHY = {
     'snugfit_gpus_stranded{model="T4",pod="a"}': "8x90",
     'snugfit_gpus_stranded{model="T4",pod="b"}': "8x90",
     "snugfit_waiting_pods": "5x90",
+    "snugfit_scheduler_minors_behind": "1x90",
     "snugfit_ratio_model_broken": "0x90",
 }
 TROUBLES = {
     "SnugfitDown": {'snugfit_ready{pod="a"}': "1x9 stale", 'snugfit_ready{pod="b"}': "1x9 stale"},
     "SnugfitReplicaNotReady": {'snugfit_ready{pod="b"}': "0x90"},
+    "SnugfitSchedulerVersion": {"snugfit_scheduler_minors_behind": "2x90"},
     "SnugfitDeviceOvercommitted": {'snugfit_problems{code="overcommitted"}': "1x90"},
     "SnugfitUnreadableObjects": {'snugfit_problems{code="unreadable_assignment"}': "1x90"},
     "SnugfitPodLeftReleased": {'snugfit_released_pod{released="ml/web-1"}': "1x90"},

@@ -62,9 +62,24 @@ def test_only_a_hami_cluster_lets_it_patch_nodes(hami):
     assert any("nodes" in rule["resources"] for rule in rules) == hami
 
 
-@pytest.mark.parametrize(("cluster", "tag"), [("1.33.2", "v1.33.2"), ("v1.34.3-gke.1", "v1.34.3")])
+@pytest.mark.parametrize(
+    ("cluster", "tag"), [("1.33.2", "v1.33.2"), ("v1.34.3-gke.1", "v1.34.3"), ("v1.34", "v1.34.3")]
+)
 def test_the_schedulers_tag_is_the_clusters_version_when_rendered(cluster, tag):
     assert f'kube-scheduler:{tag}"' in helm("template", CHART, "--kube-version", cluster).stdout
+
+
+def test_an_unknown_minor_version_with_no_patch_asks_for_a_tag():
+    words = ("template", CHART, "--kube-version", "v1.99")
+    assert "set scheduler.image.tag" in helm(*words).stderr
+    assert 'kube-scheduler:v1.99.1"' in helm(*words, "--set=scheduler.image.tag=v1.99.1").stdout
+
+
+def test_the_webhook_suits_private_gke_clusters_and_aks():
+    objects = rendered("rollout.enabled=true")
+    (configuration,) = of_kind(objects, "MutatingWebhookConfiguration")
+    assert configuration["metadata"]["annotations"]["admissions.enforcer/disabled"] == "true"
+    assert configuration["webhooks"][0]["clientConfig"]["service"]["port"] == 10250
 
 
 def test_a_user_can_overrule_where_its_pods_go_and_whether_they_may_be_evicted():

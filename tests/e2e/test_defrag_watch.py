@@ -15,6 +15,7 @@ from tests.e2e.test_making_room import (
     start_defrag,
 )
 from tests.e2e.watching import Watch, installed, program
+from tests.gangs import pod_group
 from tests.manifests import pod
 
 EVENTS = "/api/v1/namespaces/default/events"
@@ -40,7 +41,10 @@ async def node_lists(cluster):
 
 async def test_the_charts_watch_makes_room_with_its_own_arguments_and_rights(cluster, deploy):
     api = cluster.api
-    await cluster.create(Whole.pod("hopeless", 16))
+    # The log would warn of any kind that the watch may not list.
+    groups = [pod_group("g", 2, way) for way in ("scheduler-plugins", "volcano")]
+    for raw in (Whole.pod("hopeless", 16), *groups):
+        await cluster.create(raw)
     before = await scatter(cluster, deploy, Whole)
 
     settings = "defrag.enabled=true,defrag.afterSeconds=1,defrag.movesPerHour=3"

@@ -97,8 +97,7 @@ async def _offer_all(
         pod = random_pod(name := f"{kubelet.name}-{number}", rng)
         crowded, which = rng.random() < len(running) / (3 * kubelet.machine.zones), rng.random()
         if crowded:
-            await delete_pod(api, running.pop(int(which * len(running))))
-            await asyncio.sleep(_WATCH_SECONDS)
+            await kubelet.remove(running.pop(int(which * len(running))))
         await kubelet.report()
         pod, refusal = await api.call("POST", PODS, pod), ""
         for _ in range(2):

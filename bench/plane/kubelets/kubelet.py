@@ -23,7 +23,7 @@ from bench.plane.kubelets import inside, topology
 from bench.plane.kubelets.machine import GPU, ZONE_GPUS, Machine
 from bench.plane.kubelets.protocol import Method, call, serve
 from bench.plane.kubelets.runtime import Runtime
-from bench.plane.objects import NODES, install_crd
+from bench.plane.objects import NODES, delete_pod, install_crd
 from bench.plane.process import Process
 from extender.errors import UserError
 from extender.objects.pools import POOL_LABELS
@@ -60,6 +60,7 @@ class Kubelet:
         self._folder = folder
         self._process: Process | None = None
         self._plugins = folder / "lib/kubelet/device-plugins"
+        self._resources = folder / "lib/kubelet/pod-resources/kubelet.sock"
         self.last_report: Json = {}
 
     async def start(self, pool: str, stack: AsyncExitStack) -> None:
@@ -97,15 +98,21 @@ class Kubelet:
 
     async def report(self) -> None:
         """Writes the node's NodeResourceTopology, if it has changed."""
-        socket = self._folder / "lib/kubelet/pod-resources/kubelet.sock"
         if self._process and self._process.exited:
             raise UserError(f"the kubelet of {self.name} has exited: {self._process.last_words}")
-        now = await topology.read_report(self.name, self.machine, socket)
+        now = await topology.read_report(self.name, self.machine, self._resources)
         if not self.last_report:
             await self._plane.api.call("POST", topology.REPORTS, now)
         elif now != self.last_report:
             await self._plane.api.call("PATCH", f"{topology.REPORTS}/{self.name}", now)
         self.last_report = now
+
+    async def remove(self, name: str) -> None:
+        """Deletes a pod, and waits until the kubelet no longer lists it."""
+        await delete_pod(self._plane.api, name)
+        async with asyncio.timeout(120):
+            while any(pod.name == name for pod in await topology.listed_pods(self._resources)):
+                await asyncio.sleep(0.1)
 
     def _write_files(self) -> None:
         kubeconfig = yaml.safe_load(self._plane.kubeconfig.read_text())

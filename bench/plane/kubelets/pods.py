@@ -53,18 +53,14 @@ def _resources(rng: random.Random, guaranteed: bool) -> Json:
     return {"requests": requests | gpus, "limits": (requests if guaranteed else {}) | gpus}
 
 
-def verdict_in(pod: Json) -> str | None:
-    """Returns why the kubelet killed the pod, "" if it took it, or None if it has not said."""
-    status = pod["status"]
-    if status["phase"] == "Failed":
-        return f"{status['reason']}: {status['message']}"
-    return "" if status.get("containerStatuses") else None
-
-
 async def verdict_on(api: Api, name: str) -> str:
-    """Waits until the kubelet has judged a bound pod."""
-    for _ in range(_PATIENCE_SECONDS * 20):
-        await asyncio.sleep(0.05)
-        if (verdict := verdict_in(await api.call("GET", f"{PODS}/{name}"))) is not None:
-            return verdict
-    raise UserError(f"no kubelet has said anything about {name}")
+    """Returns why the kubelet has killed a bound pod, or nothing once its init containers are over."""
+    for _ in range(_PATIENCE_SECONDS * 10):
+        await asyncio.sleep(0.1)
+        status = (await api.call("GET", f"{PODS}/{name}"))["status"]
+        if status["phase"] == "Failed":
+            return f"{status['reason']}: {status['message']}"
+        has_no_init = "containerStatuses" in status and "initContainerStatuses" not in status
+        if status["phase"] == "Running" or has_no_init:
+            return ""
+    raise UserError(f"no kubelet has started or refused {name}")

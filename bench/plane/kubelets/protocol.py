@@ -57,7 +57,7 @@ _MESSAGES = {
     "Memory": "resource=1:string size=2:int64 topology=3:Topology",
     "Allocatable": "devices=1:HeldDevices* cpus=2:int64* memory=3:Memory*",
     "ContainerResources": "devices=2:HeldDevices* cpus=3:int64* memory=4:Memory*",
-    "PodResources": "containers=3:ContainerResources*",
+    "PodResources": "name=1:string containers=3:ContainerResources*",
     "AllPodResources": "pods=1:PodResources*",
 }
 Message = Any

@@ -21,7 +21,7 @@ async def read_report(name: str, machine: Machine, socket: Path) -> Json:
     for block in offered.memory:
         allocatable[block.topology.zones[0].id, block.resource] += block.size
     available = allocatable.copy()
-    for pod in (await call(socket, f"{_SERVICE}/List", "AllPodResources")).pods:
+    for pod in await listed_pods(socket):
         for container in pod.containers:
             available.subtract(_counted(container))
             for block in container.memory:
@@ -46,6 +46,10 @@ async def read_report(name: str, machine: Machine, socket: Path) -> Json:
             for zone, listed in enumerate(resources)
         ],
     }
+
+
+async def listed_pods(socket: Path) -> list[Message]:
+    return list((await call(socket, f"{_SERVICE}/List", "AllPodResources")).pods)
 
 
 def _counted(held: Message) -> _Amounts:

@@ -23,7 +23,7 @@ extraArgs: []
 # snugfit.io/scheduler=<schedulerName> to snugfit. See docs/rollout.md.
 rollout:
   enabled: false
-  port: 8443  # the API server must be able to reach it on snugfit's pods
+  port: 10250  # the API server must reach it on snugfit's pods; private GKE clusters open this one
   timeoutSeconds: 2  # after which snugfit counts as down
 
 # Refuses GPU shares, gangs and NUMA-bound pods at admission. Needs Kubernetes 1.30.

@@ -2,7 +2,7 @@
 
 A tenant that is not *covered* is deducted from every zone that it might be in. That ends when:
 
-- a report arrives in which use has risen by enough to include it;
+- a report arrives in which use has risen by enough to include it, or changed by just what came and went;
 - a report arrives `settle_seconds` or more after it was bound, whatever that shows; or
 - `settle_seconds` pass with no report. It then takes the place of a departed tenant that the
   report still counts, or else is *settled*: deducted only from the zones predicted for it.
@@ -14,16 +14,25 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from extender.objects.pod import Pod
 from extender.state.nodes.pinnings import Pinnings
 from policies.model.demand import CPU, MEMORY, ZoneDemand
 from policies.model.node import Topology
+
+_Use = dict[int, Counter[str]]
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
     since: float
     resource: str
-    amount: int
+    """The resource by which it is recognized."""
+    shown: Counter[str]
+    """What a report will count of it."""
+
+    @property
+    def amount(self) -> int:
+        return self.shown[self.resource]
 
 
 class Coverage:
@@ -66,21 +75,26 @@ class Coverage:
         # A report counts no init container. Devices are the surest evidence, and memory the weakest.
         shown = sum((Counter(dict(c.amounts)) for c in demand.pinned if not c.transient), Counter())
         resource = min(pinned, key=lambda r: (not shown[r], r == MEMORY, r == CPU, r))
-        self._pending[uid] = _Entry(self._clock(), resource, shown[resource])
+        self._pending[uid] = _Entry(self._clock(), resource, Counter({r: shown[r] for r in pinned}))
         return True
+
+    def started(self, uid: str) -> bool:
+        return self._pinnings.started(uid)
 
     def left(self, uid: str) -> bool:
         self._pinnings.left(uid)
         self._settled.discard(uid)
         if entry := self._covered.pop(uid, None):
-            self._departed[entry.resource] += entry.amount
+            self._departed += entry.shown
         return bool(entry or self._pending.pop(uid, None))
 
-    def adopt(self, tenants: Iterable[tuple[str, ZoneDemand]]) -> None:
+    def adopt(self, tenants: Iterable[Pod]) -> None:
         """Cover the tenants that were there before the first report, as far as its use goes."""
         zones = tuple(replace(zone, available=zone.allocatable) for zone in self._report.zones)
-        for uid, demand in tenants:
-            self.arrived(uid, demand, replace(self._report, zones=zones))
+        for pod in tenants:
+            self.arrived(pod.uid, pod.needs.demand.zones, replace(self._report, zones=zones))
+            if pod.running:
+                self.started(pod.uid)
         self._cover(list(self._pending), sum(_use(self._report).values(), Counter()))
 
     def reported(self, report: Topology) -> None:
@@ -88,6 +102,11 @@ class Coverage:
         self._report = report
         if self.names_tenants:
             self.settle()
+            return
+        if before != after and self._adds_up(before, after):
+            self._departed.clear()
+            self._covered |= self._pending
+            self._pending, self._settled = {}, set()
             return
         rise: Counter[str] = Counter()
         for zone, use in after.items():
@@ -103,6 +122,15 @@ class Coverage:
         self._cover(overdue, self._departed)
         return bool(overdue)
 
+    def _adds_up(self, before: _Use, after: _Use) -> bool:
+        """Whether use has changed by exactly what has come and gone. A departure can hide a rise."""
+        change: Counter[str] = Counter()
+        for entry in self._pending.values():
+            change.update(entry.shown)
+        change.subtract(self._departed)
+        old, new = (sum(use.values(), Counter[str]()) for use in (before, after))
+        return all(new[name] - old[name] == change[name] for name in {*old, *new, *change})
+
     def _overdue(self) -> list[str]:
         latest = self._clock() - self._settle_seconds
         return [uid for uid, entry in self._pending.items() if entry.since <= latest]
@@ -111,10 +139,10 @@ class Coverage:
         for uid in uids:
             entry = self._pending[uid]
             if entry.amount <= budget[entry.resource]:
-                budget[entry.resource] -= entry.amount
+                budget -= entry.shown
                 self._covered[uid] = self._pending.pop(uid)
                 self._settled.discard(uid)
 
 
-def _use(report: Topology) -> dict[int, Counter[str]]:
+def _use(report: Topology) -> _Use:
     return {z.id: Counter(dict(z.allocatable)) - Counter(dict(z.available)) for z in report.zones}

@@ -9,6 +9,7 @@ from extender.containment import report as report_error
 from extender.errors import Invalid
 from extender.objects.earmark import Earmark
 from extender.objects.node import NodeObject
+from extender.objects.pod import Pod
 from extender.objects.pools import is_autoscaled
 from extender.objects.reporters.katalyst import KatalystReport
 from extender.objects.reporters.kubelet import KubeletReport
@@ -17,7 +18,6 @@ from extender.state.nodes.coverage import Coverage
 from extender.state.nodes.ratios import Ratios
 from extender.state.nodes.whole_cores import WholeCores
 from policies.capacity.cluster import Cluster
-from policies.model.demand import ZoneDemand
 from policies.model.node import Device, Node, Topology
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,8 @@ class Inventory:
         """It has one entry if Cluster Autoscaler runs: whether each of its groups can shrink."""
         self.warnings: dict[str, tuple[str, ...]] = {}
         """By node: what was ignored because it could not be read."""
-        self.bound: Callable[[str], list[tuple[str, ZoneDemand]]] | None = None
-        """A node's bound pods and what they pin, oldest first. Unset until all are listed."""
+        self.bound: Callable[[str], list[Pod]] | None = None
+        """A node's bound pods, oldest first. Unset until all are listed."""
         self._settle_seconds = settle_seconds
         self._clock = clock
         self._coverage: dict[str, Coverage] = {}
@@ -105,10 +105,14 @@ class Inventory:
             return report != known
         return self._store(self.kubelet, name, report)
 
-    def tenant_arrived(self, name: str, uid: str, pinned: ZoneDemand) -> None:
-        coverage = self._coverage.get(name)
-        if (coverage and coverage.arrived(uid, pinned)) or uid in self._named(name):
-            self._join(name)
+    def tenant_arrived(self, pod: Pod) -> None:
+        """It is called again whenever the pod changes."""
+        changed = False
+        if coverage := self._coverage.get(pod.node):
+            changed = coverage.arrived(pod.uid, pod.needs.demand.zones)
+            changed |= pod.running and coverage.started(pod.uid)
+        if changed or pod.uid in self._named(pod.node):
+            self._join(pod.node)
 
     def tenant_left(self, name: str, uid: str) -> None:
         coverage = self._coverage.get(name)

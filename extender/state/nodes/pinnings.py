@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from policies.capacity.zone_room import zone_room
 from policies.constraints.zoning.kubelet import predict
-from policies.model.demand import Amounts, ZoneDemand
+from policies.model.demand import Amounts, ZoneDemand, is_memory
 from policies.model.node import Pinning, Topology
 
 
@@ -32,19 +32,37 @@ class Pinnings:
             for other, pinning in self._by_pod.items()
         )
         now = replace(_less(report, held), memory_groups=self._groups)
-        if pinning := predict(zone_room(now, {}), demand):
+        # Should the kubelet take a pod that seems not to fit, the earlier predictions were too large.
+        bare = replace(report, memory_groups=self._groups)
+        if pinning := predict(zone_room(now, {}), demand) or predict(zone_room(bare, {}), demand):
             self._by_pod[uid] = pinning
             self._groups = self._groups | {z: zones for zones in pinning.memory for z in zones}
 
+    def started(self, uid: str) -> bool:
+        """The kubelet frees init containers' memory as the pod starts, but no CPU or device."""
+        pinning = self._by_pod.get(uid)
+        if not pinning or pinning.memory == pinning.running_memory:
+            return False
+        kept = {
+            zone: tuple(entry for entry in amounts if not is_memory(entry[0]))
+            for zone, amounts in pinning.unreported.items()
+        }
+        self._by_pod[uid] = pinning._replace(unreported=kept, memory=pinning.running_memory)
+        self._dissolve_unused_groups()
+        return True
+
     def left(self, uid: str) -> None:
         if self._by_pod.pop(uid, None):
-            held = {z for pinning in self._by_pod.values() for zs in pinning.memory for z in zs}
-            self._groups = {zone: zones for zone, zones in self._groups.items() if zone in held}
+            self._dissolve_unused_groups()
 
     def complete(self, report: Topology) -> Topology:
         """Returns the report with what it leaves out."""
         less = _less(report, (pinning.unreported for pinning in self._by_pod.values()))
-        return replace(less, memory_groups=self._groups)
+        return replace(less, memory_groups=self._groups, has_leftovers=less.zones != report.zones)
+
+    def _dissolve_unused_groups(self) -> None:
+        held = {z for pinning in self._by_pod.values() for zones in pinning.memory for z in zones}
+        self._groups = {zone: zones for zone, zones in self._groups.items() if zone in held}
 
 
 def _less(report: Topology, held: Iterable[Mapping[int, Amounts]]) -> Topology:

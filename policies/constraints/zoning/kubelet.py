@@ -6,7 +6,7 @@ from functools import lru_cache
 from policies.capacity.zone_room import ZoneRoom
 from policies.constraints.fit import ZoneChoice
 from policies.constraints.host import cores
-from policies.constraints.zoning.managers import Managers, policy_of, positions
+from policies.constraints.zoning.managers import HalfCores, Managers, policy_of, positions
 from policies.constraints.zoning.numa import aligned, describe
 from policies.constraints.zoning.work import OutOfWork, Work
 from policies.constraints.zoning.zone_rules import holds
@@ -18,9 +18,10 @@ from policies.model.placement import Refusal
 def admit(room: ZoneRoom, demand: ZoneDemand, work: Work | None = None) -> Refusal | ZoneChoice:
     if not room.judges_pods:
         return ZoneChoice()
-    managers = Managers(room, work or Work())
-    if refusal := managers.admit(demand):
-        return refusal
+    for half_cores in _possibilities(demand):
+        managers = Managers(room, work or Work(), half_cores)
+        if refusal := managers.admit(demand):
+            return refusal
     if managers.misaligned or room.alignment is Alignment.NONE:
         return ZoneChoice(misaligned=managers.misaligned)
     total = aligned(room, demand.pinned_total)
@@ -31,18 +32,30 @@ def admit(room: ZoneRoom, demand: ZoneDemand, work: Work | None = None) -> Refus
 
 def predict(room: ZoneRoom, demand: ZoneDemand) -> Pinning | None:
     """Returns what the kubelet will give a pod that has been bound, unless it kills it."""
-    managers = Managers(room, Work())
-    with suppress(OutOfWork):
-        if room.judges_pods and not managers.admit(demand):
-            after = zip(room.zones, managers.free, managers.left_behind, strict=True)
-            taken: dict[int, Amounts] = {}
-            unreported: dict[int, Amounts] = {}
-            for before, free, left_behind in after:
-                taken[before.zone.id] = tuple((name, n - free[name]) for name, n in before.free)
-                unreported[before.zone.id] = tuple((+left_behind).items())
-            memory = tuple(_ids(room, mask) for mask in managers.memory_masks)
-            return Pinning(taken, unreported, memory)
+    work = Work()
+    for half_cores in _possibilities(demand) if room.judges_pods else ():
+        managers = Managers(room, work, half_cores)
+        with suppress(OutOfWork):
+            if not managers.admit(demand):
+                return _pinning(room, managers)
     return None
+
+
+def _possibilities(demand: ZoneDemand) -> list[HalfCores]:
+    """They differ only after an init container with CPUs of its own. The first leaves most behind."""
+    matters = any(one.transient and CPU in dict(one.amounts) for one in demand.pinned)
+    return list(HalfCores) if matters else [HalfCores.NEVER]
+
+
+def _pinning(room: ZoneRoom, managers: Managers) -> Pinning:
+    taken: dict[int, Amounts] = {}
+    unreported: dict[int, Amounts] = {}
+    for before, free, left in zip(room.zones, managers.free, managers.left_behind, strict=True):
+        taken[before.zone.id] = tuple((name, n - free[name]) for name, n in before.free)
+        unreported[before.zone.id] = tuple((+left).items())
+    memory = tuple(_ids(room, mask) for mask, _ in managers.memory_masks)
+    running = tuple(_ids(room, mask) for mask, transient in managers.memory_masks if not transient)
+    return Pinning(taken, unreported, memory, running)
 
 
 @lru_cache(maxsize=256)

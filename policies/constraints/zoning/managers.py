@@ -10,21 +10,23 @@ A set of zones is a mask, with a bit for each position in `ZoneRoom.zones`.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
-from policies.capacity.zone_room import ZoneRoom
+from policies.capacity.zone_room import ZoneRoom, amount
 from policies.constraints.host import cores
 from policies.constraints.zoning.numa import aligned, describe, fewest_zones
 from policies.constraints.zoning.work import CONTAINER_STEPS, Work
-from policies.model.demand import CPU, MEMORY, ZoneDemand
+from policies.model.demand import CPU, MEMORY, ZoneDemand, is_memory
 from policies.model.node import Alignment
 from policies.model.placement import Refusal
 
 _STRICT = (Alignment.RESTRICTED, Alignment.SINGLE_ZONE)
 _MOST_MERGED_ZONES = 8
 """A kubelet with a topology policy does not start on more zones, unless it is told to."""
+_CORE = 2000
 _Need = Mapping[str, int]
 
 
@@ -34,20 +36,35 @@ class _Hint(NamedTuple):
     preferred: bool
 
 
+class HalfCores(Enum):
+    """When a zone is taken to have a core with one of its two threads free. No report says.
+
+    The CPU manager takes an odd CPU from such a core, and does not prefer what an init container
+    had. So it depends on this whether a later container reuses all of that.
+    """
+
+    ALWAYS = auto()
+    IF_ODD = auto()
+    NEVER = auto()
+
+
 class Managers:
     """What the kubelet's managers hold while they admit one pod."""
 
-    def __init__(self, room: ZoneRoom, work: Work) -> None:
+    def __init__(self, room: ZoneRoom, work: Work, half_cores: HalfCores) -> None:
         self.free = [Counter(dict(zone.free)) for zone in room.zones]
         self.left_behind = [Counter[str]() for _ in room.zones]
         """What init containers took, and no later container has reused. The pod keeps it."""
-        self.memory_masks: list[int] = []
-        """The zones of each container's memory."""
+        self.memory_masks: list[tuple[int, bool]] = []
+        """The zones of each container's memory, and whether it is an init container."""
         self.used = 0
         self.misaligned = False
         self._groups = list(room.memory_groups)
         self._spare_memory: dict[int, Counter[str]] = defaultdict(Counter)
         """By mask: init containers' memory, which only a container with the same mask can reuse."""
+        self._half_cores = half_cores
+        self._stray = [0] * len(room.zones)
+        """The CPU that an init container has left behind on a half-free core."""
         self._room = room
         self._work = work
 
@@ -99,8 +116,8 @@ class Managers:
     def _fewest(self, need: _Need) -> int:
         """Only the memory manager leaves what is reserved out of this count."""
         zones = [z.zone for z in self._room.zones]
-        is_memory = any(name == MEMORY or self._is_grouped(name) for name in need)
-        sizes = [zone.allocatable if is_memory else zone.capacity for zone in zones]
+        of_memory = any(name == MEMORY or self._is_grouped(name) for name in need)
+        sizes = [zone.allocatable if of_memory else zone.capacity for zone in zones]
         return fewest_zones(sizes, need, self._work) or 0
 
     def _best_effort(self, need: _Need) -> int:
@@ -153,17 +170,36 @@ class Managers:
             return Refusal("numa_cannot_align", message)
         order = sorted(range(len(self.free)), key=lambda i: not mask >> i & 1)
         for i in order:
-            reused = min(wanted, self.left_behind[i][name])
-            taken = min(wanted - reused, self.free[i][name])
-            self.free[i][name] -= taken
-            self.left_behind[i][name] += taken if transient else -reused
-            wanted -= reused + taken
+            here = min(wanted, self.free[i][name] + self.left_behind[i][name])
+            reused = min(here, self.left_behind[i][name])
+            if name == CPU and self._has_half_core(i):
+                reused = max(self._reuse_by_core(i, here, transient), here - self.free[i][CPU])
+            self.free[i][name] -= here - reused
+            self.left_behind[i][name] += here - reused if transient else -reused
+            wanted -= here
+        if wanted and self._room.may_run_out:
+            message = f"the kubelet has {describe({name: wanted})} too little left to pin"
+            return Refusal("numa_cannot_align", message)
         return None
+
+    def _has_half_core(self, i: int) -> bool:
+        cpus = self.free[i][CPU] + self.left_behind[i][CPU]
+        if self._half_cores is HalfCores.NEVER or self._room.full_cores:
+            return False
+        used = cpus < amount(self._room.zones[i].zone.allocatable, CPU)
+        return bool(cpus % _CORE) or (used and self._half_cores is HalfCores.ALWAYS)
+
+    def _reuse_by_core(self, i: int, wanted: int, transient: bool) -> int:
+        """Whole cores are reused for whole cores, and an odd CPU only for an odd CPU."""
+        left, odd = self.left_behind[i][CPU], wanted % _CORE
+        stray = min(self._stray[i], left)
+        self._stray[i] = max(stray, odd) if transient else max(stray - odd, 0)
+        return min(wanted - odd, left - stray) + min(odd, stray)
 
     # The memory manager.
 
     def _is_grouped(self, name: str) -> bool:
-        return bool(self._groups) and (name == MEMORY or name.startswith("hugepages-"))
+        return bool(self._groups) and is_memory(name)
 
     def _may_group(self, mask: int) -> bool:
         """A zone that holds memory serves only containers with the same set of zones."""
@@ -179,7 +215,7 @@ class Managers:
             lacks = f"the kubelet's memory manager has no NUMA zones for {describe(need)}"
             return Refusal("numa_memory_grouped", lacks)
 
-        self.memory_masks.append(mask)
+        self.memory_masks.append((mask, transient))
         for i in positions(mask):
             self._groups[i] = mask
         for name, wanted in need.items():

@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: A replica cannot trust its view of the cluster. If it leads, pods wait.
           action: Read its log, then check its rights and its connection to the API server.
+      - alert: SnugfitSchedulerVersion
+        expr: max(snugfit_scheduler_minors_behind) > 1 or min(snugfit_scheduler_minors_behind) < 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: snugfit's kube-scheduler is newer than the API server, or over one minor version behind it.
+          action: Upgrade the chart, or set scheduler.image.tag to the cluster's version.
       - alert: SnugfitDeviceOvercommitted
         expr: max(snugfit_problems{code="overcommitted"}) > 0
         for: 5m

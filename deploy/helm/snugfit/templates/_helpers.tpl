@@ -77,7 +77,22 @@ a pod that has an emptyDir, or that is in kube-system with no disruption budget.
 
 {{/* `helm upgrade --reuse-values` brings no defaults for values that the installed chart lacks. */}}
 {{- define "snugfit.webhookPort" -}}
-{{- .Values.rollout.port | default 8443 | int -}}
+{{- .Values.rollout.port | default 10250 | int -}}
+{{- end -}}
+
+{{/*
+Only a Helm that can read the cluster can keep a certificate from one rendering to the next. Under
+`helm template`, and so under Argo CD, each replica makes its own.
+*/}}
+{{- define "snugfit.hasWebhookSecret" -}}
+{{- if (.Values.rollout).enabled }}{{ if lookup "v1" "Namespace" "" "kube-system" }}true{{ end }}{{ end -}}
+{{- end -}}
+
+{{- define "snugfit.schedulerTag" -}}
+{{- $version := .Capabilities.KubeVersion.Version -}}
+{{- $known := get (.Files.Get "files/scheduler-versions.yaml" | fromYaml) (regexFind "^v[0-9]+\\.[0-9]+" $version) -}}
+{{- $tag := .Values.scheduler.image.tag | default (regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" $version) | default $known -}}
+{{- required (printf "this chart knows no kube-scheduler for Kubernetes %s: set scheduler.image.tag" $version) $tag -}}
 {{- end -}}
 
 {{/* A PriorityClass's value cannot change, so another value gets another name. */}}

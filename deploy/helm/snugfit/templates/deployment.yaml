@@ -1,3 +1,4 @@
+{{- $secret := include "snugfit.hasWebhookSecret" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "snugfit.metadata" . | nindent 2 }}
@@ -45,8 +46,12 @@ spec:
             - --config=/etc/snugfit/snugfit.yaml
             {{- if (.Values.rollout).enabled }}
             - --webhook-listen=:{{ include "snugfit.webhookPort" . }}
+            {{- if $secret }}
             - --webhook-cert=/etc/snugfit-webhook/tls.crt
             - --webhook-key=/etc/snugfit-webhook/tls.key
+            {{- else }}
+            - --webhook-configuration={{ include "snugfit.name" . }}-webhook
+            {{- end }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
@@ -73,12 +78,11 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/snugfit, readOnly: true}
             - {name: scratch, mountPath: /tmp}
-            {{- if (.Values.rollout).enabled }}
+            {{- if $secret }}
             - {name: webhook, mountPath: /etc/snugfit-webhook, readOnly: true}
             {{- end }}
         - name: kube-scheduler
-          {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
-          image: "{{ .Values.scheduler.image.repository }}:{{ .Values.scheduler.image.tag | default $version }}"
+          image: "{{ .Values.scheduler.image.repository }}:{{ include "snugfit.schedulerTag" . }}"
           command: [kube-scheduler]
           args:
             - --config=/etc/snugfit/scheduler.yaml
@@ -105,7 +109,7 @@ spec:
           configMap: {name: {{ include "snugfit.name" . }}}
         - name: scratch
           emptyDir: {sizeLimit: 64Mi}
-        {{- if (.Values.rollout).enabled }}
+        {{- if $secret }}
         - name: webhook
           secret: {secretName: {{ include "snugfit.name" . }}-webhook}
         {{- end }}

@@ -19,6 +19,13 @@ rules:
   # To tell which pools Cluster Autoscaler shrinks.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cluster-autoscaler-status], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch]}
+  {{- if and (.Values.rollout).enabled (not (include "snugfit.hasWebhookSecret" .)) }}
+  # To have the API server trust the certificate that each replica makes for itself.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ $name }}-webhook]
+    verbs: [get, patch]
+  {{- end }}
   {{- if .Values.hami.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}

@@ -1,7 +1,9 @@
 {{- if (.Values.rollout).enabled }}
 {{- $name := printf "%s-webhook" (include "snugfit.name" .) }}
+{{- $files := dict }}
+{{- if include "snugfit.hasWebhookSecret" . }}
 {{- /* An upgrade keeps the certificate that the running pods already serve. */}}
-{{- $files := (lookup "v1" "Secret" .Release.Namespace $name).data }}
+{{- $files = (lookup "v1" "Secret" .Release.Namespace $name).data }}
 {{- if not $files }}
 {{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
 {{- $authority := genCA "snugfit-webhook-authority" 3650 }}
@@ -17,11 +19,15 @@ metadata:
   labels: {{- include "snugfit.labels" . | nindent 4 }}
 data: {{ toJson $files }}
 ---
+{{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: {{ $name }}
   labels: {{- include "snugfit.labels" . | nindent 4 }}
+  annotations:
+    # Otherwise AKS edits the namespaceSelector, and the next upgrade conflicts with it.
+    admissions.enforcer/disabled: "true"
 webhooks:
   - name: route.snugfit.io
     admissionReviewVersions: [v1]
@@ -29,7 +35,9 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: {{ .Values.rollout.timeoutSeconds | default 2 | int }}
     clientConfig:
-      caBundle: {{ index $files "ca.crt" }}
+      {{- with $files }}
+      caBundle: {{ index . "ca.crt" }}
+      {{- end }}
       service:
         name: {{ $name }}
         namespace: {{ .Release.Namespace | quote }}
