@@ -9,7 +9,7 @@ import click
 from bench.commands import options
 from bench.plane.control_plane import ControlPlane, control_plane
 from bench.plane.live import STOCK, Live, live
-from bench.plane.objects import NODES, PODS, delete_all
+from bench.plane.objects import NODES, PODS, create_all, delete_all
 from bench.plane.render import RENDERINGS
 from bench.plane.services import DEPLOYMENTS, live_services
 from bench.sim.replay import Settings
@@ -58,10 +58,18 @@ async def _demo(seed: int, stay: bool) -> None:
             f" With `snugfit deletion-costs` it leaves {busy[1]}, and no pod is evicted."
         )
         if stay and ours.extender:
+            await _wait_again(plane, ours)
             click.echo(f"\nThe page is at {ours.extender.url}/ until you press Ctrl-C.")
             click.echo(f"Try also: snugfit status --kubeconfig {plane.kubeconfig}")
             with suppress(asyncio.CancelledError):
                 await asyncio.Event().wait()
+
+
+async def _wait_again(plane: ControlPlane, run: Live) -> None:
+    """The run has deleted each pod that was refused. The page should show them waiting."""
+    refused = (pod for pod, seat in run.outcomes if seat is None)
+    pods = (RENDERINGS["cgpu"].pod(f"waiting-{n}", pod) for n, pod in enumerate(refused))
+    await create_all(plane.api, PODS, pods)
 
 
 async def _scale_down(plane: ControlPlane, seed: int, deletion_costs: bool) -> int:

@@ -8,8 +8,8 @@ from bench.sim.loop.simulation import NodeChange
 from bench.traces.dump import without_report
 from bench.traces.stream import MAX_ARRIVALS
 from extender.config import Config
-from extender.defrag.opt_outs import opt_outs
 from extender.errors import Invalid, UserError
+from extender.objects.opt_outs import opt_outs
 from extender.objects.pod import read_any_pod
 from extender.parsing.fields import Json, mapping
 from extender.recording.file import Event, read_events

@@ -87,7 +87,7 @@ def tables(report: Json) -> Iterator[Table]:
     )
 
     pools = [
-        differences(f"{name} ({figure(report['pool_gpus'][name])} GPUs)", own)
+        differences(f"{name} ({_gpus(report['pool_gpus'][name])})", own)
         for name, own in report["pools"].items()
     ]
     if len(pools) > 1:
@@ -245,3 +245,7 @@ def _more(value: float) -> str:
 
 def _wait(seconds: float | None) -> str:
     return "-" if seconds is None else spelled(seconds)
+
+
+def _gpus(count: float) -> str:
+    return f"{figure(count)} GPU" + "s" * (figure(count) != "1")

@@ -83,7 +83,14 @@ class Process:
                 if await self.ready():
                     return
             await asyncio.sleep(0.05)
-        raise UserError(f"{self.log.stem} did not start: {self.last_words}")
+        name = self.log.stem.partition("-")[2] or self.log.stem
+        if self.exited:
+            raise UserError(f"{name} did not start: {self.last_words}")
+        raise UserError(
+            f"{name} was not ready within {_START_SECONDS} s. Stop other heavy work, and try again:"
+            " a first run also compiles snugfit's kernels, and keeps what it has compiled."
+            f" Its log ends with: {self.last_words or '(nothing)'}"
+        )
 
     async def terminate(self) -> int:
         """Stop it gracefully. Returns its exit status."""

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from extender.defrag.controllers import Controllers
-from extender.defrag.opt_outs import MOVABLE, SAFE_TO_EVICT, opt_outs, stated
 from extender.defrag.ray import RayClusters
 from extender.defrag.routing import Route, Routing
 from extender.defrag.start_first import StartFirst
 from extender.errors import Invalid
 from extender.objects.budget import Budgets
+from extender.objects.opt_outs import MOVABLE, SAFE_TO_EVICT, opt_outs, stated
 from extender.objects.pod import Pod
 from extender.objects.released import UNDONE
 from extender.objects.volumes import has_local_storage

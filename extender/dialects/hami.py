@@ -210,6 +210,7 @@ def _device(entry: Json, node: NodeFacts) -> Device:
         _field(entry, "numa", -1, MAX_ZONE_ID),
         name,
         next((fault for fault, applies in faults.items() if applies), ""),
+        name=str(_field(entry, "index", 0, _MOST)) if "index" in entry else "",
     )
 
 

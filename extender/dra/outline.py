@@ -85,7 +85,14 @@ def gpus_on(catalog: Catalog, node: str) -> Gpus:
         part = mig_part(int(slices[1]), model_of(whole)) if slices else 1.0
         closed = "tainted" if all(device.taints for device in group) else ""
         devices.append(
-            Device(frozenset(offers), memory=memory, id=whole.id.name, closed=closed, part=part)
+            Device(
+                frozenset(offers),
+                memory=memory,
+                id=whole.id.name,
+                closed=closed,
+                part=part,
+                name=whole.id.name,
+            )
         )
         parts |= {
             d.id: (d, Share(index, size, memory)) for d, size in zip(group, sizes, strict=True)

@@ -19,6 +19,7 @@ from extender.objects.eligibility import read_reach
 from extender.objects.gang import Membership, read_membership
 from extender.objects.images import images_of_pod
 from extender.objects.neighbours import required_relations
+from extender.objects.opt_outs import opt_outs
 from extender.objects.released import RELEASED, Release, read_release
 from extender.objects.reporters import katalyst
 from extender.parsing.fields import Json, mapping, number, objects, text, text_map, timestamp
@@ -121,6 +122,8 @@ class Pod:
     core_threads: int = 0
     """The CPUs in a core, if the kubelet named them when it killed the pod under `full-pcpus-only`."""
     running: bool = False
+    opt_out: str = ""
+    """How its annotations forbade an eviction when it was read, if they did."""
 
     @property
     def full_name(self) -> str:
@@ -198,6 +201,7 @@ def read_pod(raw: Json, names: ResourceNames = DEFAULT_NAMES, invalid: str = "")
         read_release(annotations) if RELEASED in annotations else None,
         _core_threads(status),
         status.get("phase") == "Running",
+        next(opt_outs(raw, {}), "") if node and annotations else "",
     )
 
 

@@ -1,7 +1,8 @@
 """What `snugfit explain` and `snugfit defrag --for` say about one waiting pod.
 
-They need whole Pod objects, which the ledger does not keep, and seconds of CPU, for which no verb
-can wait. So the commands themselves run, as child processes with limits.
+The explanation comes from the server's own view. A plan needs whole Pod objects, controllers and
+volumes, which the server does not keep, and seconds of CPU, for which no verb can wait. So `defrag`
+itself runs, as a child process with limits.
 """
 
 import asyncio
@@ -13,17 +14,23 @@ from tempfile import NamedTemporaryFile
 
 import orjson
 
-from extender.config import Config
 from extender.errors import UserError
 from extender.objects.pod import Pod
+from extender.observability.queue import pod_entry
 from extender.parsing.fields import Json
-from extender.state.ledger import Ledger
+from extender.reports.explain import explain
+from extender.reports.explain_text import explain_text
+from extender.state.store import Store
+from policies.model.placement import Refusal
 
 MAX_OBJECTS = 10_000
 """Nodes and pods. A child shares the container's memory, and lists them all."""
 _DATA_KIB = 1 << 20
 _SECONDS = 60
-_FRESH_SECONDS = 30
+_FRESH_SECONDS = 5
+"""A plan is kept for this long, so that the page can collect it."""
+_EXPLAINING_SHARE = 0.1
+"""Explanations may take this much of the server's time."""
 _LEAST_REST_SECONDS = 2
 _MOST_REASONS = 5
 
@@ -31,16 +38,29 @@ _MOST_REASONS = 5
 class Adviser:
     """Works on one pod at a time, and then rests for as long as that took."""
 
-    def __init__(
-        self, ledger: Ledger, config: Config, cluster_flags: Callable[[], list[str]]
-    ) -> None:
-        self._ledger, self._config, self._cluster_flags = ledger, config, cluster_flags
+    def __init__(self, store: Store, cluster_flags: Callable[[], list[str]]) -> None:
+        self._store, self._cluster_flags = store, cluster_flags
+        self._ledger, self._config = store.ledger, store.config
+        self._explaining = asyncio.Lock()
+        self._next_explanation = 0.0
         self._answers: dict[str, Json] = {}
         self._task: asyncio.Task[None] | None = None
         self._subject = ""
         self._rested = 0.0
 
-    def ask(self, pod: Pod) -> Json:
+    async def explain(self, uid: str) -> Json | None:
+        """Returns the present answer, or None if the pod no longer waits. Callers take turns."""
+        async with self._explaining:
+            await asyncio.sleep(self._next_explanation - time.monotonic())
+            if (pod := self._store.indexes.counts.unbound.get(uid)) is None:
+                return None
+            started = time.monotonic()
+            report = explain(self._store, pod, briefly=True)
+            self._next_explanation = started + (time.monotonic() - started) / _EXPLAINING_SHARE
+        reason = Refusal(**report["reason"])
+        return pod_entry(pod, reason) | {"uid": uid, "explain": explain_text(report, False)}
+
+    def plan(self, pod: Pod) -> Json:
         """Returns at once. The caller asks again while the state is "working" or "busy"."""
         oldest = time.time() - _FRESH_SECONDS
         self._answers = {uid: a for uid, a in self._answers.items() if a["time"] > oldest}
@@ -62,7 +82,6 @@ class Adviser:
                 config.write(self._config.model_dump_json(by_alias=True, exclude_unset=True))
                 config.flush()
                 flags = [*flags, f"--config={config.name}", f"--namespace={pod.namespace}"]
-                answer["explain"] = (await _snugfit("explain", *flags, "--", pod.name)).decode()
                 plan = await _snugfit("defrag", *flags, "--json", f"--for={pod.name}")
                 answer["plan"] = _outline(orjson.loads(plan))
         except (UserError, OSError) as error:

@@ -81,11 +81,12 @@ class Decisions:
             {
                 "time": round(decision.time, 3),
                 "pod": decision.pod,
-                "shape": describe_shape(decision.demand),
+                "shape": describe_shape(decision.demand, node),
                 "outcome": decision.outcome,
                 "still_waiting": uid in waiting,
                 "node": decision.placement.node if decision.placement else None,
-                "devices": self._devices(decision),
+                "devices": devices,
+                "device_names": node.device_names(devices) if node else [],
                 "reason": _reason(decision),
                 "refusals": [
                     {"code": refusal.code, "message": refusal.message, "nodes": count}
@@ -93,6 +94,8 @@ class Decisions:
                 ],
             }
             for uid, decision in reversed(self._latest.items())
+            for node in [self._nodes.get(decision.placement.node if decision.placement else "")]
+            for devices in [self._devices(decision)]
         ]
 
 

@@ -9,6 +9,7 @@ from extender.dialects import gpushare, hami
 from extender.observability.reuse import Reused
 from extender.parsing.fields import Json
 from extender.reports.cards import Card
+from extender.reports.releasable import Releasable
 from extender.reports.status import node_status
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
 from extender.state.store import Store
@@ -22,6 +23,7 @@ _CAUSES = {
     "no_access": "the usual pods cannot use this node",
 }
 """By fragmentation class: why pods cannot take the idle GPU."""
+_MOVES_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class Picture:
     totals: Json
     nodes: list[orjson.Fragment]
     """What the page's map shows of each."""
+    releasable: list[Json]
 
 
 class Overview:
@@ -45,17 +48,21 @@ class Overview:
             for entry, card in zip(report["devices"], survey.cards, strict=True):
                 entry["kinds"] = _kinds(node, card)
                 entry["memory_unit"] = _memory_unit(node.devices[card.position])
-            return report | {"waste": _waste(survey)}
+            return report | {
+                "waste": _waste(survey),
+                "kept_busy_by": Releasable(self._store).add(survey),
+            }
         return None
 
     async def _survey(self) -> Picture:
-        totals, nodes = Totals(), []
+        totals, nodes, releasable = Totals(), [], Releasable(self._store)
         for some in self._surveyor.slices():
             for survey in some:
                 totals.add(survey)
-                nodes.append(orjson.Fragment(orjson.dumps(_tile(survey))))
+                tile = _tile(survey) | {"kept_busy_by": releasable.add(survey)}
+                nodes.append(orjson.Fragment(orjson.dumps(tile)))
             await asyncio.sleep(0)
-        return Picture(totals.as_json(), nodes)
+        return Picture(totals.as_json(), nodes, releasable.finish(_MOVES_SECONDS))
 
 
 def _tile(survey: NodeSurvey) -> Json:

@@ -5,6 +5,7 @@ import time
 
 import orjson
 
+from extender.objects.pod import Pod
 from extender.parsing.fields import Json
 from extender.reports.gangs import gang_report
 from extender.reports.shapes import describe_shape
@@ -12,6 +13,7 @@ from extender.reports.waiting import reservations, waited, waiting_pods
 from extender.state.indexes import Indexes
 from extender.state.kept import KeptNodes
 from extender.state.reasons import Reasons
+from policies.model.placement import Refusal
 
 _MOST_GANGS = 50
 _JUDGING_SECONDS = 0.5
@@ -32,18 +34,20 @@ async def queue_json(indexes: Indexes, reasons: Reasons, kept: KeptNodes) -> byt
     entries, deadline = [], time.monotonic() + _JUDGING_SECONDS
     judge = reasons.for_many(_STEP_SECONDS, lambda: time.monotonic() < deadline)
     for number, pod in enumerate(waiting_pods(indexes.counts), 1):
-        reason = judge(pod)
-        entry = {
-            "pod": pod.full_name,
-            "shape": describe_shape(pod.needs.demand),
-            "scheduler": pod.scheduler,
-            "gang": pod.gang.name if pod.gang else None,
-            "waited_seconds": waited(pod),
-            "code": reason.code if reason else "",
-            "reason": reason.message if reason else "",
-        }
-        entries.append(orjson.Fragment(orjson.dumps(entry)))
+        entries.append(orjson.Fragment(orjson.dumps(pod_entry(pod, judge(pod)))))
         if time.monotonic() < deadline or not number % _PODS_PER_STEP:
             await asyncio.sleep(0)
     queue = {"pods": entries, "gangs": gangs, "gang_count": len(waiting)}
     return orjson.dumps(queue | {"reservations": reservations(kept)})
+
+
+def pod_entry(pod: Pod, reason: Refusal | None) -> Json:
+    return {
+        "pod": pod.full_name,
+        "shape": describe_shape(pod.needs.demand),
+        "scheduler": pod.scheduler,
+        "gang": pod.gang.name if pod.gang else None,
+        "waited_seconds": waited(pod),
+        "code": reason.code if reason else "",
+        "reason": reason.message if reason else "",
+    }

@@ -1,5 +1,6 @@
 """Why each node refuses a pod, which comes nearest, and how the others rank."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -30,14 +31,17 @@ NEVER_EVALUATED = (
     "VolumeBinding (and the other volume filters)",
     "DynamicResources",
 )
+_BRIEF_NODES, _BRIEF_SECONDS = 50, 0.05
 
 
-def explain(store: Store, pod: Pod, unevaluated: Sequence[str] = ()) -> Json:
+def explain(store: Store, pod: Pod, unevaluated: Sequence[str] = (), briefly: bool = False) -> Json:
     """The pod must not be a tenant. Nothing is held for it.
 
-    `unevaluated` are kube-scheduler's filters that the pod's spec sets off beyond its demand.
+    `unevaluated` are kube-scheduler's filters that the pod's spec sets off beyond its demand. A
+    server explains `briefly`, since verbs wait meanwhile: it looks closely at only some of the nodes.
     """
-    view, cluster, gangs = store.views.standalone(pod), store.cluster, store.indexes.gangs
+    most, seconds = (_BRIEF_NODES, _BRIEF_SECONDS) if briefly else (None, math.inf)
+    view, cluster, gangs = store.views.standalone(pod, seconds), store.cluster, store.indexes.gangs
     claims = next((check for check in view.filters if isinstance(check, ClaimFilter)), None)
     demand, refusals, ranking = view.pod.demand, view.refusals(), view.rank()
     if pod.needs.invalid:
@@ -45,9 +49,9 @@ def explain(store: Store, pod: Pod, unevaluated: Sequence[str] = ()) -> Json:
         ranking = view.rank(cluster.rows([]))
     groups: dict[Refusal, Json] = {}
     for refusal, rows in sorted(refusals.items(), key=lambda e: (-depth(e[0]), -len(e[1]))):
-        nodes = [_miss(cluster.rooms[row], demand) for row in rows.tolist()]
+        nodes = [_miss(cluster.rooms[row], demand) for row in rows[:most].tolist()]
         nodes.sort(key=lambda miss: (miss["distance"], miss["node"]))
-        groups[refusal] = asdict(refusal) | {"nodes": nodes}
+        groups[refusal] = asdict(refusal) | {"count": len(rows), "nodes": nodes}
     # A node that the pod's selector excludes is no near miss, and has a depth of 0.
     deepest = 0 if pod.needs.invalid else max(map(depth, refusals), default=0)
     misses = (
@@ -55,11 +59,11 @@ def explain(store: Store, pod: Pod, unevaluated: Sequence[str] = ()) -> Json:
         for refusal, group in groups.items()
         if 0 < depth(refusal) == deepest
     )
-    reason = store.reasons.first(pod, view)
+    reason = store.reasons.first(pod, view, seconds)
     causes = [message for _, message in store.reasons.obstacles(pod)]
     members, gang = None if pod.node else gangs.of(pod), None
     if members and pod.uid in members.unbound:
-        gang = gang_report(gangs, store.reasons, members)
+        gang = gang_report(gangs, store.reasons, members, seconds)
         causes.append(f"It is a member of the gang {gang['gang']}. {gang['detail']}")
     if reason.code != FITS and not any(reason.message in cause for cause in causes):
         causes.append(reason.message)
@@ -79,7 +83,8 @@ def explain(store: Store, pod: Pod, unevaluated: Sequence[str] = ()) -> Json:
         ],
         "refused": list(groups.values()),
         "nearest_miss": min(misses, key=lambda miss: miss["distance"], default=None),
-        "ranking": _ranking(ranking, claims.devices if claims else {}),
+        "fits": len(ranking),
+        "ranking": _ranking(ranking, claims.devices if claims else {}, most),
         "not_evaluated": [name for name in NEVER_EVALUATED if name not in evaluated],
         "not_evaluated_but_used": [name for name in unevaluated if name not in evaluated],
     }
@@ -132,7 +137,7 @@ def _miss(room: Room, demand: Demand) -> Json:
     }
 
 
-def _ranking(ranking: Ranking, claimed: Mapping[str, list[str]]) -> list[Json]:
+def _ranking(ranking: Ranking, claimed: Mapping[str, list[str]], most: int | None) -> list[Json]:
     scores = ranking.scores().tolist() if len(ranking) else []
     nodes = ranking.fit.cluster.nodes
     timed = np.broadcast_to(ranking.time_costs, len(ranking))
@@ -145,12 +150,14 @@ def _ranking(ranking: Ranking, claimed: Mapping[str, list[str]]) -> list[Json]:
             "cpu_cost": round(float(ranking.cpu_costs[index]), 3),
             "time_cost": round(float(timed[index]), 3),
             "other_cost": round(float(others[index]), 3),
-            "devices": named_devices(nodes[placement.node], ranking.fit.demand, placement),
+            "devices": devices,
+            "device_names": nodes[placement.node].device_names(devices),
             "claimed_devices": claimed.get(placement.node, []),
             "zones": list(placement.zones),
         }
-        for index in ranking.best_first().tolist()
+        for index in ranking.best_first()[:most].tolist()
         for placement in [ranking.placement(index)]
+        for devices in [named_devices(nodes[placement.node], ranking.fit.demand, placement)]
     ]
 
 

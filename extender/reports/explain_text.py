@@ -13,8 +13,8 @@ _RANKED = 10
 
 def explain_text(report: Json, everything: bool) -> str:
     ranking, miss = report["ranking"], report["nearest_miss"]
-    nodes = len(ranking) + sum(len(group["nodes"]) for group in report["refused"])
-    verdict = f"It fits {len(ranking)} of {nodes} nodes."
+    nodes = report["fits"] + sum(group["count"] for group in report["refused"])
+    verdict = f"It fits {report['fits']} of {nodes} nodes."
     if miss and not ranking:
         lacks = f"it lacks {' and '.join(miss['lacks'])}" if miss["lacks"] else miss["message"]
         verdict += f" The nearest miss is {miss['node']}: {lacks}."
@@ -35,14 +35,14 @@ def _ranked(entries: list[Json]) -> Iterator[str]:
     table = {"BEST NODES": [e["node"] for e in entries], "SCORE": [e["score"] for e in entries]}
     for name in ("gpu", "cpu", "time", "other"):
         table[f"{name.upper()} COST"] = [f"{e[f'{name}_cost']:.2f}" for e in entries]
-    table["GPUS"] = [listed(e["claimed_devices"] or e["devices"]) for e in entries]
+    table["GPUS"] = [listed(e["claimed_devices"] or e["device_names"]) for e in entries]
     table["ZONES"] = [listed(e["zones"]) for e in entries]
     return titled(table)
 
 
 def _group(group: Json, most: int | None) -> Iterator[str]:
     nodes = group["nodes"]
-    yield f"Refused by {len(nodes)}: {group['message']} [{group['code']}]"
+    yield f"Refused by {group['count']}: {group['message']} [{group['code']}]"
     shown = nodes[:most]
     table = {
         "NODE": [node["node"] for node in shown],
@@ -53,5 +53,5 @@ def _group(group: Json, most: int | None) -> Iterator[str]:
         "LACKS": [listed(node["lacks"], ", ") for node in shown],
     }
     yield from (f"  {line}" for line in titled(table))
-    if len(shown) < len(nodes):
-        yield f"  ... and {len(nodes) - len(shown)} more (--all lists them)"
+    if len(shown) < group["count"]:
+        yield f"  ... and {group['count'] - len(shown)} more (--all lists them)"

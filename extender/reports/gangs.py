@@ -29,4 +29,5 @@ def gang_report(
         "fit": fit,
         "waited_seconds": max(map(waited, gang.unbound.values()), default=0),
         "detail": reason.message,
+        "member": min((pod.full_name for pod in gang.unbound.values()), default=None),
     }

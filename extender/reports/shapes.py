@@ -4,22 +4,30 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from extender.reports.text import counted
 from policies.constraints.host import cores
 from policies.model.demand import CLAIMED, WHOLE, Demand, GpuRequest
+from policies.model.node import Counted, Node
 from policies.model.reach import Reach, Requirement
 
 _LONGEST = 60
 
 
-def describe_shape(demand: Demand) -> str:
-    """Returns words such as "4 CPU, 16 GiB, 2 × 500m GPU (T4), NUMA-bound"."""
+def describe_shape(demand: Demand, node: Node | None = None) -> str:
+    """Returns words such as "4 CPU, 16 GiB, 2 × 500m GPU (T4), NUMA-bound".
+
+    With the `node` that the pod is on, a unit that is less than a GPU there is called what it is.
+    """
     parts = [f"{cores(demand.cpu_milli)} CPU"]
     if demand.memory_bytes:
         parts.append(f"{demand.memory_bytes / (1 << 30):.4g} GiB")
     if gpu := demand.gpu:
         models = f" ({'|'.join(sorted(gpu.models.include))})" if gpu.models.include else ""
         requests = " + ".join(map(_request, gpu.requests))
-        if gpu.resource == CLAIMED:
+        units = node.counting(gpu.resource) if node else None
+        if units and units.device.part < 1:
+            parts.append(_units(gpu.peak_count, units))
+        elif gpu.resource == CLAIMED:
             short_models = models if len(models) <= _LONGEST else ""
             parts.append(f"{_claimed(gpu.requests)} by DRA{short_models}")
         else:
@@ -34,6 +42,15 @@ def describe_reach(reach: Reach | None) -> str:
     terms = reach.terms if reach else ()
     written = " or ".join(",".join(map(_requirement, term)) for term in terms)
     return written if len(written) <= _LONGEST else f"{written[: _LONGEST - 3]}..."
+
+
+def _units(count: int, units: Counted) -> str:
+    profile = units.model.partition("-MIG-")[2].removesuffix("-SHARED") or units.resource
+    if units.replicas == 1:
+        return f"{counted(count, 'MIG instance')} ({profile})"
+    card = f"a {profile} MIG instance" if units.card_part < 1 else "a GPU"
+    kind = "time slice" if units.time_sliced else "MPS share"
+    return f"{counted(count, kind)} ({count}/{units.replicas} of {card})"
 
 
 def _requirement(rule: Requirement) -> str:

@@ -9,7 +9,9 @@ from extender.dialects.cgpu import idle_report
 from extender.parsing.fields import Json
 from extender.reports.cards import Card, named_devices
 from extender.reports.gangs import gang_report
+from extender.reports.moves import moves_under_way
 from extender.reports.problems import pod_problems
+from extender.reports.releasable import Releasable
 from extender.reports.shapes import describe_reach, describe_shape
 from extender.reports.survey import NodeSurvey, Surveyor, Totals
 from extender.reports.waiting import reservations, waiting_pods, waiting_summary
@@ -28,11 +30,11 @@ _GPU_SHAPES, _OTHER_SHAPES = 8, 2
 
 def status(store: Store, others: Sequence[Problem] = ()) -> Json:
     """`others` are problems that the store does not know."""
-    totals, nodes, wanting = Totals(), [], []
+    totals, nodes, wanting, releasable = Totals(), [], [], Releasable(store)
     for some in Surveyor(store).slices():
         for survey in some:
             totals.add(survey)
-            nodes.append(node_status(store, survey))
+            nodes.append(node_status(store, survey) | {"kept_busy_by": releasable.add(survey)})
             if survey.problems or any(survey.waste):
                 wanting.append((bool(survey.problems), survey.waste, survey.room.node.name))
     of_pods, gangs = [*others, *pod_problems(store.claims)], store.indexes.gangs
@@ -47,7 +49,9 @@ def status(store: Store, others: Sequence[Problem] = ()) -> Json:
         ),
         "reservations": reservations(store.kept),
         "gangs": [gang_report(gangs, store.reasons, gang) for gang in gangs.waiting()],
+        "moves": moves_under_way(store),
         "totals": totals.as_json(),
+        "releasable": releasable.finish(),
         "worst_nodes": [name for *_, name in sorted(wanting, key=lambda w: w[:2], reverse=True)],
         "stacked_replicas": _stacked_replicas(store),
         "shapes": _common_shapes(store),
@@ -65,7 +69,7 @@ def node_status(store: Store, survey: NodeSurvey) -> Json:
     reported = node.topology.reported if node.topology else {}
     by_device: dict[int, list[str]] = {}
     for uid, tenant in tenants.items():
-        for index in _devices(node, tenant, uid in store.ledger.holds):
+        for index in _devices(store, node, uid, tenant):
             by_device.setdefault(index, []).append(tenant.name)
     return {
         "name": node.name,
@@ -85,7 +89,7 @@ def node_status(store: Store, survey: NodeSurvey) -> Json:
         "counted": counted_figures(room),
         "zones": zone_figures(room),
         "tenants": [
-            _tenant(node, tenant, reported.get(uid, ()), uid in store.ledger.holds)
+            _tenant(store, node, uid, tenant, reported.get(uid, ()))
             for uid, tenant in sorted(tenants.items(), key=lambda item: item[1].name)
         ],
         "classes": {name: round(milli, 3) for name, milli in survey.classes.items()},
@@ -99,6 +103,7 @@ def _card(room: Room, card: Card) -> Json:
     free = round(WHOLE * (1 - card.parts.allocated / card.size_milli))
     return {
         "id": device.id,
+        "name": room.node.device_names([card.position])[0],
         "model": card.model,
         "zone": device.zone if device.zone >= 0 else None,
         "closed": device.closed,
@@ -150,20 +155,25 @@ def zone_figures(room: Room) -> list[Json]:
     ]
 
 
-def _devices(node: Node, tenant: Tenant, held: bool) -> list[int]:
+def _devices(store: Store, node: Node, uid: str, tenant: Tenant) -> list[int]:
     """A claim's allocation says which GPUs it has. Until then they are only the engine's guess."""
+    pod, held = store.ledger.pods.get(uid), uid in store.ledger.holds
+    if pod and (claimed := store.claims.devices_of(pod)):
+        return claimed
     if tenant.demand.gpu and tenant.demand.gpu.resource == CLAIMED and not held:
         return sorted(set(tenant.placement.devices))
     return named_devices(node, tenant.demand, tenant.placement)
 
 
-def _tenant(node: Node, tenant: Tenant, reported: tuple[int, ...], held: bool) -> Json:
+def _tenant(store: Store, node: Node, uid: str, tenant: Tenant, reported: tuple[int, ...]) -> Json:
+    devices = _devices(store, node, uid, tenant)
     return {
         "name": tenant.name,
-        "shape": describe_shape(tenant.demand),
-        "devices": _devices(node, tenant, held),
+        "shape": describe_shape(tenant.demand, node),
+        "devices": devices,
+        "device_names": node.device_names(devices),
         "zones": list(reported or tenant.placement.zones),
-        "held": held,
+        "held": uid in store.ledger.holds,
     }
 
 

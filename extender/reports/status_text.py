@@ -19,6 +19,7 @@ def status_text(report: Json, everything: bool) -> str:
     most = None if everything else _LISTED
     by_name, cut = {node["name"]: node for node in nodes}, not everything and len(nodes) > _LISTED
     shown = [by_name[name] for name in report["worst_nodes"][:most]] if cut else nodes
+    detailed = everything or len(nodes) <= _DETAILED
     return paragraphs(
         _waiting(report["waiting"]),
         columns(
@@ -27,13 +28,16 @@ def status_text(report: Json, everything: bool) -> str:
         ),
         _reserved(report["reservations"][:most]),
         _gangs(report["gangs"][:most]),
+        _moves(report["moves"]),
         *_totals(report["totals"]),
+        _releasable(report["releasable"], most),
         _shapes(report["shapes"]),
         _stacked(report["stacked_replicas"]),
         _nodes(shown),
         [_why_these(shown, nodes)] if cut else [],
+        _kept_busy(shown, report["releasable"]) if detailed else [],
         _tenants(shown)
-        if everything or len(nodes) <= _DETAILED
+        if detailed
         else ["Use --node NAME for a node's tenants, or --all for everything."],
         _problems(problems[:most]),
         [f"... and {len(problems) - _LISTED} more problems."] * (problems[:most] != problems),
@@ -71,6 +75,30 @@ def _gangs(gangs: list[Json]) -> Iterator[str]:
         "DETAIL": [gang["detail"] for gang in gangs],
     }
     return titled(table)
+
+
+def _moves(moves: list[Json]) -> Iterator[str]:
+    rows = [(m["pod"] or "-", m["from"] or "-", m["to"], m["step"], m["waits_for"]) for m in moves]
+    return columns(("MOVING", "FROM", "TO", "STEP", "WAITS FOR"), rows)
+
+
+def _releasable(nodes: list[Json], most: int | None) -> Iterator[str]:
+    shown, prices = nodes[:most], [node["price_per_hour"] for node in nodes[:most]]
+    table = {
+        "COULD BE RELEASED": [node["node"] for node in shown],
+        "POOL": [node["pool"] for node in shown],
+        "AN HOUR": ["-" if price is None else f"{price:,.2f}" for price in prices],
+        "BECAUSE": [node["detail"] for node in shown],
+    }
+    yield from _used_columns(table)
+    if len(shown) < len(nodes):
+        yield f"... and {len(nodes) - len(shown)} more (--all lists them)"
+
+
+def _kept_busy(nodes: list[Json], releasable: list[Json]) -> Iterator[str]:
+    named = {entry["node"] for entry in releasable}
+    busy = (n for n in nodes if n["devices"] and n["kept_busy_by"] and n["name"] not in named)
+    return columns(("STAYS BUSY", "BECAUSE"), [(n["name"], n["kept_busy_by"]) for n in busy])
 
 
 def _why_these(shown: list[Json], nodes: list[Json]) -> str:
@@ -161,7 +189,7 @@ def _cgpu(report: Json | None) -> str:
 
 def _tenants(nodes: list[Json]) -> Iterator[str]:
     rows = [
-        (t["name"], node["name"], listed(t["devices"]), listed(t["zones"]), t["shape"])
+        (t["name"], node["name"], listed(t["device_names"]), listed(t["zones"]), t["shape"])
         for node in nodes
         for t in node["tenants"]
     ]

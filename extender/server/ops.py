@@ -14,6 +14,7 @@ from extender.observability.probes import probe_routes
 from extender.observability.queue import queue_json
 from extender.observability.reuse import Reused
 from extender.reports.gangs import gang_state
+from extender.reports.moves import moves_under_way
 from extender.server.service import Service
 
 _PAGE = files("extender.observability") / "page"
@@ -39,34 +40,44 @@ def ops_routes(service: Service) -> list[web.RouteDef]:
         service.metrics.gangs = Counter(gang_state(store.indexes.gangs, gang) for gang in waiting)
         return await asyncio.to_thread(generate_latest, service.metrics.registry)
 
-    def need_ready() -> None:
+    async def need_ready() -> None:
+        if silence := await service.contact.silence():
+            raise web.HTTPServiceUnavailable(text=f"{silence}\n")
         if not_ready_reason := service.not_ready_reason():
             raise web.HTTPServiceUnavailable(text=f"snugfit is not ready: {not_ready_reason}\n")
 
     async def cluster(_: web.Request) -> web.Response:
-        need_ready()
+        await need_ready()
         picture = await service.overview.picture()
-        policy = store.config.policy
-        return _json({"policy": policy, "totals": picture.totals, "nodes": picture.nodes})
+        now = {"policy": store.config.policy, "moves": moves_under_way(store)}
+        surveyed = {
+            "totals": picture.totals,
+            "nodes": picture.nodes,
+            "releasable": picture.releasable,
+        }
+        return _json(now | surveyed)
 
     async def node(request: web.Request) -> web.Response:
-        need_ready()
+        await need_ready()
         found = await service.overview.node(request.match_info["name"])
         if not found:
             raise web.HTTPNotFound(text="there is no such node\n")
         return _json(found)
 
     async def waiting(_: web.Request) -> web.Response:
-        need_ready()
+        await need_ready()
         return _json(orjson.Fragment(await queue.get()))
 
     async def advice(request: web.Request) -> web.Response:
-        need_ready()
+        await need_ready()
         namespace, name = request.match_info["namespace"], request.match_info["name"]
-        for pod in unbound.values():
-            if pod.name == name and pod.namespace == namespace:
-                return _json(service.adviser.ask(pod))
-        raise web.HTTPNotFound(text="no such pod is waiting\n")
+        pod = next(
+            (p for p in unbound.values() if (p.namespace, p.name) == (namespace, name)), None
+        )
+        if not (pod and (explained := await service.adviser.explain(pod.uid))):
+            raise web.HTTPNotFound(text="no such pod is waiting\n")
+        has_plan = request.query.get("planned") == pod.uid
+        return _json(explained if has_plan else explained | service.adviser.plan(pod))
 
     async def decisions(_: web.Request) -> web.Response:
         return _json(service.decisions.as_json(unbound))

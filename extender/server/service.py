@@ -12,6 +12,7 @@ from extender.dra.objects import DRA_APIS
 from extender.errors import UserError
 from extender.kube.api import Api
 from extender.observability.advice import Adviser
+from extender.observability.contact import Contact
 from extender.observability.decisions import Decisions
 from extender.observability.metrics import Metrics
 from extender.observability.overview import Overview
@@ -56,7 +57,8 @@ class Service:
         self.retrier = Retrier(ledger, views, waker)
         self.metrics = Metrics(store, self.sync, waker, self.retrier, not_ready_reason)
         self.overview = Overview(store)
-        self.adviser = Adviser(ledger, config, lambda: api.flags())
+        self.adviser = Adviser(store, lambda: api.flags())
+        self.contact = Contact(api, self.sync)
         self.decisions = Decisions(store.cluster.nodes)
         self.turns = Turns(api, ledger, store.inventory)
         self.chooser = (

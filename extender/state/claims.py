@@ -212,6 +212,11 @@ class Claims:
     def of(self, pod: Pod) -> list[Claim]:
         return [self.catalog.claims[n] for n in pod.claim_names if n in self.catalog.claims]
 
+    def devices_of(self, pod: Pod) -> list[int]:
+        """Returns the GPUs of a bound pod's claims, even of those that count as part of another pod."""
+        gpus = self.outlines.by_node.get(pod.node)
+        return sorted({share.device for share in held_shares(gpus, self.of(pod))}) if gpus else []
+
     def release(self, pod: Pod) -> None:
         """Frees what is allocated for a bound pod alone, to ask where else it could go."""
         for claim in self.catalog.claims_on(pod.node):

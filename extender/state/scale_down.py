@@ -14,7 +14,7 @@ from policies.model.reach import NAME
 from policies.planning.deletion_costs import changed_costs
 from policies.planning.scale_down import Replica, ReplicaSet, drain_order, removal_order
 
-_HONOURING_KINDS = ("ReplicaSet", "ReplicationController")
+HONOURING_KINDS = ("ReplicaSet", "ReplicationController")
 """Only these controllers read a pod's deletion cost."""
 
 
@@ -45,7 +45,7 @@ class ScaleDown:
         for pod in pods:
             ours = schedulers is None or (pod.scheduler or DEFAULT_SCHEDULER) in schedulers
             running = pod.node in cluster.nodes and not pod.terminating
-            if ours and running and pod.owner_kind in _HONOURING_KINDS:
+            if ours and running and pod.owner_kind in HONOURING_KINDS:
                 self._members.setdefault(pod.owner, []).append(pod)
         self.sets = {
             owner: self._describe(members, stated or {}, config.spread_replicas == "always")

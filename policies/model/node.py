@@ -1,6 +1,6 @@
 """What a node offers, before any tenant is counted."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -37,6 +37,8 @@ class Device:
     """Why it takes no new tenant, such as "unhealthy"."""
     part: float = 1.0
     """How much of a physical GPU it is. A MIG instance or a replica is less than one."""
+    name: str = field(default="", compare=False)
+    """What its agent calls it, if that may differ from its position among the node's devices."""
 
     @property
     def model(self) -> str:
@@ -182,6 +184,10 @@ class Node:
     def indexes(self, gpu: GpuDemand) -> bool:
         """Whether snugfit, and not the node, picks this demand's devices here."""
         return gpu.indexed or (self.indexes_all and not gpu.apart)
+
+    def device_names(self, positions: Iterable[int]) -> list[str]:
+        known = self.devices
+        return [(known[at].name if at < len(known) else "") or str(at) for at in positions]
 
     def counting(self, resource: str) -> Counted | None:
         return next((counted for counted in self.counted if counted.resource == resource), None)

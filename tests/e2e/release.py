@@ -126,13 +126,17 @@ def checked_out(commit, folder):
 
 
 # A release's kernels take minutes to compile, so they run as Python. Two things need the compiler:
-# enabling its cache, and a hash whose arithmetic wraps around at 64 bits.
+# enabling its cache, and hashes whose arithmetic is in 64 bits.
 _UNCOMPILED = """
-import numba, numpy, runpy
+import importlib, numba, numpy, os, runpy, sys
 numba.njit = lambda **_: lambda kernel: setattr(kernel, "enable_caching", tuple) or kernel
-from policies import row_index
+moved = os.path.exists(f"{sys.path[0]}/policies/compiled/row_index.py")
+row_index = importlib.import_module(f"policies{'.compiled' * moved}.row_index")
 hash_each = row_index._hash_each
 row_index._hash_each = lambda data, spans: hash_each(data.astype(numpy.int64), spans)
+if moved:
+    from policies.capacity import memo
+    memo._AMPLE_PODS = numpy.int64(memo._AMPLE_PODS)
 runpy.run_module("extender", run_name="__main__")
 """
 

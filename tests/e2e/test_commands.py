@@ -5,11 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
+from playwright.async_api import async_playwright, expect
 
 from tests.bench.files import write
+from tests.programs import installed
 
 BENCH = Path(sys.executable).with_name("snugfit-bench")
 
@@ -23,9 +26,23 @@ def test_live_places_as_the_replay_does(tmp_path):
     assert (live["allocated_pct"], live["refused"]) == (replay["allocated_pct"], 1)
 
 
-def test_the_demo_shows_snugfit_ahead_whatever_lies_in_the_working_directory(tmp_path):
+async def test_the_demo_shows_snugfit_ahead_whatever_lies_in_the_working_directory(tmp_path):
     (tmp_path / "policies.py").write_text("raise SystemExit('this is not the package')")
-    printed = subprocess.check_output([BENCH, "demo"], text=True, cwd=tmp_path)
+    with subprocess.Popen(
+        [BENCH, "demo", "--stay"], text=True, cwd=tmp_path, stdout=subprocess.PIPE
+    ) as demo:
+        try:
+            printed = "".join(takewhile(lambda line: "Try also" not in line, demo.stdout))
+            waiting = re.search(r"Pods left waiting\D+\d+\D+(\d+)", printed)[1]
+            async with async_playwright() as playwright:
+                browser = await playwright.chromium.launch(executable_path=installed("chromium"))
+                page = await browser.new_page()
+                await page.goto(re.search(r"The page is at (\S+)", printed)[1])
+                await expect(page.locator("#waiting-count")).to_contain_text(
+                    f"{waiting} of {waiting} pod", timeout=30_000
+                )
+        finally:
+            demo.send_signal(signal.SIGINT)
     line = next(line for line in printed.splitlines() if "GPU allocated" in line)
     stock, snugfit = (float(word[:-1]) for word in line.split() if word.endswith("%"))
     assert snugfit > stock

@@ -27,7 +27,7 @@ from tests.manifests import (
 
 LABEL, STOCK = "snugfit.io/scheduler", "default-scheduler"
 SETS = "/apis/apps/v1/namespaces/default/replicasets"
-FIRST_RELEASE = "2662b91"
+RELEASES = ("2662b91", "16c6468")
 
 
 @pytest.fixture
@@ -252,10 +252,11 @@ async def test_an_optional_extender_lets_only_whole_devices_through(cluster, rel
     await cluster.until_metric("snugfit_binds_total", 1)
 
 
-async def test_an_upgrade_from_the_first_release_and_back_keeps_running_pods(
-    cluster, release, tmp_path
+@pytest.mark.parametrize("commit", RELEASES)
+async def test_an_upgrade_from_a_release_and_back_keeps_running_pods(
+    cluster, release, tmp_path, commit
 ):
-    old = checked_out(FIRST_RELEASE, tmp_path / "old")
+    old = checked_out(commit, tmp_path / "old")
 
     async def device_of(name, milli):
         await cluster.create(pod(name, share(milli)))

@@ -6,6 +6,16 @@ from extender.server.service import Service
 from tests.manifests import update
 
 
+class Unreached:
+    """An API server that answers the page's question of whether it is there, and nothing else."""
+
+    async def call(self, method, path, **_):
+        assert (method, path) == ("GET", "/version")
+
+    def flags(self):
+        return ["--kubeconfig=/nonexistent"]
+
+
 @pytest.fixture
 def serve(aiohttp_client, monkeypatch):
     """The HTTP app over a store filled by hand. Whatever needs an API server is in tests/e2e."""
@@ -13,7 +23,7 @@ def serve(aiohttp_client, monkeypatch):
     async def start(*objects, ready=True, verbs=True, **config):
         if ready:
             monkeypatch.setattr(Service, "not_ready_reason", lambda _: "")
-        service = Service(None, Config(**config))
+        service = Service(Unreached(), Config(**config))
         service.store.open()
         for raw in objects:
             update(service.store, raw)

@@ -7,9 +7,9 @@ import pytest
 from extender.config import Config
 from extender.defrag.cluster import WatchedCluster
 from extender.defrag.history import MOVED_FROM, History
-from extender.defrag.opt_outs import SAFE_TO_EVICT
 from extender.defrag.plan import Planner
 from extender.defrag.watch import Settings, Watcher
+from extender.objects.opt_outs import SAFE_TO_EVICT
 from policies.planning.emptying import use_of_busy_nodes
 from tests.extender.test_cli import snugfit
 from tests.manifests import OPTED_IN, ago, kept_for, node, owned, pod, running, store_of, update

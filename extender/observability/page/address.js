@@ -12,7 +12,7 @@ export function address(changes) {
 }
 
 export const nodeLink = (node) => element("a", { href: address({ node, pod: "" }) }, node);
-export const podLink = (pod) => element("a", { href: address({ pod, node: "" }) }, pod);
+export const podLink = (pod, text = pod) => element("a", { href: address({ pod, node: "" }) }, text);
 
 // Lists grow by a step each time that their button is pressed.
 const lengths = new Map(JSON.parse(sessionStorage.lengths ?? "[]"));

@@ -13,7 +13,7 @@ export function heading(name) {
   return [element("a", { class: "close", href: address({ node: "", pod: "" }) }, "Close"), element("h2", "", name)];
 }
 
-export function describeNode(node, reservations) {
+export function describeNode(node, reservations, releasable) {
   const cpu = `${cores(node.free_cpu_milli)} of ${cores(node.cpu_milli)} CPU`;
   const memory = `${gib(node.free_memory_bytes)} of ${gib(node.memory_bytes)} GiB`;
   const ratio = node.cpu_ratio === 1 ? "" : ` CPU ratio ${node.cpu_ratio}.`;
@@ -22,15 +22,16 @@ export function describeNode(node, reservations) {
   const units = (one) => `${one.free} of ${one.units}${one.sharing ? ` replicas, on ${count(one.cards, "card")}` : ""}`;
   return [
     line("quiet", `Pool ${node.pool}. ${cpu} and ${memory} free.${ratio}${node.unavailable ? ` It is ${node.unavailable}.` : ""}`),
+    line("", releasable.find((one) => one.node === node.name)?.detail ?? node.kept_busy_by),
     wasted(node.waste) && line("", wasted(node.waste), !node.problems.length && `: ${node.waste.why}`, "."),
     ...reservations.filter((r) => r.node === node.name).map((r) => line("", "Reserved for ", podLink(r.pod), ".")),
     ...node.problems.map((problem) => line("problem", `${problem.subject}: ${problem.detail}`)),
     table(["Resource", "Free"], node.counted.map((one) => [long(one.resource), units(one)])),
-    table(["GPU", "Model", "Free", "State"], node.devices.map((d) => [d.picked_by_kubelet ? "any" : d.index, model(d), free(d), state(d)])),
+    table(["GPU", "Model", "Free", "State"], node.devices.map((d) => [d.picked_by_kubelet ? "any" : d.name, model(d), free(d), state(d)])),
     table(["Zone", "CPU free", "State"], node.zones.map((z) => [z.id, cores(z.free_cpu_milli ?? 0), z.state])),
     table(
-      ["Tenant", "GPUs", "Asks for"],
-      node.tenants.map((t) => [long(t.name + (t.held ? " (held)" : "")), t.devices.join(", "), t.shape]),
+      ["Tenant", "GPUs", "Holds"],
+      node.tenants.map((t) => [long(t.name + (t.held ? " (held)" : "")), t.device_names.join(", "), t.shape]),
     ),
   ];
 }
@@ -42,28 +43,35 @@ function free(device) {
   return device.memory && !device.picked_by_kubelet ? `${idle} GPU, ${memory}` : `${idle} GPU`;
 }
 
+// `pod` is the present answer. `advice` is the plan, which is kept until the reader asks again.
 export function describePod(name, pod, advice) {
-  if (!pod) return [line("", "It is not waiting now.")];
-  const facts = [
+  return [
     line("quiet", `It asks for ${pod.shape}, and has waited ${duration(pod.waited_seconds)} for ${pod.scheduler || "default-scheduler"}.`),
     line("", pod.reason),
+    ...describeAdvice(name, advice),
+    element("h3", "", "What explain says"),
+    ...pod.explain.trim().split("\n\n").filter((text) => text !== pod.reason).flatMap(paragraph),
   ];
-  if (advice?.state !== "done") {
-    const busy = advice?.state === "busy";
-    return [...facts, line("quiet", busy ? "Waiting for its turn: one pod is explained at a time." : "Running explain and defrag…")];
-  }
-  const commands = element("pre", "", `snugfit explain ${name}\nsnugfit defrag --for ${name}`);
+}
+
+function describeAdvice(name, advice) {
+  if (!advice) return [line("quiet", "Looking for moves that would help…")];
+  const command = element("code", "", `snugfit defrag --for ${name}`);
   return [
-    ...facts,
-    ...(advice.error ? [line("problem", `No full answer here: ${advice.error}. Try:`), commands] : []),
-    ...(advice.plan ? describePlan(name, advice.plan) : []),
-    ...(advice.explain ? [element("h3", "", "What explain says"), ...advice.explain.trim().split("\n\n").map(paragraph)] : []),
+    ...(advice.plan ? describePlan(name, advice.plan) : [line("problem", `No plan here: ${advice.error}. Try: `, command)]),
     line("quiet", `As of ${clock(1000 * advice.time)}. `, element("button", { id: "again" }, "Ask again")),
   ];
 }
 
-// A table is told by the gaps between its columns.
-const paragraph = (text) => element(text.includes("  ") ? "pre" : "p", "", text);
+// A terminal's table is told by the gaps between its columns. Columns that say nothing are left out.
+function paragraph(text) {
+  const lines = text.split("\n").map((one) => one.trim().split(/ {2,}/));
+  const [header, ...rows] = lines.filter((cells) => cells.length > 1);
+  const used = (cells) => cells.filter((_, at) => rows.some((row) => row[at] !== "-"));
+  const titles = header && used(header).map((title) => title.toLowerCase());
+  const body = rows.map(used).map(([name, ...rest]) => [long(name), ...rest]);
+  return lines.map((cells) => (cells.length === 1 ? line("", cells[0]) : cells === header && element("div", "explained", table(titles, body))));
+}
 
 function describePlan(name, { moves, for: wanted, max_moves, staying }) {
   const title = element("h3", "", "Moves that would help");

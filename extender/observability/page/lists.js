@@ -1,9 +1,11 @@
-// The waiting pods, gangs, reservations and recent decisions.
+// The waiting pods, gangs, reservations, moves, releasable nodes and recent decisions.
 
 import { length, moreButton, nodeLink, podLink } from "./address.js";
 import { $, clock, count, duration, element, matcher, number, show, table } from "./dom.js";
 
 const FIRST_PODS = 100;
+const FIRST_NODES = 8;
+const RELEASED = { empty: "empty now", scale_down: "after a scale-down", moves: "after a few moves" };
 const DECISIONS_SHOWN = 50;
 
 export function showWaiting({ pods, gangs, gang_count, reservations }) {
@@ -25,8 +27,7 @@ export function showWaiting({ pods, gangs, gang_count, reservations }) {
     ? `${number(found.length)} of ${count(pods.length, "pod")}, oldest first`
     : "No pod is waiting.";
 
-  const long = (text) => element("span", "long", text);
-  const rows = gangs.map((g) => [long(g.gang), `${g.state}, ${g.bound} of ${g.size} bound`, duration(g.waited_seconds), g.detail]);
+  const rows = gangs.map((g) => [podLink(g.member, g.gang), `${g.state}, ${g.bound} of ${g.size} bound`, duration(g.waited_seconds), g.detail]);
   show(
     $("gangs"),
     table(["Gang", "State", "Waited", "Detail"], rows),
@@ -36,10 +37,27 @@ export function showWaiting({ pods, gangs, gang_count, reservations }) {
   show($("reservations"), table(["Reserved node", "For", "Waited"], kept));
 }
 
+export function showMoves(moves) {
+  const rows = moves.map((m) => [element("span", "long", m.pod ?? "a pod that has gone"), nodeLink(m.to), m.step, m.waits_for]);
+  show($("moves"), table(["Moving", "To", "Step", "Waits for"], rows));
+}
+
+export function showReleasable(nodes) {
+  const rows = [...Map.groupBy(nodes, (node) => `${node.state} ${node.pool}`)].map(([key, some]) => {
+    const most = length(key, FIRST_NODES);
+    const links = some.slice(0, most).flatMap((one) => [nodeLink(one.node), " "]);
+    const priced = some.every((one) => one.price_per_hour !== null);
+    const price = priced ? number(some.reduce((sum, one) => sum + one.price_per_hour, 0)) : "no price";
+    const names = element("span", "", ...links, moreButton(key, most, some.length));
+    return [some[0].pool, `${count(some.length, "node")} ${RELEASED[some[0].state]}`, price, names];
+  });
+  show($("releasable"), table(["Pool", "How", "An hour", "Nodes"], rows) || element("p", "quiet", "None. Open a node to see what keeps it busy."));
+}
+
 export function showDecisions(decisions) {
   const standing = decisions.filter((decision) => decision.outcome === "bound" || decision.still_waiting);
   const entries = standing.slice(0, DECISIONS_SHOWN).map((decision) => {
-    const gpus = decision.devices.length > 0 && `, GPU ${decision.devices.join(", ")}`;
+    const gpus = decision.devices.length > 0 && `, GPU ${decision.device_names.join(", ")}`;
     const where = decision.node ? [" on ", nodeLink(decision.node), gpus] : [];
     const refusals = decision.node ? [] : decision.refusals.map((r) => `${r.nodes} × ${r.message}`);
     return element(

@@ -63,14 +63,14 @@ function tile(node, name, reserved) {
     bar.style.setProperty("--level", `${(100 * allocated) / (size || 1)}%`);
     return bar;
   });
-  const tags = [...node.kinds, node.unavailable, reserved && "reserved"].filter(Boolean).join(", ");
+  const tags = [...node.kinds, node.unavailable, reserved && "reserved", !node.kept_busy_by && "empty"].filter(Boolean).join(", ");
   const figure = wasted(node.waste);
   return element(
     "a",
     {
       class: node.problems ? "tile troubled" : "tile",
       href: address({ node: node.name, pod: "" }),
-      title: [node.name, ...node.models].join("\n"),
+      title: [node.name, ...node.models, node.kept_busy_by].join("\n"),
       "data-key": node.name,
       "aria-current": stated().get("node") === node.name,
     },

@@ -3,7 +3,7 @@
 import { address, lengthen, restorePlace, stated } from "./address.js";
 import { describeNode, describePod, heading } from "./detail.js";
 import { $, clock, count, element, hasSelection, number, show } from "./dom.js";
-import { showDecisions, showWaiting } from "./lists.js";
+import { showDecisions, showMoves, showReleasable, showWaiting } from "./lists.js";
 import { showMap } from "./map.js";
 
 const REFRESH_MS = 2000;
@@ -16,9 +16,10 @@ let failure = "";
 // The answer about the open node or pod.
 let opened = {};
 
-async function get(...path) {
-  const reply = await fetch(`api/v1/${path.map(encodeURIComponent).join("/")}`, { signal: AbortSignal.timeout(GIVE_UP_MS) });
-  if (!reply.ok) throw new Error((await reply.text()).trim());
+async function get(path, query = {}) {
+  const url = `api/v1/${path.split("/").map(encodeURIComponent).join("/")}?${new URLSearchParams(query)}`;
+  const reply = await fetch(url, { signal: AbortSignal.timeout(GIVE_UP_MS) });
+  if (!reply.ok) throw Object.assign(new Error((await reply.text()).trim()), { status: reply.status });
   return reply.json();
 }
 
@@ -31,26 +32,32 @@ function draw() {
   for (const part of ["allocated", "usable", "stranded", "unavailable"]) say(part, number(sum(part)));
   $("unavailable").parentNode.hidden = !sum("unavailable");
   showWaiting(waiting);
+  showMoves(cluster.moves);
+  showReleasable(cluster.releasable);
   showMap(cluster, waiting.reservations);
   showDecisions(decisions);
-  show($("detail"), ...detail(waiting));
+  show($("detail"), ...detail(waiting.reservations, cluster.releasable));
 }
 
-function detail({ pods, reservations }) {
-  const { node, pod, answer, error } = opened;
-  if (node) return [...heading(node), ...(answer ? describeNode(answer, reservations) : [element("p", "", error)])];
-  if (pod) return [...heading(pod), ...describePod(pod, pods.find((p) => p.pod === pod), answer)];
-  return [element("p", "quiet", "Open a waiting pod to see why it waits, or a node to see its tenants.")];
+function detail(reservations, releasable) {
+  const { node, pod, answer, advice, error } = opened;
+  if (!(node || pod)) return [element("p", "quiet", "Open a waiting pod to see why it waits, or a node to see its tenants.")];
+  if (!answer) return [...heading(node || pod), element("p", "", error)];
+  return [...heading(node || pod), ...(node ? describeNode(answer, reservations, releasable) : describePod(pod, answer, advice))];
 }
 
-// A pod's answer is costly, so it is kept until the reader asks again.
 async function fetchOpened() {
   const asked = opened;
   try {
-    if (asked.node) asked.answer = await get("nodes", asked.node);
-    else if (asked.pod && asked.answer?.state !== "done") asked.answer = await get("waiting", ...asked.pod.split("/"));
+    if (asked.node) asked.answer = await get(`nodes/${asked.node}`);
+    else if (asked.pod) {
+      // A plan is costly. It is kept for as long as the pod of that name is the same pod.
+      const answer = await get(`waiting/${asked.pod}`, { planned: asked.advice?.uid ?? "" });
+      if (answer.state) asked.advice = answer.state === "done" ? answer : null;
+      asked.answer = answer;
+    }
   } catch (error) {
-    if (error.name === "Error") Object.assign(asked, { answer: null, error: error.message });
+    if (error.status === 404) Object.assign(asked, { answer: null, error: asked.pod ? "It is not waiting now." : error.message });
   }
 }
 

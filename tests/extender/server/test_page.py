@@ -1,23 +1,32 @@
+import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from bench.plane.control_plane import control_plane
+from extender.dialects.hami import REGISTER
+from extender.objects.earmark import EXPECTED, Earmark
+from extender.objects.released import Release, releasing_patch
 from extender.reports.status import status
+from extender.reports.status_text import status_text
 from tests import dra
 from tests.e2e.cluster import Cluster
 from tests.fleet import asking, mig_node, operator_node, replica
 from tests.gangs import gang
 from tests.manifests import (
     INDEX,
+    ago,
     gpu_mem,
     gpushare_node,
+    hami_node,
     kept_for,
     node,
+    owned,
     pod,
     share,
     store_of,
@@ -81,7 +90,28 @@ async def test_a_standby_explains_a_waiting_pod_and_a_stall_is_flagged_on_a_phon
         await expect(detail).to_contain_text("As of", timeout=90_000)
         await picture(page, "pod")
         await expect(detail).to_contain_text("It fits 0 of 2 nodes")
-        await expect(detail.locator("tr")).to_have_text(["MoveFromTo", re.compile("^default/web-")])
+        moves = detail.locator("> table tr")
+        await expect(moves).to_have_text(["MoveFromTo", re.compile("^default/web-")])
+        await expect(
+            detail.get_by_role("cell", name="1 free nvidia.com/gpu").first
+        ).to_be_in_viewport(ratio=1)
+
+        assert await detail.evaluate(
+            "e => [e, ...e.children].every(c => c.scrollWidth <= e.clientWidth)"
+        )
+        await expect(detail.get_by_text("Refused by 2")).to_be_in_viewport(ratio=1)
+
+        await cluster.delete("big")
+        await cluster.create(asking("big", 1))
+        await expect(detail).to_contain_text("It fits 2 of 2 nodes")
+        await expect(detail).not_to_contain_text("default/web-")
+
+        plane.apiserver.send(signal.SIGSTOP)
+        try:
+            silent = re.compile(r"API server does not answer, so this view is \d+ s old")
+            await expect(page.get_by_role("alert")).to_contain_text(silent)
+        finally:
+            plane.apiserver.send(signal.SIGCONT)
 
         await page.set_viewport_size(PHONE | {"height": 400})
         assert await page.evaluate("scrollTo(0, document.body.scrollHeight), scrollY") > 100
@@ -207,11 +237,90 @@ async def test_names_units_gangs_reservations_and_every_kind_of_device(serve, vi
         (gke[0], "time-sliced", "3 of 4 replicas, on 2 cards"),
     ]:
         await page.click("text=Close")
-        await page.click(f"[data-key='{name}'] .tags:text-is('{tag}')")
+        await page.click(f"[data-key='{name}'] .tags:has-text('{tag}')")
         await expect(detail).to_contain_text(words)
         await expect(detail.locator("h2")).to_be_in_viewport()
         assert await page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     await picture(page, "phone-node")
+
+
+async def test_nodes_that_could_be_released_are_listed_and_the_others_say_why_not(serve, visit):
+    client = await serve(
+        *(operator_node(name) for name in ("agent", "full", "light", "lone", "pinned")),
+        owned(pod("agent", on="agent"), "DaemonSet"),
+        *(replica(asking(f"web-{n}", on="light" if n == 6 else "full")) for n in range(7)),
+        replica(asking("db-0", on="lone"), "db", "StatefulSet"),
+        asking("notebook", on="pinned"),
+        prices={"A100": 2},
+    )
+    page = await visit(client, "#node=pinned")
+    await expect(page.locator("#releasable tr")).to_contain_text(
+        ["Pool", "empty now16agent", "after a scale-down16light", "after a few moves16lone"]
+    )
+    why = "default/notebook keeps it busy: it has no controller."
+    await expect(page.locator("#detail")).to_contain_text(why)
+    await expect(page.locator("[data-key=agent] .tags")).to_have_text("empty")
+    report = status(client.service.store)
+    assert (
+        report["releasable"] == (await (await client.get("/api/v1/cluster")).json())["releasable"]
+    )
+    assert why in status_text(report, False)
+
+
+async def test_a_move_shows_its_step_and_what_it_waits_for(serve, visit):
+    old, target = replica(asking("old", on="a")), operator_node("b")
+    earmark = Earmark("uid-of-web", (), (), until := int(time.time()) + 600, "old")
+    target["metadata"]["annotations"] = {EXPECTED: str(earmark)}
+    client = await serve(operator_node("a"), target, old)
+    moves, store = (await visit(client)).locator("#moves"), client.service.store
+    await expect(moves).to_contain_text("default/oldbkeeping room")
+    patch = releasing_patch(
+        {"metadata": old["metadata"] | {"resourceVersion": "1"}},
+        Release("uid-of-web", "h", "b", 0, until),
+    )
+    old["metadata"] |= {key: patch["metadata"][key] for key in ("annotations", "ownerReferences")}
+    update(store, old)
+    update(store, replica(asking("new", on="b")))
+    await expect(moves).to_contain_text("starting its replacementdefault/new to be ready")
+    old["metadata"]["deletionTimestamp"] = ago(0)
+    update(store, old)
+    await expect(moves).to_contain_text("evicteddefault/old to exit")
+
+
+async def test_tenants_are_shown_on_their_devices_by_name_with_what_they_hold(serve, visit):
+    hami = hami_node("hami", 16000, 16000)
+    register = json.loads(hami["metadata"]["annotations"][REGISTER])
+    moved = [entry | {"index": 2 + number} for number, entry in enumerate(register)]
+    hami["metadata"]["annotations"][REGISTER] = json.dumps(moved)
+    client = await serve(
+        *(node("claimed"), dra.device_class(), hami),
+        dra.resource_slice("claimed", map(dra.gpu, (2, 0, 3, 1))),
+        dra.allocated(dra.claim("both"), "claimed", "gpu-3", users=("one", "two")),
+        *(dra.claiming(name, "both", on="claimed") for name in ("one", "two")),
+        *(operator_node("sliced", 1, replicas=4), asking("slice", on="sliced")),
+        *(mig_node("mig", "single", {"1g.5gb": 7}), asking("instance", on="mig")),
+    )
+    page = await visit(client)
+    for name, rows in {
+        "claimed": ["default/onegpu-3", "default/twogpu-3"],
+        "hami": [re.compile("^2"), re.compile("^3")],
+        "sliced": ["1 time slice (1/4 of a GPU)"],
+        "mig": ["1 MIG instance (1g.5gb)"],
+    }.items():
+        await page.click(f".tile[data-key={name}]")
+        await expect(page.locator("#detail tr")).to_contain_text(rows)
+
+
+async def test_a_gated_gang_names_its_gate_and_leads_to_a_member(serve, visit):
+    members = gang("train", 2, schedulingGates=[{"name": "example.com/quota"}])
+    page = await visit(await serve(operator_node("n"), *members))
+    await expect(page.locator("#gangs")).to_contain_text(
+        "behind the scheduling gate example.com/quota"
+    )
+    await page.click("#gangs a")
+    await expect(page.locator("#detail")).to_contain_text(
+        "It has the scheduling gate example.com/quota"
+    )
 
 
 async def test_markup_in_an_annotation_stays_text(serve, visit):

@@ -18,12 +18,11 @@ async def test_a_verb_is_answered_while_6000_waiting_pods_are_listed(serve):
     assert len((await (await client.get("/api/v1/waiting")).json())["pods"]) == 6000
 
 
-async def test_one_pod_is_explained_at_a_time_and_a_failure_is_kept(serve, monkeypatch, tmp_path):
+async def test_one_plan_is_made_at_a_time_and_a_failure_is_kept(serve, monkeypatch, tmp_path):
     monkeypatch.setattr(advice, "_SECONDS", 0.01)
     client = await serve(operator_node("n"), asking("a"), asking("b"))
     client.service.adviser = advice.Adviser(
-        client.service.store.ledger,
-        client.service.store.config,
+        client.service.store,
         lambda: [f"--kubeconfig={tmp_path}/none"],
     )
 
@@ -33,8 +32,9 @@ async def test_one_pod_is_explained_at_a_time_and_a_failure_is_kept(serve, monke
     assert [(await ask(name))["state"] for name in "ab"] == ["working", "busy"]
     while (answer := await ask("a"))["state"] == "working":
         await asyncio.sleep(0.02)
-    assert answer["error"] == "explain took over 0.01 s"
-    assert await ask("a") == answer
+    assert answer["error"] == "defrag took over 0.01 s"
+    assert "It fits 1 of 1 nodes" in answer["explain"]
+    assert (await ask("a"))["time"] == answer["time"]
     assert (await ask("b"))["state"] == "busy"
     assert (await client.get("/api/v1/waiting/default/c")).status == 404
     monkeypatch.setattr(advice, "MAX_OBJECTS", 2)

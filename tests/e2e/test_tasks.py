@@ -1,0 +1,89 @@
+"""Runs the task pages' `sh` blocks in order, and holds each to the `text` block that follows it.
+
+A block marked `shell` needs what no test has, such as a registry, or runs until it is stopped.
+"""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.plane.binaries import KUBERNETES, fetch
+from bench.plane.control_plane import stock_profile
+from tests.e2e.release import Release
+from tests.e2e.workloads import BUDGETS, create, pods_of, priority_class, template, until_ready
+from tests.fleet import asking, counted_node, operator_node
+from tests.programs import ROOT
+
+STOCK, POOL = "default-scheduler", "karpenter.sh/nodepool"
+BLOCK = re.compile(r"```sh\n(.*?)```(?:(?:(?!```).)*```text\n(.*?)```)?", re.DOTALL)
+
+
+def pattern(line):
+    """Any figure will do, and any gap between columns."""
+    return r"\s+".join(re.sub(r"\d+", r"\\d+", re.escape(word)) for word in line.split())
+
+
+async def mixed_cluster(cluster):
+    taint = {"key": "team", "value": "research", "effect": "NoSchedule"}
+    names = [f"ip-10-0-1-{n}.us-west-2.compute.internal" for n in range(4)]
+    await cluster.create(
+        *(operator_node(name, 4, labels={POOL: "serving"}) for name in names),
+        operator_node("sliced", 1, "NVIDIA-L4", replicas=4, labels={POOL: "notebooks"}),
+        operator_node("research", labels={POOL: "research"}, taints=[taint]),
+        counted_node("cpu", {}),
+        asking("notebook", on="sliced", schedulerName=STOCK),
+    )
+    await cluster.plane.start_scheduler(stock_profile() | {"profiles": [{"schedulerName": STOCK}]})
+    spec = {"nodeSelector": {POOL: "serving"}, **await priority_class(cluster, 100)}
+    await create(cluster, "deployments", "web", 12, template("web", schedulerName=STOCK, **spec))
+    budget = {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "web"}}}
+    await cluster.api.call("POST", BUDGETS, {"metadata": {"name": "web"}, "spec": budget})
+    await until_ready(cluster, "web", 12)
+
+
+@pytest.mark.longest
+async def test_the_four_steps_and_the_way_back(cluster, workloads, tmp_path):
+    await mixed_cluster(cluster)
+    (folder := tmp_path / "clone").mkdir()
+    (folder / "deploy").symlink_to(ROOT / "deploy")
+    tools = (
+        Path(sys.executable).parent,
+        fetch("kubernetes-helm"),
+        fetch(f"kubernetes-client={KUBERNETES}"),
+    )
+    env = os.environ | {
+        "KUBECONFIG": str(cluster.plane.kubeconfig),
+        "PATH": os.pathsep.join([*map(str, tools), os.defpath]),
+    }
+    release = Release(cluster.plane, tmp_path)
+    try:
+        for page in ("read", "annotate", "place", "move"):
+            for commands, expected in BLOCK.findall((ROOT / f"docs/tasks/{page}.md").read_text()):
+                done = await asyncio.to_thread(
+                    subprocess.run,
+                    ["bash", "-ec", commands.replace(" 7d ", " 8s ")],
+                    cwd=folder,
+                    env=env,
+                    capture_output=True,
+                    text=True,
+                    timeout=300,
+                )
+                print(commands, done.stdout, done.stderr)
+                assert done.returncode == 0
+                for line in expected.replace("...\n", "").splitlines():
+                    assert re.search(pattern(line), done.stdout), line
+                if commands.startswith("helm install"):  # No kubelet would start the chart's pods.
+                    await release.mount()
+                    await release.start_snugfit()
+                    await release.start_scheduler()
+    finally:
+        release.attempt("uninstall", "--no-hooks")
+    assert (folder / "report/gain.html").exists()
+    await until_ready(cluster, "web", 8)
+    for raw in await pods_of(cluster, "web"):
+        assert (raw["spec"]["schedulerName"], raw["metadata"].get("annotations")) == (STOCK, None)
