@@ -36,7 +36,7 @@ class Preemption:
 
     def victims(self, pod: Pod, proposed: Mapping[str, Victims]) -> dict[str, Victims]:
         """Returns the nodes on which evictions would let the pod fit."""
-        gang, called = self._ledger.indexes.gangs.of(pod), time.thread_time()
+        gang, called = self._gangs.gang_of(pod), time.thread_time()
         # A member gets victims once, as a lone pod would, in case its gang never starts.
         if gang and (
             not self._gangs.may_evict_for(pod, gang) or self._ledger.reserver.has_preempted(pod)

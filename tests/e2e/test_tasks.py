@@ -14,7 +14,8 @@ import pytest
 
 from bench.plane.binaries import KUBERNETES, fetch
 from bench.plane.control_plane import stock_profile
-from tests.e2e.release import Release
+from bench.plane.objects import delete_all
+from tests.e2e.release import NAMESPACE, Release
 from tests.e2e.workloads import BUDGETS, create, pods_of, priority_class, template, until_ready
 from tests.fleet import asking, counted_node, operator_node
 from tests.programs import ROOT
@@ -81,9 +82,12 @@ async def test_the_four_steps_and_the_way_back(cluster, workloads, tmp_path):
                     await release.mount()
                     await release.start_snugfit()
                     await release.start_scheduler()
+        await until_ready(cluster, "web", 8)
     finally:
         release.attempt("uninstall", "--no-hooks")
+        workloads.controllers.kill()
+        for path in ("/apis/apps/v1/namespaces/snugfit/replicasets", f"{NAMESPACE}/pods"):
+            await delete_all(cluster.api, path)
     assert (folder / "report/gain.html").exists()
-    await until_ready(cluster, "web", 8)
     for raw in await pods_of(cluster, "web"):
         assert (raw["spec"]["schedulerName"], raw["metadata"].get("annotations")) == (STOCK, None)

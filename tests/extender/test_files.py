@@ -61,7 +61,7 @@ def test_under_a_memory_limit_a_small_dump_is_read_and_a_large_one_refused(tmp_p
     [
         ("Podd", 1, "'p' has the kind 'Podd'; did you mean Pod?"),
         ("pod", 1, "did you mean Pod?"),
-        ("Service", 0, "1 object(s) of the kind 'Service', such as 'p'"),
+        ("Secret", 0, "1 object(s) of the kind 'Secret', such as 'p'"),
         (None, 0, "1 object(s) with no kind, such as 'p'"),
     ],
 )

@@ -49,7 +49,7 @@ def terminating(raw):
 
 
 def earmarked(raw, uid):
-    raw["metadata"]["annotations"][RESERVED] = str(Earmark(uid, (), (), int(time.time()) + 600))
+    raw["metadata"]["annotations"][RESERVED] = str(Earmark(uid, (), (), int(time.time()) + 86_400))
     return raw
 
 

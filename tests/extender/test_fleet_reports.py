@@ -138,7 +138,7 @@ def test_totals_and_room_go_by_pool(run):
 def test_a_large_healthy_fleet_has_no_worst_nodes(run):
     printed = run("status", *(operator_node(f"n{number}") for number in range(40)))
     assert "No node has a problem" in printed
-    assert "n17" not in printed
+    assert "CPU FREE" not in printed
 
 
 def test_status_warns_of_replicas_that_share_one_node(run):

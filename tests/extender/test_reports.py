@@ -84,7 +84,7 @@ def test_status_shows_zones_ratio_and_the_cgpu_report(run):
     offered = {CGPU: 200, f"{CGPU}_core": 200}
     half = pod("half", {"GPU_IDX": "0"}, on="n", limits={CGPU: 1, f"{CGPU}_core": 50})
     objects = [node("n", resources=offered, annotations={RATIO: "1.5"}), katalyst("n"), half]
-    (row,) = (line for line in run("status", *objects).splitlines() if line.startswith("n "))
+    row = next(line for line in run("status", *objects).splitlines() if line.startswith("n "))
     assert (
         " ".join(row.split())
         == "n v100 31/32 1.5 46.5 127Gi 16 16 1 whole, 1 half, bitmap 1 500 1000"

@@ -28,6 +28,8 @@ _ROUND_SECONDS, _LATE_GANG_SECONDS = 0.5, 0.01
 _INLINE_SECONDS, _BRIEF_SECONDS = 0.05, 0.005
 """A verb may spend the first on partly bound gangs. After more than the second, verbs get a rest."""
 _REST_PER_SECOND = 20
+_SAVED_REST_SECONDS = 3
+"""This much quiet time counts as rest, so that one slow plan does not cost the next gang its room."""
 _EVENT_SECONDS = 3
 """Each try lengthens a pod's back-off, so an event is corrected only once it is this old."""
 
@@ -49,12 +51,16 @@ class GangScheduler:
 
     # What the verbs ask.
 
+    def gang_of(self, pod: Pod) -> GangMembers | None:
+        """Returns the pod's waiting gang. A verb can bring a member before the watch does."""
+        if self._index.of(pod) and pod.uid not in self._ledger.pods:
+            self._ledger.foresee(pod)
+        return self._index.of(pod)
+
     def seat_for(self, pod: Pod, rows: Ints) -> Placement | Refusal | None:
         """filter calls this for every pod. A pod that is in no waiting gang gets None."""
         self._planner.asked = time.monotonic()
-        if self._index.of(pod) and pod.uid not in self._ledger.pods:
-            self._ledger.foresee(pod)
-        if gang := self._index.of(pod):
+        if gang := self.gang_of(pod):
             return self._visit(pod, gang, rows)
         self._ledger.release(pod.uid)
         if self._index.mixed and self._planner.asked >= self._inline_from:
@@ -160,7 +166,8 @@ class GangScheduler:
                 for _ in self._advance(gang, self._review(gang), left):
                     pass
         if (spent := time.thread_time() - started) > _BRIEF_SECONDS:
-            self._inline_from = time.monotonic() + _REST_PER_SECOND * spent
+            since = max(self._inline_from, time.monotonic() - _SAVED_REST_SECONDS)
+            self._inline_from = since + _REST_PER_SECOND * spent
 
     def _review(self, gang: GangMembers) -> Progress:
         """Checks the gang's seats. If it has none and is due for a plan, begins one."""

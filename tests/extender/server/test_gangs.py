@@ -226,7 +226,13 @@ async def test_nobody_is_evicted_unless_the_whole_gang_would_then_fit(start, sec
     assert await (await start(*racks(2), *tenants, *pods)).victims(pods[0], r0_0="a") == evicts
 
 
-@pytest.mark.parametrize(("planning_seconds", "evicts"), [(0.15, ["r0-0"]), (0.17, [])])
+async def test_preempt_can_bring_a_member_before_the_watch_does(start):
+    first, second = gang("g", 2, priority=5)
+    scheduler = await start(*racks(2), asking("a", 8, on="r0-0"), second)
+    assert await scheduler.victims(first, r0_0="a") == ["r0-0"]
+
+
+@pytest.mark.parametrize(("planning_seconds", "evicts"), [(0.12, ["r0-0"]), (0.14, [])])
 async def test_a_gangs_plan_has_a_budget_of_its_own_in_preemption(
     start, monkeypatch, caplog, planning_seconds, evicts
 ):

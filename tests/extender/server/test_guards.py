@@ -68,10 +68,10 @@ async def test_a_port_forward_or_one_setting_gives_the_page(serve, source, expos
 
 
 async def test_only_a_local_client_learns_why_snugfit_is_not_ready(serve, monkeypatch):
-    url = (await serve(verbs=False)).make_url("/readyz")
     monkeypatch.setattr(
         Service, "not_ready_reason", lambda _: "cannot decode /registry/pods/team/secret"
     )
+    url = (await serve(ready=False, verbs=False)).make_url("/readyz")
     for source, is_told in (("127.0.0.1", True), ("127.0.0.2", False)):
         status, text = await read_from(source, url)
         assert (status, "secret" in text) == (503, is_told)
