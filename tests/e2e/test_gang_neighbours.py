@@ -30,6 +30,17 @@ async def evicted(cluster):
     following.cancel()
 
 
+async def create_known(cluster, raw):
+    """A member that may not preempt comes to no verb. If it came last, nothing would retry the others."""
+
+    async def is_known():
+        waiting = (await cluster.http("/api/v1/waiting"))["pods"]
+        return any(entry["pod"] == f"default/{raw['metadata']['name']}" for entry in waiting)
+
+    await cluster.create(raw)
+    await until(is_known)
+
+
 async def churn(cluster, name):
     """Other pods come and go, and each departure makes kube-scheduler try the waiting ones again."""
     for number in range(6):
@@ -48,7 +59,8 @@ async def test_a_gang_that_has_preempted_in_vain_gives_the_room_back(cluster, wo
     await create(cluster, "deployments", "web", 2, stated)
     before = set(await until_ready(cluster, "web", 2))
     high, patient = await priority_class(cluster, 100), await priority_class(cluster, 100, "Never")
-    await cluster.create(member("vain", 0, 2, **high), member("vain", 1, 2, **patient))
+    await create_known(cluster, member("vain", 1, 2, **patient))
+    await cluster.create(member("vain", 0, 2, **high))
 
     async def replaced():
         running = {
@@ -87,7 +99,8 @@ async def test_a_gang_that_cannot_start_takes_no_service_down(cluster, workloads
         await cluster.delete(raw["metadata"]["name"])
 
     # Nothing shows that the last member will never make room for itself.
-    await cluster.create(*gang("never", **high)[:3], member("never", 3, **patient))
+    await create_known(cluster, member("never", 3, **patient))
+    await cluster.create(*gang("never", **high)[:3])
     await until(lambda: asyncio.sleep(0, len(evicted) >= 3))
     await churn(cluster, "second")
     assert len(evicted) == 3

@@ -14,6 +14,7 @@ def test_every_measure_runs_on_a_small_cluster(tmp_path):
     )
     sizes = ["--rounds", "1", "--burst", "20", "--startup-nodes", "20"]
     sizes += ["--ranking-nodes", "5", "--odd-pods", "4", "--replicas", "40"]
+    sizes += ["--gang-nodes", "16", "--gang-members", "4"]
     # A set-up starts two control planes. Those left out differ from `snugfit` by one config key.
     setups = ["--setup", "snugfit", "--setup", "idle_extender"]
     command = [BENCH, "speed", *write(tmp_path, nodes), *sizes, *setups, "--json"]
