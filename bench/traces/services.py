@@ -1,6 +1,7 @@
 """Lists of autoscaled services: how many replicas each has, from which minute on."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,11 +78,15 @@ def is_service_list(path: Path) -> bool:
 def read_services(path: Path) -> ServiceList:
     gpus: dict[str, int] = {}
     steps: dict[int, dict[str, int]] = {}
+    spellings: dict[str, str] = {}
     for row in without_totals(read_rows(path, _COLUMNS), "replicas"):
         minute, service = row.whole("minute", _MOST_MINUTES), row.text("service")
         each, replicas = row.whole("gpus"), row.whole("replicas", _MOST_GPUS)
         if not 0 < len(service) <= _LONGEST_NAME:
             raise row.error(f"service must be a name of up to {_LONGEST_NAME} characters")
+        alike = unicodedata.normalize("NFKC", service).casefold().rstrip(".")
+        if (above := spellings.setdefault(alike, service)) != service:
+            raise row.error(f"{shown(service)} looks like {shown(above)} above; spell it one way")
         if not 1 <= each <= NODE_GPUS:
             raise row.error(f"gpus must be from 1 to {NODE_GPUS}, not {each}")
         if gpus.setdefault(service, each) != each:

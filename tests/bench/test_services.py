@@ -120,6 +120,7 @@ def test_the_placements_add_up_to_the_figures(saved, tmp_path):
         ("0,web,1,1\n", "at least two different minutes"),
         ("0,web,1,0\n5,web,1,0\n", "replicas must start, not 0"),
         ("0,web,8,99999\n5,web,8,0\n", "799,992 GPUs at once"),
+        ("0,web,1,3\n5,WEB,1,7\n", "line 3: 'WEB' looks like 'web' above"),
         ("0,web,1,3\n5,Total,1,7\n", "line 3: 'Total' looks like a row of sums"),
     ],
 )

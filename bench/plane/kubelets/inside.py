@@ -7,6 +7,7 @@ an unprivileged user may be unable to read ours, and so it imports only the stan
 
 import asyncio
 import fcntl
+import os
 import socket
 import struct
 import subprocess
@@ -53,6 +54,7 @@ async def _main(folder: str, port: str, *command: str) -> int:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     for name, target in _MOUNTS.items():
         subprocess.run(["mount", "-n", "--bind", f"{folder}/{name}", target], check=True)
+    os.chdir("/var/log")  # A relative path must never lead the kubelet to the user's files.
     outside = relay(lambda: asyncio.open_unix_connection("/run/apiserver.sock"))
     async with await asyncio.start_server(outside, "127.0.0.1", int(port)):
         return await (await asyncio.create_subprocess_exec(*command)).wait()

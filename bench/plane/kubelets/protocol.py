@@ -41,7 +41,7 @@ _MESSAGES = {
     "ContainerFilter": "id=1:string sandbox=3:string labels=4:Entry*",
     "ListContainers": "filter=1:ContainerFilter",
     "ContainerDetails": "id=1:string metadata=2:bytes state=3:int64 created=4:int64 started=5:int64 "
-    "finished=6:int64 image=8:bytes image_ref=9:string " + _TAGS.format(12, 13),
+    "finished=6:int64 image=8:bytes image_ref=9:string log=15:string " + _TAGS.format(12, 13),
     "ContainerStatus": "status=1:ContainerDetails",
     "Image": "id=1:string size=4:int64",
     "ImageStatus": "image=1:Image",

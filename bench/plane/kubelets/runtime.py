@@ -95,7 +95,8 @@ class Runtime:
 
     def _container_status(self, call: Message) -> Json:
         container = _without(self._containers[call.id], "sandbox", "exits")
-        return {"status": container | {"image_ref": _IMAGE}}
+        # With a container, the kubelet removes every file whose path starts like that of its log.
+        return {"status": container | {"image_ref": _IMAGE, "log": f"/var/log/{call.id}.log"}}
 
 
 def _add(records: dict[str, Json], config: Message, **more: object) -> Json:
