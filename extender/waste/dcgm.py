@@ -27,7 +27,9 @@ _VIDEO = {"DCGM_FI_DEV_ENC_UTIL": 100, "DCGM_FI_DEV_DEC_UTIL": 100}
 """Each metric with its value for an engine that is always busy."""
 _USED, _FREE = "DCGM_FI_DEV_FB_USED", "DCGM_FI_DEV_FB_FREE"
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 300, 3600
-_BITS, _STEPS_PER_QUERY = 48, 6
+_BITS = 48
+_QUERY_SECONDS = 43_200
+"""Memory grows with the pods that a query meets, so it covers only this long, or else one step."""
 
 _CLUSTER = ("cluster", "cluster_name", "k8s_cluster_name", "kubernetes_cluster")
 _NODE = ("Hostname", "hostname", "node", "kubernetes_node", "instance")
@@ -132,7 +134,7 @@ class Dcgm:
         step, after = _BITS * self.interval, self.start
         # Stores that cache results move a range query to multiples of its step, so it is put there.
         while (first := (after // step + 1) * step) <= self.end:
-            last = min(first + (_STEPS_PER_QUERY - 1) * step, self.end - self.end % step)
+            last = min(first + max(_QUERY_SECONDS // step - 1, 0) * step, self.end - self.end % step)
             yield await self._read(after, first, last)
             after = last
         if after < self.end:
