@@ -134,7 +134,9 @@ class Dcgm:
         step, after = _BITS * self.interval, self.start
         # Stores that cache results move a range query to multiples of its step, so it is put there.
         while (first := (after // step + 1) * step) <= self.end:
-            last = min(first + max(_QUERY_SECONDS // step - 1, 0) * step, self.end - self.end % step)
+            last = min(
+                first + max(_QUERY_SECONDS // step - 1, 0) * step, self.end - self.end % step
+            )
             yield await self._read(after, first, last)
             after = last
         if after < self.end:

@@ -100,4 +100,12 @@ async def priority_class(cluster, value, policy="PreemptLowerPriority"):
     if not await cluster.api.get(f"{PRIORITIES}/{name}"):
         body = {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
         await cluster.api.call("POST", PRIORITIES, body)
+
+    async def is_known():
+        """Admission reads the classes from a cache."""
+        with suppress(ApiError):
+            probe = asking("probe", priorityClassName=name)
+            return await cluster.api.call("POST", PODS, probe, {"dryRun": "All"})
+
+    await until(is_known)
     return {"priorityClassName": name}
