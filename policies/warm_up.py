@@ -1,6 +1,10 @@
-"""Runs every kernel once, so that the first real pod does not wait for the compiler."""
+"""Runs every kernel once, so that no real pod waits for the compiler, or loses its budget to it."""
 
+import numpy as np
+
+from policies.analysis.stranded import idle_of_kinds
 from policies.compiled.row_index import PackedNames
+from policies.constraints.rules import clashes, is_in_zones
 from policies.engine import Engine
 from policies.model.demand import Demand, GpuDemand, GpuRequest
 from policies.model.node import Device, Node, Offer
@@ -23,9 +27,13 @@ def warm_up(policy: str) -> None:
         engine.observe(demand)
         options = engine.rank(demand).options
         engine.place(demand)
+    engine.fit(Demand(2000, 1))  # This one is refused.
     for now in range(2 * LEAST_ENDS):
         engine.lifetimes.advance(float(now))
         engine.lifetimes.ended(Tenant("", demand, Placement("a"), started=0.0))
     Clearing(engine.cluster, "a", demand, []).fewest()
+    clashes(0, 0)
+    is_in_zones(engine.cluster.table.devices[0, 0], 0)
+    idle_of_kinds(engine.cluster.table, engine.cluster.rows(), np.ones(len(engine.cluster.kinds), np.bool_))
     if isinstance(engine.policy, Snug):  # Only a large cluster would get to these.
         Estimate(forecast(engine.mix, engine.cluster))(options)
