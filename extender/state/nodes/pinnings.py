@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from policies.capacity.zone_room import zone_room
-from policies.constraints.zoning.kubelet import predict
+from policies.constraints.zoning.kubelet import memory_before_kill, predict
 from policies.model.demand import Amounts, ZoneDemand, is_memory
 from policies.model.node import Pinning, Topology
 
@@ -31,12 +31,16 @@ class Pinnings:
             pinning.taken if other in unreported else pinning.unreported
             for other, pinning in self._by_pod.items()
         )
-        now = replace(_less(report, held), memory_groups=self._groups)
+        now = zone_room(replace(_less(report, held), memory_groups=self._groups), {})
         # Should the kubelet take a pod that seems not to fit, the earlier predictions were too large.
         bare = replace(report, memory_groups=self._groups)
-        if pinning := predict(zone_room(now, {}), demand) or predict(zone_room(bare, {}), demand):
+        if pinning := predict(now, demand) or predict(zone_room(bare, {}), demand):
             self._by_pod[uid] = pinning
-            self._groups = self._groups | {z: zones for zones in pinning.memory for z in zones}
+            self._join(pinning.memory)
+        elif now.memory_groups:
+            # The kubelet takes back a killed pod's memory, but leaves the zones grouped as it had them.
+            self._join(memory_before_kill(now, demand))
+            self._dissolve_unused_groups()
 
     def started(self, uid: str) -> bool:
         """The kubelet frees init containers' memory as the pod starts, but no CPU or device."""
@@ -59,6 +63,9 @@ class Pinnings:
         """Returns the report with what it leaves out."""
         less = _less(report, (pinning.unreported for pinning in self._by_pod.values()))
         return replace(less, memory_groups=self._groups, has_leftovers=less.zones != report.zones)
+
+    def _join(self, memory: Iterable[tuple[int, ...]]) -> None:
+        self._groups = self._groups | {zone: zones for zones in memory for zone in zones}
 
     def _dissolve_unused_groups(self) -> None:
         held = {z for pinning in self._by_pod.values() for zones in pinning.memory for z in zones}

@@ -41,6 +41,14 @@ def predict(room: ZoneRoom, demand: ZoneDemand) -> Pinning | None:
     return None
 
 
+def memory_before_kill(room: ZoneRoom, demand: ZoneDemand) -> tuple[tuple[int, ...], ...]:
+    """Returns the zones of each container that gets memory before the kubelet kills the pod."""
+    managers = Managers(room, Work(), _possibilities(demand)[0])
+    with suppress(OutOfWork):
+        managers.admit(demand)
+    return _pinning(room, managers).memory
+
+
 def _possibilities(demand: ZoneDemand) -> list[HalfCores]:
     """They differ only after an init container with CPUs of its own. The first leaves most behind."""
     matters = any(one.transient and CPU in dict(one.amounts) for one in demand.pinned)
