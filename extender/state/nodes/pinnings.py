@@ -6,7 +6,7 @@ a restart, it admits the node's pods again in its mind, oldest first, as if none
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from policies.capacity.zone_room import zone_room
@@ -31,7 +31,8 @@ class Pinnings:
             pinning.taken if other in unreported else pinning.unreported
             for other, pinning in self._by_pod.items()
         )
-        now = zone_room(replace(_less(report, held), memory_groups=self._groups), {})
+        less = _less(report, [*held, *self._maybe_elsewhere(report)])
+        now = zone_room(replace(less, memory_groups=self._groups), {})
         # Should the kubelet take a pod that seems not to fit, the earlier predictions were too large.
         bare = replace(report, memory_groups=self._groups)
         if pinning := predict(now, demand) or predict(zone_room(bare, {}), demand):
@@ -61,8 +62,20 @@ class Pinnings:
 
     def complete(self, report: Topology) -> Topology:
         """Returns the report with what it leaves out."""
-        less = _less(report, (pinning.unreported for pinning in self._by_pod.values()))
+        held = (pinning.unreported for pinning in self._by_pod.values())
+        less = _less(report, [*held, *self._maybe_elsewhere(report)])
         return replace(less, memory_groups=self._groups, has_leftovers=less.zones != report.zones)
+
+    def _maybe_elsewhere(self, report: Topology) -> Iterator[Mapping[int, Amounts]]:
+        """A report only guesses how the memory of a group of zones is split among them.
+
+        That matters once a zone has left its group, which the kubelet allows under `best-effort`.
+        The group's memory then counts against that zone too.
+        """
+        for zone in report.zones:
+            group, free = self._groups.get(zone.id, ()), dict(zone.available)
+            used = tuple((r, n - free.get(r, n)) for r, n in zone.allocatable if is_memory(r))
+            yield {other: used for other in group if self._groups.get(other, group) != group}
 
     def _join(self, memory: Iterable[tuple[int, ...]]) -> None:
         self._groups = self._groups | {zone: zones for zones in memory for zone in zones}
