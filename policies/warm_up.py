@@ -34,6 +34,8 @@ def warm_up(policy: str) -> None:
     Clearing(engine.cluster, "a", demand, []).fewest()
     clashes(0, 0)
     is_in_zones(engine.cluster.table.devices[0, 0], 0)
-    idle_of_kinds(engine.cluster.table, engine.cluster.rows(), np.ones(len(engine.cluster.kinds), np.bool_))
+    idle_of_kinds(
+        engine.cluster.table, engine.cluster.rows(), np.ones(len(engine.cluster.kinds), np.bool_)
+    )
     if isinstance(engine.policy, Snug):  # Only a large cluster would get to these.
         Estimate(forecast(engine.mix, engine.cluster))(options)

@@ -73,8 +73,14 @@ def contenders(report: Json) -> dict[str, Json]:
 
 
 def tables(report: Json) -> Iterator[Table]:
-    dump, each = report["source"] == "snapshot", contenders(report)
-    busy, priced = "Busy nodes" if dump else "Busy node-hours", _has_money(report)
+    busy = "Busy nodes" if report["source"] == "snapshot" else "Busy node-hours"
+    if report["replayed_gpu_pods"]:
+        yield from _gains(report, busy)
+    yield _whole_cluster(report, busy)
+
+
+def _gains(report: Json, busy: str) -> Iterator[Table]:
+    priced = _has_money(report)
     header = ["", "Verdict", "GPUs allocated", busy, *["Saved a month"] * priced]
 
     def differences(name: str, own: Json) -> list[str]:
@@ -97,6 +103,10 @@ def tables(report: Json) -> Iterator[Table]:
             del pools[_MOST_POOLS // 2 : -_MOST_POOLS // 2]
         yield Table(title, header, pools)
 
+
+def _whole_cluster(report: Json, busy: str) -> Table:
+    dump, each = report["source"] == "snapshot", contenders(report)
+
     def row(title: str, cell: Callable[[Json], str]) -> list[str]:
         return [title, *map(cell, each.values())]
 
@@ -118,7 +128,7 @@ def tables(report: Json) -> Iterator[Table]:
     ]
     if not dump:
         rows += [wait("mean", "mean_wait_seconds"), wait("95th percentile", "p95_wait_seconds")]
-    yield Table("The whole cluster", ["", *each], rows)
+    return Table("The whole cluster", ["", *each], rows)
 
 
 def findings(report: Json) -> Iterator[str]:

@@ -67,7 +67,9 @@ class Mirror:
                 # 410: the version has expired. 404: the CRD is gone. 504: the version is unknown.
                 if error.status in (404, 410, 504):
                     self._version = ""
-                if str(error) != self.error:
+                if str(error) != self.error and error.status == 403 and not self.feed.essential:
+                    log.info("going on without %s, which are optional: %s", self.feed.label, error)
+                elif str(error) != self.error:
                     log.warning("%s: %s", self.feed.label, error)
                 self.error = str(error)
                 rest = self.feed.poll_seconds or self._watch_seconds

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from extender.parsing.fields import Json
-from extender.reports.text import listed
+from extender.reports.text import counted, listed
 from policies.constraints.host import cores
 
 
@@ -20,7 +20,7 @@ def free_gpus(node: Json) -> str:
     counts = [
         f"{one['free']} of {one['units']}"
         + f" {one['resource'].rpartition('/')[2]}" * (len(node["counted"]) > 1)
-        + f" slices of {one['cards']}" * bool(one["sharing"])
+        + f" slices of {counted(one['cards'], 'card')}" * bool(one["sharing"])
         for one in node["counted"]
     ]
     indexed = [device for device in node["devices"] if not device["picked_by_kubelet"]]

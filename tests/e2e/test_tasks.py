@@ -16,17 +16,30 @@ from bench.plane.binaries import KUBERNETES, fetch
 from bench.plane.control_plane import stock_profile
 from bench.plane.objects import delete_all
 from tests.e2e.release import NAMESPACE, Release
-from tests.e2e.workloads import BUDGETS, create, pods_of, priority_class, template, until_ready
+from tests.e2e.workloads import (
+    APPS,
+    BUDGETS,
+    create,
+    pods_of,
+    priority_class,
+    template,
+    until_ready,
+)
 from tests.fleet import asking, counted_node, operator_node
 from tests.programs import ROOT
 
 STOCK, POOL = "default-scheduler", "karpenter.sh/nodepool"
+REPLICA = re.compile(r"default/\w+-\w+-\w+")
 BLOCK = re.compile(r"```sh\n(.*?)```(?:(?:(?!```).)*```text\n(.*?)```)?", re.DOTALL)
 
 
 def pattern(line):
-    """Any figure will do, and any gap between columns."""
-    return r"\s+".join(re.sub(r"\d+", r"\\d+", re.escape(word)) for word in line.split())
+    """Any figure will do, any replica, and any gap between columns."""
+    words = (
+        r"\S+" if REPLICA.fullmatch(word) else re.sub(r"\d+", r"\\d+", re.escape(word))
+        for word in line.split()
+    )
+    return r"\s+".join(words)
 
 
 async def mixed_cluster(cluster):
@@ -47,6 +60,15 @@ async def mixed_cluster(cluster):
     await until_ready(cluster, "web", 12)
 
 
+async def leave_a_node_little_used(cluster):
+    """A lone replica opens a third node, and then room for it comes free on one of the other two."""
+    await until_ready(cluster, "web", 8)
+    await create(cluster, "deployments", "api", 1, template("api", nodeSelector={POOL: "serving"}))
+    await until_ready(cluster, "api", 1)
+    await cluster.api.call("PATCH", f"{APPS}/deployments/web", {"spec": {"replicas": 7}})
+    await until_ready(cluster, "web", 7)
+
+
 @pytest.mark.longest
 async def test_the_four_steps_and_the_way_back(cluster, workloads, tmp_path):
     await mixed_cluster(cluster)
@@ -64,6 +86,8 @@ async def test_the_four_steps_and_the_way_back(cluster, workloads, tmp_path):
     release = Release(cluster.plane, tmp_path)
     try:
         for page in ("read", "annotate", "place", "move"):
+            if page == "move":
+                await leave_a_node_little_used(cluster)
             for commands, expected in BLOCK.findall((ROOT / f"docs/tasks/{page}.md").read_text()):
                 done = await asyncio.to_thread(
                     subprocess.run,
@@ -82,7 +106,7 @@ async def test_the_four_steps_and_the_way_back(cluster, workloads, tmp_path):
                     await release.mount()
                     await release.start_snugfit()
                     await release.start_scheduler()
-        await until_ready(cluster, "web", 8)
+        await until_ready(cluster, "web", 7)
     finally:
         release.attempt("uninstall", "--no-hooks")
         workloads.controllers.kill()
