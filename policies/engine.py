@@ -22,6 +22,7 @@ from policies.scoring.crowding import with_crowding
 from policies.scoring.domains import Domains
 from policies.scoring.idle_nodes import opening_costs
 from policies.scoring.snug.busy_time import busy_time_costs, takes_whole_devices
+from policies.scoring.spare_cpu import SpareCpu
 from policies.workload.lifetimes import Lifetimes
 from policies.workload.mix import Mix
 from policies.workload.pools import Pools
@@ -138,6 +139,7 @@ class Engine:
         self.pools = Pools(self.cluster, self.mix)
         self.lifetimes = Lifetimes(self.cluster)
         self.domains = Domains()
+        self._spare_cpu = SpareCpu(self.mix)
 
     def copy(self, names: Sequence[str] | None = None) -> "Engine":
         """Returns an independent engine with the same policy and mix, over a copy of these nodes."""
@@ -182,6 +184,8 @@ class Engine:
         ranking = ranking.plus(opening_costs(nodes, ranking.rows, bool(demand.gpu), *slices))
         if not demand.gpu:
             return ranking
+        if (bonuses := self._spare_cpu.costs(self.cluster, ranking.rows)) is not None:
+            ranking = ranking.plus(bonuses)
         if self.domains:
             ranking = ranking.plus(self.domains.costs(self.cluster, ranking.rows))
         if not takes_whole_devices(demand):
