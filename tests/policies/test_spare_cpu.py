@@ -28,9 +28,14 @@ def test_a_gpu_pod_opens_a_node_that_the_next_pod_without_gpus_needs():
     assert drawn_to(engine) == ["rich"]
     for number in range(20):  # The last large node would be too scarce to open.
         add_node(engine, f"rich-{number}", 64, [1000, 1000])
-    assert engine.place(SHARE).node.startswith("rich")
+
+    def chosen():
+        ranking = engine.rank(SHARE, engine.cluster.rows(["busy", "rich"]))
+        return ranking.placement(ranking.winner).node
+
+    assert chosen() == "rich"
     add_node(engine, "plain", 32, [])
-    assert not engine.place(SHARE).node.startswith("rich")
+    assert chosen() == "busy"
 
 
 @pytest.mark.parametrize(
