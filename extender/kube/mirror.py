@@ -67,10 +67,8 @@ class Mirror:
                 # 410: the version has expired. 404: the CRD is gone. 504: the version is unknown.
                 if error.status in (404, 410, 504):
                     self._version = ""
-                if str(error) != self.error and error.status == 403 and not self.feed.essential:
-                    log.info("going on without %s, which are optional: %s", self.feed.label, error)
-                elif str(error) != self.error:
-                    log.warning("%s: %s", self.feed.label, error)
+                if str(error) != self.error:
+                    self._log(error)
                 self.error = str(error)
                 rest = self.feed.poll_seconds or self._watch_seconds
                 optional = 0 if self.feed.essential else rest
@@ -79,6 +77,12 @@ class Mirror:
             except Exception as error:
                 self._version, self.error = "", f"snugfit failed with {type(error).__name__}"
                 raise
+
+    def _log(self, error: ApiError) -> None:
+        if error.status == 403 and not self.feed.essential:
+            log.info("going on without %s, which are optional: %s", self.feed.label, error)
+        else:
+            log.warning("%s: %s", self.feed.label, error)
 
     async def list(self) -> None:
         """Replace what is known. An absent CRD is an empty list."""

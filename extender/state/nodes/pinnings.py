@@ -31,8 +31,7 @@ class Pinnings:
             pinning.taken if other in unreported else pinning.unreported
             for other, pinning in self._by_pod.items()
         )
-        less = _less(report, [*held, *self._maybe_elsewhere(report)])
-        now = zone_room(replace(less, memory_groups=self._groups), {})
+        now = zone_room(self._left(report, held), {})
         # Should the kubelet take a pod that seems not to fit, the earlier predictions were too large.
         bare = replace(report, memory_groups=self._groups)
         if pinning := predict(now, demand) or predict(zone_room(bare, {}), demand):
@@ -62,9 +61,13 @@ class Pinnings:
 
     def complete(self, report: Topology) -> Topology:
         """Returns the report with what it leaves out."""
-        held = (pinning.unreported for pinning in self._by_pod.values())
+        left = self._left(report, (pinning.unreported for pinning in self._by_pod.values()))
+        return replace(left, has_leftovers=left.zones != report.zones)
+
+    def _left(self, report: Topology, held: Iterable[Mapping[int, Amounts]]) -> Topology:
+        """Returns the report less what is held, with the memory manager's groups."""
         less = _less(report, [*held, *self._maybe_elsewhere(report)])
-        return replace(less, memory_groups=self._groups, has_leftovers=less.zones != report.zones)
+        return replace(less, memory_groups=self._groups)
 
     def _maybe_elsewhere(self, report: Topology) -> Iterator[Mapping[int, Amounts]]:
         """A report only guesses how the memory of a group of zones is split among them.
